@@ -1,0 +1,1 @@
+"""Wall time, and the rules that move the data clock."""

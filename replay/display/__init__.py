@@ -1,0 +1,1 @@
+"""Plots, progress, the live panel and the report."""

@@ -1,0 +1,1 @@
+"""The incremental query engine. It has no I/O and reads no clock."""

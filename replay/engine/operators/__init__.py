@@ -1,0 +1,1 @@
+"""One operator per file, with its kernels beside it."""

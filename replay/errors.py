@@ -1,0 +1,52 @@
+"""The package's errors, and the check that most of them start from."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_COLUMNS_LISTED = 20
+
+
+class ReplayError(Exception):
+    """The base of every error that the package raises."""
+
+
+class SettingError(ReplayError, ValueError):
+    """An option has a value that cannot be used."""
+
+
+class SourceError(ReplayError, ValueError):
+    """A frame or file cannot be replayed as it is."""
+
+
+class QueryError(ReplayError, ValueError):
+    """An operation cannot be built, or failed on the rows that it was given."""
+
+
+class FormulaError(QueryError):
+    """A formula or join specification cannot be read."""
+
+
+class StateError(ReplayError, RuntimeError):
+    """The call does not fit what the simulation is doing now."""
+
+
+class OutputError(ReplayError, OSError):
+    """A file cannot be written."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def require_column(
+    name: str, columns: Iterable[str], table: str = "The table", error: type[ReplayError] = QueryError
+) -> str:
+    """Return `name` if it is one of `columns`; otherwise raise, suggesting the nearest."""
+    names = list(columns)
+    if name in names:
+        return name
+    listed = ", ".join(names[:_COLUMNS_LISTED]) + (", ..." if len(names) > _COLUMNS_LISTED else "")
+    raise error(f"{table} has no column {name!r}.{suggestion(str(name), names)} Its columns are: {listed}.")

@@ -1,0 +1,1 @@
+"""What a run measured: statistics, profile and capacity."""

@@ -1,0 +1,1 @@
+"""Frames and files in; time-ordered batches out."""
