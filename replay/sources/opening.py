@@ -1,0 +1,134 @@
+"""From what a user passes to `add_table` to a `Recording`."""
+
+import datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, Protocol, TypeAlias, cast
+
+import polars as pl
+
+from replay.errors import SettingError, SourceError
+from replay.sources.layout import Layout
+from replay.sources.ordering import bounds_ns, merge_pieces
+from replay.sources.parts import Part, Request, frame_rows, locating
+from replay.sources.paths import Listing, PathName, list_files, names_files
+from replay.sources.pieces import Bounds, Cutter
+from replay.sources.recording import Recording
+from replay.sources.scanning import file_parts, frame_part, is_lazy
+from replay.sources.time_column import DEFAULT_TIME_COLUMN
+from replay.times.column import TimeOptions, TimeReader
+from replay.times.zones import Ambiguous, Nonexistent, Zone, require_choice
+
+
+class ArrowStream(Protocol):
+    """Frames of pandas and polars, Arrow tables and readers, DuckDB relations and the like."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+class ArrowDataset(Protocol):
+    def scanner(self) -> Any: ...
+
+
+Source: TypeAlias = PathName | Sequence[PathName] | pl.DataFrame | pl.LazyFrame | ArrowStream | ArrowDataset
+OnNull = Literal["raise", "drop"]
+
+
+def open_recording(
+    source: Source,
+    ts_column: str | tuple[str, str] = DEFAULT_TIME_COLUMN,
+    *,
+    name: str | None,
+    fallback_name: str,
+    unit: str | None = None,
+    format: str | None = None,
+    tz: str | datetime.tzinfo | None = None,
+    date: str | datetime.date | None = None,
+    on_null: OnNull = "raise",
+    ambiguous: Ambiguous = "raise",
+    nonexistent: Nonexistent = "raise",
+    columns: str | Sequence[str] | None = None,
+    reader_options: Mapping[str, object] | None = None,
+    window: Callable[[str | None], Bounds] = lambda zone: (None, None),
+) -> Recording:
+    """Check a source, and learn its schema, row count and first and last times.
+
+    `window` is given the time column's zone and returns the inclusive bounds of the rows to keep.
+    """
+    require_choice("on_null", on_null, ("raise", "drop"))
+    zone = None if tz is None else Zone(str(tz), ambiguous, nonexistent)
+    options = TimeOptions(unit, format, zone, date)
+    request = Request(_time_columns(ts_column), _columns(columns), reader_options or {})
+    with _naming(name or fallback_name):
+        listing = _listing(source)
+    name = name or (listing and listing.name) or fallback_name
+    with _naming(name):
+        layout = Layout(_parts(source, listing, request), request)
+        with locating(layout.time_inputs, layout.parts[0].path if len(layout.parts) == 1 else None):
+            stored = pl.Schema({column: layout.schema[column] for column in layout.time_inputs})
+            reader = TimeReader(stored, options, None)
+        cutter = Cutter(layout, reader, window(reader.dtype.time_zone))
+        schema = layout.with_times(layout.schema.to_frame(), pl.Series(dtype=reader.dtype)).schema
+        in_memory = listing is None and not is_lazy(source)
+        if in_memory:
+            frame = cutter.read_once(layout.parts[0], range(1))
+            rows = frame.height
+            first_ns, last_ns = bounds_ns(frame[layout.time_column]) if rows else (None, None)
+        else:
+            rows_per_frame = frame_rows(schema, max(part.row_bytes for part in layout.parts))
+            pieces = cutter.pieces(rows_per_frame)
+            rows = sum(piece.rows for piece in pieces)
+            first_ns = min((piece.first_ns for piece in pieces), default=None)
+            last_ns = max((piece.last_ns for piece in pieces), default=None)
+        if cutter.null_rows and on_null == "raise":
+            raise SourceError("null times")
+
+    def frames() -> Iterator[pl.DataFrame]:
+        with _naming(name):
+            yield from [frame] if in_memory else merge_pieces(pieces, layout.time_column, rows_per_frame)
+
+    paths = tuple(listing.files) if listing else ()
+    return Recording(
+        name, schema, layout.time_column, frames, rows, first_ns, last_ns, in_memory, cutter.null_rows, paths
+    )
+
+
+def read_whole(source: Source, columns: str | Sequence[str] | None = None) -> pl.DataFrame:
+    """All the rows of a source, in its own order, as a frame that its owner cannot change."""
+    request = Request((), _columns(columns), {})
+    layout = Layout(_parts(source, _listing(source), request), request)
+    frames = [layout.read(part, range(len(part.group_rows))) for part in layout.parts if any(part.group_rows)]
+    return pl.concat(frames) if frames else layout.schema.to_frame()
+
+
+def _listing(source: Source) -> Listing | None:
+    return list_files(cast("PathName | Sequence[PathName]", source)) if names_files(source) else None
+
+
+def _parts(source: Source, listing: Listing | None, request: Request) -> list[Part]:
+    return file_parts(listing, request) if listing else [frame_part(source, request)]
+
+
+def _time_columns(ts_column: object) -> tuple[str, ...]:
+    if isinstance(ts_column, str):
+        return (ts_column,)
+    if isinstance(ts_column, tuple | list) and [type(name) for name in set(ts_column)] == [str, str]:
+        return tuple(ts_column)
+    raise SettingError(
+        f"ts_column={ts_column!r} must be a column's name, or a pair such as ('Date', 'Time')."
+    )
+
+
+def _columns(columns: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    if isinstance(columns, str):
+        return tuple(name.strip() for name in columns.split(","))
+    return None if columns is None else tuple(columns)
+
+
+@contextmanager
+def _naming(table: str) -> Iterator[None]:
+    try:
+        yield
+    except SourceError as error:
+        error.args = (f"Table {table!r}: {error}",)
+        raise

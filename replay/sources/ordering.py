@@ -1,0 +1,82 @@
+"""Putting pieces of a recording into time order, holding only those that overlap."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from replay.times.column import TICK_NS
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive rows of a source. A list of pieces is in the source's order, which decides ties."""
+
+    rows: int
+    first_ns: int
+    last_ns: int
+    read: Callable[[], pl.DataFrame]
+    """Reads the rows, stably sorted by time."""
+
+
+def in_time_order(frame: pl.DataFrame, time_column: str) -> pl.DataFrame:
+    return frame if frame[time_column].is_sorted() else frame.sort(time_column, maintain_order=True)
+
+
+def tick_ns(times: pl.Series) -> int:
+    assert isinstance(times.dtype, pl.Datetime)
+    return TICK_NS[times.dtype.time_unit]
+
+
+def rows_until(times: pl.Series, last_ns: int) -> int:
+    """How many of the sorted `times` are at or before `last_ns`."""
+    ticks, last = times.to_physical(), last_ns // tick_ns(times)
+    if ticks.is_empty() or last < ticks[0]:
+        return 0
+    return len(ticks) if last >= ticks[-1] else ticks.search_sorted(last, side="right")
+
+
+def bounds_ns(times: pl.Series) -> tuple[int, int]:
+    """The first and last of the sorted `times`."""
+    ticks = times.to_physical()
+    return ticks[0] * tick_ns(times), ticks[-1] * tick_ns(times)
+
+
+def most_rows_overlapping(pieces: Sequence[Piece]) -> int:
+    """The most rows that `merge_pieces` must hold because their pieces overlap in time."""
+    events = [(piece.first_ns, index, False, piece.rows) for index, piece in enumerate(pieces)]
+    events += [(piece.last_ns, index, True, -piece.rows) for index, piece in enumerate(pieces)]
+    held = most = 0
+    for *_, change in sorted(events):
+        held += change
+        most = max(most, held)
+    return most
+
+
+def merge_pieces(pieces: Sequence[Piece], time_column: str, frame_rows: int) -> Iterator[pl.DataFrame]:
+    """Read the pieces by their first times, and pass on the rows that no unread piece can precede."""
+    order = sorted(range(len(pieces)), key=lambda index: pieces[index].first_ns)
+    held: dict[int, pl.DataFrame] = {}
+    fresh_rows = 0
+    for index, upcoming in zip(order, [*order[1:], None], strict=False):
+        held[index] = pieces[index].read()
+        fresh_rows += pieces[index].rows
+        if upcoming is not None and fresh_rows < frame_rows // 2:
+            continue
+        fresh_rows = 0
+        ready = []
+        for position in sorted(held):
+            frame = held.pop(position)
+            count = frame.height
+            if upcoming is not None:
+                # Of rows with the same time, those of the earlier piece go first.
+                last_ns = pieces[upcoming].first_ns - (position > upcoming)
+                count = rows_until(frame[time_column], last_ns)
+            if count:
+                ready.append(frame.head(count))
+            if count < frame.height:
+                held[position] = frame.slice(count)
+        if ready:
+            merged = ready[0] if len(ready) == 1 else in_time_order(pl.concat(ready), time_column)
+            ready.clear()
+            yield from merged.iter_slices(frame_rows) if merged.height > 2 * frame_rows else [merged]

@@ -1,0 +1,51 @@
+"""Parquet files, opened by their footers alone."""
+
+import json
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import polars as pl
+import pyarrow.parquet as pq
+
+from replay.sources.parts import Extremes, Part
+
+_STORED_UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
+
+
+def open_parquet(path: Path) -> Part:
+    footer = pq.read_metadata(path)
+    groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+    group_rows = [group.num_rows for group in groups]
+    starts = [0, *accumulate(group_rows)]
+    scan = partial(pl.scan_parquet, path, glob=False, hive_partitioning=False)
+    schema = scan().collect_schema()
+
+    def read(span: range, columns: list[str]) -> pl.DataFrame:
+        first = starts[span.start]
+        return scan().select(pl.selectors.by_name(columns)).slice(first, starts[span.stop] - first).collect()
+
+    row_bytes = sum(group.total_byte_size for group in groups) // max(1, starts[-1])
+    return Part(path, schema, group_rows, read, partial(_extremes, path, schema), row_bytes)
+
+
+def _extremes(path: Path, schema: pl.Schema, column: str) -> list[Extremes | None]:
+    # Read again, because the footers of a long recording would add up in memory.
+    footer = pq.read_metadata(path)
+    extremes: list[Extremes | None] = [None] * footer.num_row_groups
+    for position in range(footer.num_columns):
+        stored = footer.schema.column(position)
+        if stored.path == column and _stored_as_read(stored, schema[column]):
+            for index in range(footer.num_row_groups):
+                statistics = footer.row_group(index).column(position).statistics
+                if statistics is not None and statistics.has_min_max and statistics.null_count == 0:
+                    extremes[index] = (statistics.min_raw, statistics.max_raw)
+    return extremes
+
+
+def _stored_as_read(stored: pq.ColumnSchema, dtype: pl.DataType) -> bool:
+    """Whether the integers in the statistics are the ones that polars will hold."""
+    if isinstance(dtype, pl.Datetime):
+        unit = json.loads(stored.logical_type.to_json()).get("timeUnit")
+        return _STORED_UNITS.get(unit) == dtype.time_unit
+    return dtype in (pl.Date, pl.Int32, pl.Int64)
