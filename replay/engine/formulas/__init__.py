@@ -1,0 +1,21 @@
+"""Formula strings and polars expressions in; checked, row-wise polars expressions out."""
+
+from replay.engine.formulas.buckets import bucket_end, bucket_start
+from replay.engine.formulas.calls import Call
+from replay.engine.formulas.compiler import Formula, compile_call, compile_columns, compile_condition
+from replay.engine.formulas.names import Pair, parse_names, parse_pairs
+from replay.engine.formulas.terms import Span
+
+__all__ = [
+    "Call",
+    "Formula",
+    "Pair",
+    "Span",
+    "bucket_end",
+    "bucket_start",
+    "compile_call",
+    "compile_columns",
+    "compile_condition",
+    "parse_names",
+    "parse_pairs",
+]

@@ -1,0 +1,155 @@
+"""Time buckets `[start, end)` that follow the local clock.
+
+A bucket starts whenever the local clock shows a multiple of the period, counted from 1970, or jumps over
+one. So the repeated autumn hour has minute and hour buckets of its own. A period of whole days starts only
+the first time that the clock gets there, so it is always whole local days.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from replay.errors import QueryError
+from replay.times.durations import NANOS_PER_DAY, NANOS_PER_MINUTE, NANOS_PER_SECOND, format_duration
+from replay.times.instants import NANOS_PER_UNIT
+
+_MAX_PERIOD_NS = 3660 * NANOS_PER_DAY
+# Since 1980 every offset from UTC has been a multiple of this, so periods that divide it need no zone.
+_OFFSET_GRAIN_NS = 15 * NANOS_PER_MINUTE
+_SECONDS_PER_DAY = NANOS_PER_DAY // NANOS_PER_SECOND
+_DAYS_SEARCHED = (-46_000, 50_000)  # From 1844 to 2106: all the clock changes in the zone database.
+
+
+def bucket_start(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> pl.Expr:
+    """The start of each value's bucket, which is at or before the value. `offset_ns` delays the grid."""
+    return _bucket_edge(column, dtype, period_ns, offset_ns, buckets_ahead=0)
+
+
+def bucket_end(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> pl.Expr:
+    """The end of each value's bucket, which is always after the value."""
+    return _bucket_edge(column, dtype, period_ns, offset_ns, buckets_ahead=1)
+
+
+def tick_nanos(dtype: pl.DataType) -> int:
+    """The nanoseconds in one step of the integers that store `dtype`."""
+    if isinstance(dtype, pl.Datetime | pl.Duration):
+        return NANOS_PER_UNIT[dtype.time_unit]
+    if dtype == pl.Date:
+        return NANOS_PER_DAY
+    raise QueryError(f"Time buckets need a datetime, date or duration column, not {dtype}. Convert it first.")
+
+
+def _bucket_edge(
+    column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: int, buckets_ahead: int
+) -> pl.Expr:
+    tick_ns = tick_nanos(dtype)
+    if not 0 < period_ns <= _MAX_PERIOD_NS:
+        raise QueryError(
+            f"A bucket cannot last {format_duration(period_ns)}. Use a period above zero and within ten years."
+        )
+    if period_ns % tick_ns or offset_ns % tick_ns:
+        raise QueryError(
+            f"The column counts in steps of {format_duration(tick_ns)}, too coarse for these buckets. "
+            "Use a whole number of steps, or cast the column to a finer unit."
+        )
+    offset_ns %= period_ns
+    ticks = column.cast(pl.Int64)
+    zone = dtype.time_zone if isinstance(dtype, pl.Datetime) else None
+    if zone is None or zone == "UTC" or _OFFSET_GRAIN_NS % period_ns == 0:
+        period, offset = period_ns // tick_ns, offset_ns // tick_ns
+        shifted = ticks - offset if offset else ticks
+        return (shifted // period * period + (offset + buckets_ahead * period)).cast(dtype)
+    find_edges = partial(_local_grid(zone, period_ns, offset_ns, tick_ns).edges, buckets_ahead)
+    return ticks.map_batches(_keeping_nulls(find_edges), pl.Int64, is_elementwise=True).cast(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class _Grid:
+    """Runs of equal buckets, in ticks. A bucket that spans a clock change is a run of its own."""
+
+    run_ends: NDArray[np.int64]  # One fewer than the runs: the first and last go on for ever.
+    lengths: NDArray[np.int64]
+    phases: NDArray[np.int64]
+
+    def edges(self, buckets_ahead: int, ticks: NDArray[np.int64]) -> NDArray[np.int64]:
+        first, last = self.run_ends.searchsorted([ticks.min(), ticks.max()], side="right")
+        # Nearly every batch lies within one run, and then no row needs a search.
+        run = first if first == last else self.run_ends.searchsorted(ticks, side="right")
+        length, phase = self.lengths[run], self.phases[run]
+        edges: NDArray[np.int64] = (ticks - phase) // length * length + (phase + buckets_ahead * length)
+        return edges
+
+
+def _keeping_nulls(
+    kernel: Callable[[NDArray[np.int64]], NDArray[np.int64]],
+) -> Callable[[pl.Series], pl.Series]:
+    def run(ticks: pl.Series) -> pl.Series:
+        if ticks.null_count() == len(ticks):
+            return ticks
+        if not ticks.has_nulls():
+            return pl.Series(kernel(ticks.to_numpy()))
+        return pl.Series(kernel(ticks.fill_null(0).to_numpy())).set(ticks.is_null(), None)
+
+    return run
+
+
+@lru_cache(maxsize=256)
+def _local_grid(zone: str, period_ns: int, offset_ns: int, tick_ns: int) -> _Grid:
+    stretches = _offset_stretches(zone)
+    lengths: dict[int, int | None] = {}  # By run start. None marks one bucket that lasts until the next run.
+    wall_reached = stretches[0][0] - NANOS_PER_DAY
+    for number, ((begin, utc_offset), (end, _)) in enumerate(pairwise(stretches)):
+        phase = offset_ns - utc_offset
+        # The first instant, at this offset, whose wall time the clock has not shown before.
+        unseen = wall_reached - utc_offset if number else begin
+        if _round_up(unseen, period_ns, phase) < begin:
+            lengths[begin] = None
+        is_whole_days = period_ns % NANOS_PER_DAY == 0
+        first = _round_up(max(begin, unseen) if is_whole_days else begin, period_ns, phase)
+        last = _round_up(end, period_ns, phase) - period_ns
+        if first <= last:
+            lengths[first] = period_ns
+            lengths[last] = None
+        wall_reached = max(wall_reached, end + utc_offset)
+    runs = [
+        (start // tick_ns, (lengths[start] or following - start) // tick_ns)
+        for start, following in pairwise(sorted(lengths))
+    ]
+    starts, run_lengths = np.array(runs, dtype=np.int64).T
+    return _Grid(np.ascontiguousarray(starts[1:]), run_lengths, starts % run_lengths)
+
+
+def _round_up(nanos: int, period_ns: int, phase_ns: int) -> int:
+    return nanos + (phase_ns - nanos) % period_ns
+
+
+@cache
+def _offset_stretches(zone: str) -> list[tuple[int, int]]:
+    """When each offset from UTC began, and the offset, in nanoseconds. The last entry closes the list.
+
+    The offsets come from polars, so that buckets agree with the local times that it shows.
+    """
+
+    def offsets(seconds: NDArray[np.int64]) -> NDArray[np.int64]:
+        wall = pl.Series(seconds * 1000).cast(pl.Datetime("ms", zone)).dt.replace_time_zone(None)
+        return wall.to_physical().to_numpy() // 1000 - seconds
+
+    days = np.arange(*_DAYS_SEARCHED, dtype=np.int64) * _SECONDS_PER_DAY
+    daily = offsets(days)
+    changed = np.flatnonzero(np.diff(daily))
+    before, after = days[changed], days[changed + 1]
+    while (after - before > 1).any():
+        middle = (before + after) // 2
+        is_unchanged = offsets(middle) == daily[changed]
+        before, after = np.where(is_unchanged, middle, before), np.where(is_unchanged, after, middle)
+    # The margin gives the first and last stretch a regular run, however long the period.
+    margin = 2 * _MAX_PERIOD_NS // NANOS_PER_SECOND
+    begins = np.concatenate([[days[0] - margin], after, [days[-1] + margin]])
+    return list(
+        zip((begins * NANOS_PER_SECOND).tolist(), (offsets(begins) * NANOS_PER_SECOND).tolist(), strict=True)
+    )
