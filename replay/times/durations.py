@@ -31,7 +31,7 @@ _SPELLINGS: dict[int, str] = {
 }
 _NANOS_BY_UNIT = {unit: nanos for nanos, units in _SPELLINGS.items() for unit in units.split()}
 _CALENDAR_UNITS = {"M", "mo", "month", "months", "q", "y", "Y", "yr", "year", "years"}
-_NUMPY_UNITS = {**_NANOS_BY_UNIT, **{f"{p}s": Fraction(1, 1000**n) for n, p in enumerate("pfa", 1)}}
+_FINER_NUMPY_UNITS = {"ps": Fraction(1, 10**3), "fs": Fraction(1, 10**6), "as": Fraction(1, 10**9)}
 
 _LONGEST_TEXT = 200
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
@@ -116,7 +116,8 @@ def _numpy_nanos(value: np.timedelta64) -> Fraction:
         raise _UnusableError(f"it has no unit. {_HOW_TO_WRITE}")
     if unit in _CALENDAR_UNITS:
         raise _UnusableError(_NO_FIXED_LENGTH)
-    return Fraction(int(value.astype(np.int64)) * multiple) * _NUMPY_UNITS[unit]
+    count = int(value.astype(np.int64)) * multiple
+    return count * (_FINER_NUMPY_UNITS.get(unit) or Fraction(_NANOS_BY_UNIT[unit]))
 
 
 def _text_nanos(text: str) -> Fraction:

@@ -9,7 +9,6 @@ from typing import Any
 import polars as pl
 
 from replay.engine.formulas.coercion import (
-    TEMPORAL_KINDS,
     align_times,
     common_kind,
     in_unit,
@@ -73,7 +72,7 @@ def calculate(symbol: str, left: Term, right: Term) -> Constant | pl.Expr:
         return folded
     kinds = kind_of(left), kind_of(right)
     if symbol == "+" and "text" in kinds:
-        return cast(left, pl.String()).expr + cast(right, pl.String()).expr
+        return _as_text(left).expr + _as_text(right).expr
     left, right = _operands(symbol, left, right)
     result: pl.Expr = _OPERATORS[symbol](left.expr, right.expr)
     return result
@@ -93,6 +92,8 @@ def apply_prefix(symbol: str, term: Term) -> Term | pl.Expr:
 def convert(type_name: str, term: Term) -> Term:
     """A cast such as `(int)`. Times and durations become numbers as nanoseconds, whatever their unit."""
     dtype, term = _CASTS[type_name], settle(term)
+    if dtype == pl.String:
+        return _as_text(term)
     if dtype.is_numeric() and kind_of(term) in ("time", "duration"):
         term = in_unit(align_times([term])[0], "ns")
     elif kind_of(term) == "text":
@@ -122,7 +123,7 @@ def _operands(symbol: str, left: Term, right: Term) -> list[Term]:
         return [left, right] if _adds_whole_days(left, right) else align_times([left, right])
     if operation in _SCALINGS:
         return [in_unit(term if term.dtype == pl.Duration else _plain(term), "ns") for term in (left, right)]
-    if operation == ("time of day", "-", "time of day") or ("null" in kinds and {*kinds} & {*TEMPORAL_KINDS}):
+    if operation == ("time of day", "-", "time of day"):
         return [left, right]
     raise mismatch(f"Cannot work out {describe(left)} {symbol} {describe(right)}.", left, right)
 
@@ -138,6 +139,12 @@ def _numbers(symbol: str, left: Term, right: Term) -> list[Term]:
         scale = max(left.dtype.scale, min(left.dtype.scale + right.dtype.scale, _MAX_PRODUCT_SCALE))
         return [cast(left, pl.Decimal(_DECIMAL_DIGITS, scale)), right]
     return [left, right]
+
+
+def _as_text(term: Term) -> Term:
+    if kind_of(term) == "duration":  # polars has no cast for these.
+        return Computed(term.expr.dt.to_string("iso"), pl.String())
+    return cast(term, pl.String())
 
 
 def _plain(number: Term) -> Term:

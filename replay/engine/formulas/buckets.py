@@ -50,7 +50,7 @@ def _bucket_edge(
     tick_ns = tick_nanos(dtype)
     if not 0 < period_ns <= _MAX_PERIOD_NS:
         raise QueryError(
-            f"A bucket cannot last {format_duration(period_ns)}. Use a period above zero and within ten years."
+            f"A bucket cannot last {format_duration(period_ns)}. Use a period above zero, up to ten years."
         )
     if period_ns % tick_ns or offset_ns % tick_ns:
         raise QueryError(
@@ -137,7 +137,7 @@ def _offset_stretches(zone: str) -> list[tuple[int, int]]:
 
     def offsets(seconds: NDArray[np.int64]) -> NDArray[np.int64]:
         wall = pl.Series(seconds * 1000).cast(pl.Datetime("ms", zone)).dt.replace_time_zone(None)
-        return wall.to_physical().to_numpy() // 1000 - seconds
+        return np.asarray(wall.to_physical().to_numpy() // 1000 - seconds, dtype=np.int64)
 
     days = np.arange(*_DAYS_SEARCHED, dtype=np.int64) * _SECONDS_PER_DAY
     daily = offsets(days)

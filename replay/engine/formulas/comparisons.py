@@ -111,8 +111,8 @@ def _lookup_key(subject: Term, member: Term) -> str | int | float | None:
         return value
     if isinstance(value, int | float | Decimal) and dtype.is_float():
         return float(value)
-    if isinstance(value, int) and dtype.is_integer():
-        return value
+    if isinstance(value, int | float) and dtype.is_integer() and value % 1 == 0:
+        return int(value)
     if (nanos := _constant_nanos(subject, member)) is not None:
         whole, remainder = divmod(nanos, tick_nanos(dtype))
         return None if remainder else whole

@@ -71,7 +71,8 @@ def polars_errors(context: str, schema: pl.Schema) -> Iterator[None]:
         if missing := re.match(r'unable to find column "(.*?)";|"(.*?)" not found', str(error)):
             require_column(missing[1] or missing[2] or "", schema, error=FormulaError)
         reason = str(error).split("\n\n")[0].strip().rstrip(".")
-        raise FormulaError(f"{context}: {reason}.") from error
+        remedy = " Pass return_dtype." if "without return type" in reason else ""
+        raise FormulaError(f"{context}: {reason}.{remedy}") from error
 
 
 def show(expr: pl.Expr) -> str:
@@ -87,14 +88,14 @@ def _is_row_wise(expr: pl.Expr, schema: pl.Schema) -> bool:
 
 
 def _without_lookup_series(expr: pl.Expr) -> pl.Expr:
-    """`expr` with a null for each constant set in `is_in`, which polars mistakes for a column of rows."""
-    null = json.loads(pl.lit(None).meta.serialize(format="json"))
+    """`expr` with every constant `is_in` set emptied, since polars mistakes a series for rows."""
+    empty_set = json.loads(pl.lit([]).meta.serialize(format="json"))
 
     def replace(node: dict[str, Any]) -> dict[str, Any]:
         if "IsIn" in str(node.get("function")) and not re.search(
             "'(Column|Selector|Len)'", str(node["input"][1])
         ):
-            node["input"][1] = null
+            node["input"][1] = empty_set
         return node
 
     if "is_in" not in str(expr):

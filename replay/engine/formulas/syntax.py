@@ -63,12 +63,13 @@ _CONTEXT_CHARACTERS = 50
 _REMEDIES = {
     r"(?i)and\b": "Write && for 'and'.",
     r"(?i)or\b": "Write || for 'or'.",
-    r"\^|\*": "For a power, write pow(x, y).",
+    r"\^|(?<=\*)\*": "For a power, write pow(x, y).",
     r"[<>]": "Comparisons do not chain: write a < x && x < b.",
     r",": "Pass each formula as an argument of its own.",
     r"`[^`]*$|'[^']*$|\"[^\"]*$": "This quote is never closed.",
     r"\w": "An operator is missing. A name with spaces goes in square brackets, like [Bid Size].",
 }
+_GENERAL_REMEDY = "Remove it, or add what is missing before it."
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def parse(text: str, start: int = 0) -> Node:
             reason = "The formula ends too soon. A value, a ':' or a closing bracket is missing."
             raise error_at(text, len(text), reason) from None
         position = error.pos_in_stream or 0
-        raise error_at(text, position, _describe_unexpected(text[position:])) from None
+        raise error_at(text, position, _describe_unexpected(text, position)) from None
     return _to_node(tree, text, depth=1)
 
 
@@ -129,10 +130,10 @@ def _parser() -> "Lark":
     return Lark(_GRAMMAR, parser="lalr")
 
 
-def _describe_unexpected(rest: str) -> str:
-    word = re.match(r"\w{1,30}|.?", rest, re.DOTALL)
-    remedy = next((f" {remedy}" for start, remedy in _REMEDIES.items() if re.match(start, rest)), "")
-    return f"Unexpected {word[0] if word else rest!r} in the formula.{remedy}"
+def _describe_unexpected(text: str, position: int) -> str:
+    word = re.sub(r"(?s)^(\w{1,30}|.).*", r"\1", text[position:])
+    remedies = (remedy for start, remedy in _REMEDIES.items() if re.compile(start).match(text, position))
+    return f"Unexpected {word!r} in the formula. {next(remedies, _GENERAL_REMEDY)}"
 
 
 def _to_node(tree: "ParseTree", text: str, depth: int) -> Node:

@@ -60,6 +60,8 @@ class Constant:
     def __post_init__(self) -> None:
         if isinstance(self.value, int) and not -(2**63) <= self.value < 2**64:
             raise FormulaError("This integer does not fit in 64 bits. Write it as a float, like 1e20.")
+        if isinstance(self.value, Decimal) and self.value.adjusted() >= 38:
+            raise FormulaError("This decimal has more than 38 digits. Pass it as a float.")
         if isinstance(self.value, Span) and abs(self.value.nanos) > MAX_NANOS:
             raise FormulaError("This duration is longer than 292 years. Use a shorter one.")
 
