@@ -15,7 +15,7 @@ from replay.times.durations import duration_nanos
 from replay.times.instants import instant_nanos
 
 NEW_YORK = "America/New_York"
-DTYPES = [pl.String, pl.Categorical, pl.Enum(["A"]), pl.Int64, pl.UInt8, pl.Float32, pl.Decimal(9, 2)]
+DTYPES = [pl.String, pl.Categorical(), pl.Enum(["A"]), pl.Int64, pl.UInt8, pl.Float32, pl.Decimal(9, 2)]
 DTYPES += [pl.Boolean, pl.Date, pl.Time, pl.Datetime("ms", NEW_YORK), pl.Datetime("ns"), pl.List(pl.Int8)]
 SCHEMA = pl.Schema({f"Column {number}": dtype for number, dtype in enumerate(DTYPES)})
 LEAVES = [f"[{name}]" for name in SCHEMA] + [

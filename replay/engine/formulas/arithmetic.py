@@ -12,6 +12,7 @@ from replay.engine.formulas.coercion import (
     align_times,
     common_kind,
     in_unit,
+    is_plain_text,
     mismatch,
     read_together,
     settle,
@@ -67,7 +68,8 @@ _MAX_PRODUCT_SCALE = 20  # Leaves 18 digits before the point.
 
 def calculate(symbol: str, left: Term, right: Term) -> Constant | pl.Expr:
     """`left symbol right`. Constants stay constants, so that `5 * MINUTE` can be a bucket's period."""
-    left, right = read_together([left, right])
+    if not (symbol == "+" and (is_plain_text(left) or is_plain_text(right))):
+        left, right = read_together([left, right])
     if folded := _fold(symbol, constant_value(left), constant_value(right)):
         return folded
     kinds = kind_of(left), kind_of(right)

@@ -42,16 +42,22 @@ def read_as_temporal(term: Term) -> Term:
         hour, minute, second, fraction = match.groups("0")
         nanos = duration_nanos(f"{hour}h{minute}m{second}.{fraction}s")
         return Computed(pl.lit(nanos, pl.Int64).cast(pl.Time), pl.Time())
-    if not _LOOKS_TEMPORAL.match(text):
+    if is_plain_text(term):
         raise FormulaError(
             f"{text!r} is not a time or a duration. Write it like '2024-03-01 09:30', '09:30' or '5m'."
         )
     return Constant(Span(duration_nanos(text, "a duration")))
 
 
+def is_plain_text(term: Term) -> bool:
+    """Whether `term` is constant text that does not even start like a time or a duration."""
+    text = constant_value(term)
+    return isinstance(text, str) and not _LOOKS_TEMPORAL.match(text.strip())
+
+
 def settle(term: Term) -> Term:
     """Decide what single-quoted text is when nothing beside it does: a time if it looks like one."""
-    if isinstance(term, Constant) and term.quoted and _LOOKS_TEMPORAL.match(str(term.value)):
+    if isinstance(term, Constant) and term.quoted and not is_plain_text(term):
         return read_as_temporal(term)
     return term
 
