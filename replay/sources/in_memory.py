@@ -40,8 +40,7 @@ def from_arrow(table: pa.Table) -> pl.DataFrame:
     """Convert without copying where the layouts agree."""
     require_distinct(table.column_names)
     for index, field in enumerate(table.schema):
-        # polars knows zones by name alone, so an offset such as +05:30 is shown as UTC.
-        if pa.types.is_timestamp(field.type) and _FIXED_OFFSET.fullmatch(field.type.tz or ""):
+        if has_fixed_offset(field):
             in_utc = table.column(index).cast(pa.timestamp(field.type.unit, "UTC"))
             table = table.set_column(index, field.name, in_utc)
     frame = pl.from_arrow(table, rechunk=False)
@@ -49,10 +48,15 @@ def from_arrow(table: pa.Table) -> pl.DataFrame:
     return frame
 
 
-def require_distinct(names: Iterable[str]) -> None:
+def has_fixed_offset(field: pa.Field) -> bool:
+    """polars knows zones by name alone, so times with an offset such as +05:30 are shown in UTC."""
+    return pa.types.is_timestamp(field.type) and bool(_FIXED_OFFSET.fullmatch(field.type.tz or ""))
+
+
+def require_distinct(names: Iterable[str], where: str = "") -> None:
     for name, count in Counter(names).items():
         if count > 1:
-            raise SourceError(f"{count} columns are named {name!r}. Give each its own name.")
+            raise SourceError(f"{count} columns{where} are named {name!r}. Give each its own name.")
 
 
 def _pandas_as_arrow(frame: Any, request: Request) -> pa.Table:

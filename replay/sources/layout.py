@@ -60,6 +60,15 @@ class Layout:
                 if rows:
                     yield part, range(index, index + 1), extremes[index] if extremes else None
 
+    def survey(self) -> Iterator[pl.DataFrame]:
+        """The stored time columns, group by group. Known extremes of integers save reading them."""
+        column = self.time_inputs[0]
+        for part, group, extremes in self.groups():
+            if extremes and self.schema[column].is_integer():
+                yield pl.DataFrame({column: extremes}, {column: self.schema[column]})
+            else:
+                yield self.read(part, group, self.time_inputs)
+
     @contextmanager
     def locating_times(self, part: Part, groups: range) -> Iterator[None]:
         with locating(self.time_inputs, part.path, first_row(part, groups)):

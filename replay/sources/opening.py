@@ -8,16 +8,20 @@ from typing import Any, Literal, Protocol, TypeAlias, cast
 import polars as pl
 
 from replay.errors import SettingError, SourceError
+from replay.sources.external_sort import sort_externally
 from replay.sources.layout import Layout
-from replay.sources.ordering import bounds_ns, merge_pieces
-from replay.sources.parts import Part, Request, frame_rows, locating
+from replay.sources.ordering import Piece, bounds_ns, merge_pieces, most_rows_overlapping
+from replay.sources.parts import Request, frame_rows, locating
 from replay.sources.paths import Listing, PathName, list_files, names_files
 from replay.sources.pieces import Bounds, Cutter
 from replay.sources.recording import Recording
-from replay.sources.scanning import file_parts, frame_part, is_lazy
+from replay.sources.scanning import Scan, scan_files, scan_object
 from replay.sources.time_column import DEFAULT_TIME_COLUMN
-from replay.times.column import TimeOptions, TimeReader
+from replay.times.column import TimeOptions, parse_day, time_reader
 from replay.times.zones import Ambiguous, Nonexistent, Zone, require_choice
+
+# Pieces that overlap by more frames than this are sorted on disk instead of merged in memory.
+_MOST_FRAMES_HELD = 6
 
 
 class ArrowStream(Protocol):
@@ -57,46 +61,64 @@ def open_recording(
     """
     require_choice("on_null", on_null, ("raise", "drop"))
     zone = None if tz is None else Zone(str(tz), ambiguous, nonexistent)
-    options = TimeOptions(unit, format, zone, date)
+    options = TimeOptions(unit, format, zone, parse_day(date))
     request = Request(_time_columns(ts_column), _columns(columns), reader_options or {})
     with _naming(name or fallback_name):
         listing = _listing(source)
     name = name or (listing and listing.name) or fallback_name
     with _naming(name):
-        layout = Layout(_parts(source, listing, request), request)
+        scan = _scan(source, listing, request)
+        layout = Layout(scan.parts, request)
+        stored = pl.Schema({column: layout.schema[column] for column in layout.time_inputs})
         with locating(layout.time_inputs, layout.parts[0].path if len(layout.parts) == 1 else None):
-            stored = pl.Schema({column: layout.schema[column] for column in layout.time_inputs})
-            reader = TimeReader(stored, options, None)
+            reader = time_reader(stored, options, layout.survey)
         cutter = Cutter(layout, reader, window(reader.dtype.time_zone))
         schema = layout.with_times(layout.schema.to_frame(), pl.Series(dtype=reader.dtype)).schema
-        in_memory = listing is None and not is_lazy(source)
-        if in_memory:
+        rows_per_frame = frame_rows(schema, max(part.row_bytes for part in layout.parts))
+        if scan.in_memory:
             frame = cutter.read_once(layout.parts[0], range(1))
-            rows = frame.height
-            first_ns, last_ns = bounds_ns(frame[layout.time_column]) if rows else (None, None)
+            times = frame[layout.time_column]
+            pieces = [Piece(len(times), *bounds_ns(times), lambda: frame)] if len(times) else []
         else:
-            rows_per_frame = frame_rows(schema, max(part.row_bytes for part in layout.parts))
             pieces = cutter.pieces(rows_per_frame)
-            rows = sum(piece.rows for piece in pieces)
-            first_ns = min((piece.first_ns for piece in pieces), default=None)
-            last_ns = max((piece.last_ns for piece in pieces), default=None)
         if cutter.null_rows and on_null == "raise":
-            raise SourceError("null times")
+            raise SourceError(
+                f"Column {' + '.join(map(repr, stored))} has {cutter.null_rows:,} null "
+                f"time{'s' * (cutter.null_rows > 1)}. The first is in {cutter.first_null}. "
+                "Pass on_null='drop' to leave such rows out."
+            )
+
+    # `frames` must not hold the scan, which keeps an unsorted frame alive beside the sorted one.
+    time_column, in_memory = layout.time_column, scan.in_memory
 
     def frames() -> Iterator[pl.DataFrame]:
         with _naming(name):
-            yield from [frame] if in_memory else merge_pieces(pieces, layout.time_column, rows_per_frame)
+            if in_memory:
+                yield frame
+            elif most_rows_overlapping(pieces) <= _MOST_FRAMES_HELD * rows_per_frame:
+                yield from merge_pieces(pieces, time_column, rows_per_frame)
+            else:
+                unsorted = (piece.read() for piece in pieces)
+                yield from sort_externally(unsorted, schema, time_column, rows_per_frame)
 
-    paths = tuple(listing.files) if listing else ()
     return Recording(
-        name, schema, layout.time_column, frames, rows, first_ns, last_ns, in_memory, cutter.null_rows, paths
+        name=name,
+        schema=schema,
+        time_column=time_column,
+        frames=frames,
+        rows=sum(piece.rows for piece in pieces),
+        first_ns=min((piece.first_ns for piece in pieces), default=None),
+        last_ns=max((piece.last_ns for piece in pieces), default=None),
+        in_memory=in_memory,
+        dropped_rows=cutter.null_rows,
+        paths=scan.paths,
     )
 
 
 def read_whole(source: Source, columns: str | Sequence[str] | None = None) -> pl.DataFrame:
     """All the rows of a source, in its own order, as a frame that its owner cannot change."""
     request = Request((), _columns(columns), {})
-    layout = Layout(_parts(source, _listing(source), request), request)
+    layout = Layout(_scan(source, _listing(source), request).parts, request)
     frames = [layout.read(part, range(len(part.group_rows))) for part in layout.parts if any(part.group_rows)]
     return pl.concat(frames) if frames else layout.schema.to_frame()
 
@@ -105,8 +127,8 @@ def _listing(source: Source) -> Listing | None:
     return list_files(cast("PathName | Sequence[PathName]", source)) if names_files(source) else None
 
 
-def _parts(source: Source, listing: Listing | None, request: Request) -> list[Part]:
-    return file_parts(listing, request) if listing else [frame_part(source, request)]
+def _scan(source: Source, listing: Listing | None, request: Request) -> Scan:
+    return scan_files(listing, request) if listing else scan_object(source, request)
 
 
 def _time_columns(ts_column: object) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from replay.times.column import TICK_NS
+from replay.times.instants import NANOS_PER_UNIT
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def in_time_order(frame: pl.DataFrame, time_column: str) -> pl.DataFrame:
 
 def tick_ns(times: pl.Series) -> int:
     assert isinstance(times.dtype, pl.Datetime)
-    return TICK_NS[times.dtype.time_unit]
+    return NANOS_PER_UNIT[times.dtype.time_unit]
 
 
 def rows_until(times: pl.Series, last_ns: int) -> int:

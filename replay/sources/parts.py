@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
+from polars.exceptions import PanicException, PolarsError
 
 from replay.errors import ReplayError, SourceError
 from replay.times.faults import ColumnFault
@@ -76,16 +77,14 @@ def reading(path: Path | None) -> Iterator[None]:
         yield
     except ReplayError:
         raise
-    except (
-        OSError,
-        EOFError,
-        pa.ArrowException,
-        pl.exceptions.PolarsError,
-        pl.exceptions.PanicException,
-    ) as e:
-        if path is None:
-            raise SourceError(f"The source cannot be read: {e}") from e
-        raise SourceError(f"{path} cannot be read. Is it truncated, corrupt or of another format? {e}") from e
+    except (OSError, EOFError, pa.ArrowException, PolarsError, PanicException) as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path | None, error: BaseException) -> SourceError:
+    if path is None:
+        return SourceError(f"The source cannot be read: {error}")
+    return SourceError(f"{path} cannot be read. Is it truncated, corrupt or of another format? {error}")
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def list_files(source: PathName | Sequence[PathName]) -> Listing:
     # Absolute, so that a later change of working directory cannot lose them.
     absolute = [Path(os.path.abspath(file)) for file in files]
     is_one_file = len(given) == 1 and given[0].is_file()
-    return Listing(_name(given), absolute, pl.DataFrame() if is_one_file else _partitions(files))
+    return Listing(_name(given), absolute, pl.DataFrame() if is_one_file else _partitions(absolute))
 
 
 def format_of(path: Path) -> Format:
@@ -127,7 +127,12 @@ def _name(given: list[Path]) -> str | None:
 
 
 def _partitions(files: list[Path]) -> pl.DataFrame:
-    rows = [dict(step.split("=", 1) for step in file.parent.parts if "=" in step) for file in files]
+    # A folder further up, with a plain one between it and the data, is no partition.
+    root = Path(os.path.commonpath([file.parent for file in files]))
+    while "=" in root.name:
+        root = root.parent
+    folders = [file.parent.relative_to(root).parts for file in files]
+    rows = [dict(step.split("=", 1) for step in steps if "=" in step) for steps in folders]
     columns = []
     for key in dict.fromkeys(key for row in rows for key in row):
         texts = [row.get(key, _HIVE_NULL) for row in rows]

@@ -41,7 +41,8 @@ class Cutter:
         frame = self._timed(part, groups, columns)
         times = frame[self._layout.time_column]
         if times.has_nulls() and not self.null_rows:
-            self.first_null = place(part.path, first_row(part, groups) + times.is_null().arg_true()[0])
+            row = first_row(part, groups) + times.is_null().arg_true()[0]
+            self.first_null = f"{part.path or 'the frame'}{place(None, row)}"
         self.null_rows += times.null_count()
         return self._trimmed(frame)
 

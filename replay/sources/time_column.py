@@ -44,8 +44,10 @@ def _find(name: str, schema: pl.Schema, sample: Callable[[], pl.DataFrame], subj
         return require_column(name, schema, subject, SourceError)
     except SourceError as error:
         advice = f" Likely time columns: {', '.join(map(repr, likely))}." if likely else ""
-        if all(re.fullmatch(r"column\d+", column) for column in schema):
+        if any(re.search(rf"^column1$|^[0-9.]+$|{_TIME_TEXT}", column) for column in schema):
             advice += " If the file has no header, name its columns with reader_options={'names': [...]}."
+        if len(schema) == 1 and re.search(r"\W", schema.names()[0]):
+            advice += " If that is several, look for an open quote or pass reader_options={'delim': ...}."
         raise SourceError(f"{error}{advice} Name the time column with ts_column=.") from None
 
 

@@ -2,6 +2,8 @@
 
 import polars as pl
 
+OUT_OF_RANGE = "lies outside the nanosecond range, 1677 to 2262. Correct or remove the row."
+
 
 class ColumnFault(Exception):
     """A column cannot be read. `row` counts within the batch; whoever read the batch adds the file."""
@@ -16,19 +18,10 @@ def refuse(faulty: pl.Series, values: pl.Series, problem: str) -> None:
     """Raise for the first of `values` that `faulty` marks. `problem` continues a sentence about it."""
     if faulty.any():
         row = int(faulty.arg_true()[0])
-        raise ColumnFault(f"{_shown(values.slice(row, 1))} {problem}", row)
+        raise ColumnFault(f"{str(values[row])!r} {problem}", row)
 
 
-def _shown(value: pl.Series) -> str:
-    if value.dtype.is_temporal() and not 1 <= _year(value) <= 9999:
-        return f"{value.to_physical().item()} (as stored in {value.dtype})"
-    return repr(str(value.item()))
-
-
-def _year(value: pl.Series) -> int:
-    if value.dtype not in (pl.Date, pl.Datetime):
-        return 1970
-    try:
-        return int(value.dt.year().item() or 0)
-    except pl.exceptions.PolarsError:
-        return 0
+def refuse_lost(parsed: pl.Series, values: pl.Series, problem: str) -> None:
+    """Raise for the first of `values` that parsing turned into a null."""
+    if parsed.null_count() > values.null_count():
+        refuse(parsed.is_null() & values.is_not_null(), values, problem)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 from zoneinfo import ZoneInfo
 
 import polars as pl
@@ -36,10 +36,13 @@ class Zone:
         require_choice("ambiguous", self.ambiguous, get_args(Ambiguous))
         require_choice("nonexistent", self.nonexistent, get_args(Nonexistent))
 
-    def localise(self, wall: pl.Series) -> pl.Series:
-        """The instants at which this zone's clocks showed the naive times `wall`."""
-        if self.name == "UTC":
-            return wall.dt.replace_time_zone("UTC")
+    def apply(self, times: pl.Series) -> pl.Series:
+        """Show zoned times in this zone, and read naive ones as its wall clock."""
+        if isinstance(times.dtype, pl.Datetime) and (times.dtype.time_zone or self.name == "UTC"):
+            return times.dt.convert_time_zone(self.name)
+        return self._localise(times)
+
+    def _localise(self, wall: pl.Series) -> pl.Series:
         times = self._place(wall, "null" if self.ambiguous == "raise" else self.ambiguous)
         if times.null_count() == wall.null_count():
             return times
@@ -59,7 +62,8 @@ class Zone:
                 "on_null='drop' to leave it out.",
             )
         if self.nonexistent == "shift":
-            return times.zip_with(~skipped, self._place(wall - _DAY, "earliest") + _DAY)
+            day = pl.Series([_DAY]).cast(pl.Duration(cast(pl.Datetime, wall.dtype).time_unit))
+            return times.zip_with(~skipped, self._place(wall - day, "earliest") + day)
         return times
 
     def steady_offset_ns(self, first_wall_ns: int, last_wall_ns: int) -> int | None:

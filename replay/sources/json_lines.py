@@ -1,0 +1,84 @@
+"""JSON Lines files. polars finds the types of all the lines, and Arrow holds every line to them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.json
+
+from replay.errors import SettingError, SourceError
+from replay.sources.in_memory import from_arrow
+from replay.sources.parts import Part, Request, reading
+from replay.sources.scratch import Spool
+from replay.sources.text_files import open_text
+
+_BLOCK_CHARACTERS = 16 * 2**20
+
+
+def open_json_lines(paths: Sequence[Path], request: Request, spool: Spool) -> list[Part]:
+    if unknown := set(request.reader_options) - {"encoding"}:
+        raise SettingError(
+            f"JSON Lines files take the reader option 'encoding' alone, not {unknown.pop()!r}."
+        )
+    encoding = request.reader_options.get("encoding", "utf-8")
+    empty = pl.DataFrame()
+    for path in paths:
+        with reading(path):
+            for block in _blocks(path, encoding):
+                types = pl.scan_ndjson(block, infer_schema_length=None).collect_schema()
+                empty = pl.concat([empty, types.to_frame()], how="diagonal_relaxed")
+    schema = pl.Schema(
+        {name: _exact(name, empty.schema[name], request) for name in request.narrow(empty.columns)}
+    )
+    parts = []
+    for path in paths:
+        with reading(path):
+            frames = (_parse(block, schema, path) for block in _blocks(path, encoding))
+            parts.append(spool.part(path, schema, frames))
+    return parts
+
+
+def _exact(name: str, dtype: pl.DataType, request: Request) -> pl.DataType:
+    if dtype.is_float() and request.is_time(name):
+        return pl.Decimal(38, 18)  # A float has too few digits for seconds with nanoseconds.
+    return pl.Decimal(38, 0) if dtype in (pl.Int128, pl.UInt128) else dtype
+
+
+def _blocks(path: Path, encoding: object) -> Iterator[bytes]:
+    with open_text(path, encoding) as text:
+        while block := text.read(_BLOCK_CHARACTERS) + text.readline():
+            if block.lstrip().startswith("["):
+                raise SourceError(
+                    f"{path} holds a JSON array. Save it as JSON Lines, with one object a line."
+                )
+            if block.strip():
+                yield block.encode()
+
+
+def _with_plain_lists(dtype: pa.DataType) -> pa.DataType:
+    """Arrow's JSON reader does not take the large lists that polars asks for."""
+    if pa.types.is_large_list(dtype):
+        return pa.list_(_with_plain_lists(dtype.value_type))
+    if pa.types.is_struct(dtype):
+        return pa.struct({field.name: _with_plain_lists(field.type) for field in dtype})
+    return dtype
+
+
+def _parse(block: bytes, schema: pl.Schema, path: Path) -> pl.DataFrame:
+    types = pa.schema(_with_plain_lists(pa.struct(schema.to_frame().to_arrow().schema)))
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(block),
+            pyarrow.json.ReadOptions(block_size=len(block)),
+            pyarrow.json.ParseOptions(explicit_schema=types, unexpected_field_behavior="ignore"),
+        )
+    except pa.ArrowInvalid as error:
+        if mixed := re.search(r"Column\(/(.*)\) changed from (\w+) to (\w+)", str(error)):
+            raise SourceError(
+                f"Field {mixed[1]!r} of {path} mixes {mixed[2]} and {mixed[3]} values. "
+                "Write it as one type, with null for what is missing, or leave it out with columns=."
+            ) from error
+        raise
+    return from_arrow(table)
