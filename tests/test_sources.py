@@ -137,13 +137,19 @@ def test_pandas_types_survive():
     assert_frame_equal(replayed(as_pandas).cast({"Money": pl.Decimal(12, 2)}), stably_sorted(frame))
 
 
-@pytest.mark.parametrize(("index_name", "column"), [(None, "Timestamp"), ("timestamp", "timestamp")])
+@pytest.mark.parametrize(("index_name", "column"), [(None, "Timestamp"), ("time", "time")])
 def test_a_datetime_index_is_the_time_column(index_name, column, tmp_path):
     index = pd.DatetimeIndex(["2020-06-01 15:00+05:30"], name=index_name).as_unit("s")
     frame = pd.DataFrame({"Price": [1.0]}, index=index)
     frame.to_parquet(tmp_path / "t.parquet")
-    for source in frame, tmp_path / "t.parquet":
-        assert replayed(source)[column].dt.epoch("ns").to_list() == [START_NS]
+    for rows in replayed(frame), replayed(tmp_path / "t.parquet", column):
+        assert rows[column].dt.epoch("ns").to_list() == [START_NS]
+
+
+def test_timestamp_objects_keep_their_nanoseconds():
+    objects = [pd.Timestamp(START_NS + 1, tz=NEW_YORK), pd.Timestamp(START_NS + 2, tz="UTC")]
+    times = replayed(pd.DataFrame({"Timestamp": objects}))["Timestamp"]
+    assert times.dt.epoch("ns").to_list() == [START_NS + 1, START_NS + 2]
 
 
 def test_frames_and_the_replay_do_not_change_each_other():
@@ -363,8 +369,9 @@ def test_json_lines(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"Timestamp": "2020-06-01", "P": 1}\n{"Timestamp": "2020-', "truncated"),
+        ('{"Timestamp": "2020-06-01", "P": 1}\n{"Timestamp": "2020-', "Line 2 .*truncated"),
         ('{"Timestamp": "2020-06-01", "P": 1}\n{"Timestamp": "2020-06-01", "P": "n/a"}', "'P' .* mixes"),
+        ('{"Timestamp": "2020-06-01", "P": Infinity}', "Line 1 .*finite"),
         ('[{"Timestamp": "2020-06-01"}]', "JSON array"),
     ],
 )
@@ -373,6 +380,13 @@ def test_broken_json_lines(tmp_path, text, message):
     with pytest.raises(SourceError, match=message) as caught:
         opened(tmp_path / "t.jsonl")
     assert "t.jsonl" in str(caught.value)
+
+
+def test_json_lines_as_python_writes_floats(tmp_path):
+    rows = [{"Timestamp": "2020-06-01", "P": price, "Note": "NaN, or"} for price in (1, np.nan, 2.5)]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    expected = pl.DataFrame({"P": [1.0, None, 2.5], "Note": "NaN, or"})
+    assert_frame_equal(replayed(tmp_path / "t.jsonl").drop("Timestamp"), expected)
 
 
 def test_every_real_csv_file_replays(shared_data):

@@ -40,10 +40,11 @@ def spool_batches(
 ) -> Part:
     """Keep batches that can be read only once, or only in order."""
     types = from_arrow(schema.empty_table()).schema
-    return spool.part(path, types, _gathered(batches, frame_rows(types) // 2))
+    return spool.part(path, types, gathered(batches, frame_rows(types) // 2))
 
 
-def _gathered(batches: Iterable[pa.RecordBatch], least_rows: int) -> Iterator[pl.DataFrame]:
+def gathered(batches: Iterable[pa.RecordBatch], least_rows: int) -> Iterator[pl.DataFrame]:
+    """The batches as frames, of which only the last has fewer than `least_rows`."""
     held, rows = [], 0
     for batch in batches:
         held.append(batch)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # Room for trailing separators, and for seeing that a row is too long.
 _SPARE_COLUMNS = 4
-_BATCH_VALUES = 2_000_000
+_BATCH_VALUES = 1_000_000
 # No value equals this, so an empty value stays apart from one that a short row lacks.
 _NEVER_NULL = "\x01\x02"
 

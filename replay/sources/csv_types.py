@@ -17,8 +17,8 @@ _MINUS = "[+\u2212-]?"
 _SPACING = "'\u2019 \u00a0\u202f"
 _GROUPING = {".": f"[,{_SPACING}]", ",": f"[.{_SPACING}]"}
 _NUMBER = {
-    mark: rf"(?i)^{_MINUS}((([0-9]+|[1-9][0-9]{{0,2}}({grouping}[0-9]{{3}})+)([{mark}][0-9]*)?|[{mark}][0-9]+)"
-    r"(e[+-]?[0-9]+)?|inf|infinity)$"
+    mark: rf"(?i)^{_MINUS}((([0-9]+|[1-9][0-9]{{0,2}}({grouping}[0-9]{{3}})+)([{mark}][0-9]*)?"
+    rf"|[{mark}][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)$"
     for mark, grouping in _GROUPING.items()
 }
 _DECORATED = rf"^\(?{_MINUS}(\p{{Sc}}\s?)?{_MINUS}[0-9][0-9.,{_SPACING}]*(\s?[\p{{Sc}}%]|-)?\)?$"

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
-    "memory_limit": "256MB",
+    "memory_limit": "192MB",
     # Each thread needs its own share of the memory limit.
     "threads": 2,
 }

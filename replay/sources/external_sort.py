@@ -6,8 +6,8 @@ import polars as pl
 import pyarrow as pa
 from polars.datatypes import DataTypeClass
 
+from replay.sources.arrow_files import gathered
 from replay.sources.database import database
-from replay.sources.in_memory import from_arrow
 from replay.sources.scratch import no_room
 
 
@@ -32,8 +32,9 @@ def sort_externally(
             for frame in frames:
                 connection.from_arrow(as_stored(frame)).insert_into("unsorted")
             connection.execute("CHECKPOINT")
-            for batch in connection.sql(f"FROM unsorted ORDER BY {key}, rowid").to_arrow_reader(frame_rows):
-                yield pl.DataFrame(map(_recast, from_arrow(pa.table(batch)), schema.items()))
+            batches = connection.sql(f"FROM unsorted ORDER BY {key}, rowid").to_arrow_reader(frame_rows)
+            for frame in gathered(batches, frame_rows // 2):
+                yield pl.DataFrame(map(_recast, frame, schema.items()))
         except (duckdb.IOException, duckdb.OutOfMemoryException, duckdb.FatalException, OSError) as error:
             raise no_room(error) from error
 

@@ -21,6 +21,14 @@ def is_instance(source: object, module: str, class_name: str) -> bool:
     return module in sys.modules and isinstance(source, getattr(sys.modules[module], class_name))
 
 
+def time_index_name(source: Any, unless_column: str) -> str | None:
+    """The name of a pandas frame's DatetimeIndex, unless the frame has the given column."""
+    if not is_instance(source, "pandas", "DataFrame") or source.index.dtype.kind != "M":
+        return None
+    has_column = any(str(name).casefold() == unless_column.casefold() for name in source.columns)
+    return None if has_column or source.index.name is None else str(source.index.name)
+
+
 def private_frame(source: Any, request: Request) -> pl.DataFrame:
     """The rows of a frame or Arrow stream."""
     if isinstance(source, pl.DataFrame):
@@ -78,8 +86,13 @@ def _pandas_as_arrow(frame: Any, request: Request) -> pa.Table:
 def _copied(name: str, values: Any) -> pa.Array:
     try:
         # Arrow would otherwise share NumPy's buffers, which pandas changes in place.
-        return pa.array(values.copy(deep=True), from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError) as error:
+        array = pa.array(values.copy(deep=True), from_pandas=True)
+        if values.dtype == object and pa.types.is_timestamp(array.type):
+            # Arrow reads Timestamp objects to the microsecond only.
+            exact = sys.modules["pandas"].to_datetime(values, utc=array.type.tz is not None)
+            return pa.array(exact).cast(pa.timestamp(exact.array.unit, array.type.tz))
+        return array
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise SourceError(
             f"Column {name!r} has no one Arrow type: {error}. Convert it with astype(), "
             "or leave it out with columns=."

@@ -1,5 +1,6 @@
 """JSON Lines files. polars finds the types of all the lines, and Arrow holds every line to them."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from replay.sources.scratch import Spool
 from replay.sources.text_files import open_text
 
 _BLOCK_CHARACTERS = 16 * 2**20
+_STRING_OR_NAN = re.compile(r'("(?:[^"\\]|\\.)*")|NaN')
 
 
 def open_json_lines(paths: Sequence[Path], request: Request, spool: Spool) -> list[Part]:
@@ -27,8 +29,7 @@ def open_json_lines(paths: Sequence[Path], request: Request, spool: Spool) -> li
     for path in paths:
         with reading(path):
             for block in _blocks(path, encoding):
-                types = pl.scan_ndjson(block, infer_schema_length=None).collect_schema()
-                empty = pl.concat([empty, types.to_frame()], how="diagonal_relaxed")
+                empty = pl.concat([empty, _types(block, path, encoding).to_frame()], how="diagonal_relaxed")
     schema = pl.Schema(
         {name: _exact(name, empty.schema[name], request) for name in request.narrow(empty.columns)}
     )
@@ -38,6 +39,26 @@ def open_json_lines(paths: Sequence[Path], request: Request, spool: Spool) -> li
             frames = (_parse(block, schema, path) for block in _blocks(path, encoding))
             parts.append(spool.part(path, schema, frames))
     return parts
+
+
+def _types(block: bytes, path: Path, encoding: object) -> pl.Schema:
+    try:
+        return pl.scan_ndjson(block, infer_schema_length=None).collect_schema()
+    except pl.exceptions.PolarsError:
+        _name_broken_line(path, encoding)
+        raise
+
+
+def _name_broken_line(path: Path, encoding: object) -> None:
+    with open_text(path, encoding) as text:
+        for number, line in enumerate(text, 1):
+            try:
+                json.loads(line.replace("Infinity", "?").strip() or "{}")
+            except json.JSONDecodeError as error:
+                raise SourceError(
+                    f"Line {number} of {path} is not JSON ({error.msg}): {line.strip()[:80]!r}. "
+                    "Each line must hold one whole object, with finite numbers. Is the file truncated?"
+                ) from None
 
 
 def _exact(name: str, dtype: pl.DataType, request: Request) -> pl.DataType:
@@ -53,6 +74,8 @@ def _blocks(path: Path, encoding: object) -> Iterator[bytes]:
                 raise SourceError(
                     f"{path} holds a JSON array. Save it as JSON Lines, with one object a line."
                 )
+            if "NaN" in block:  # Not JSON, but what Python writes for a missing number.
+                block = _STRING_OR_NAN.sub(lambda found: found[1] or "null", block)
             if block.strip():
                 yield block.encode()
 

@@ -9,6 +9,7 @@ import polars as pl
 
 from replay.errors import SettingError, SourceError
 from replay.sources.external_sort import sort_externally
+from replay.sources.in_memory import time_index_name
 from replay.sources.layout import Layout
 from replay.sources.ordering import Piece, bounds_ns, merge_pieces, most_rows_overlapping
 from replay.sources.parts import Request, frame_rows, locating
@@ -62,6 +63,8 @@ def open_recording(
     require_choice("on_null", on_null, ("raise", "drop"))
     zone = None if tz is None else Zone(str(tz), ambiguous, nonexistent)
     options = TimeOptions(unit, format, zone, parse_day(date))
+    if ts_column == DEFAULT_TIME_COLUMN:
+        ts_column = time_index_name(source, DEFAULT_TIME_COLUMN) or ts_column
     request = Request(_time_columns(ts_column), _columns(columns), reader_options or {})
     with _naming(name or fallback_name):
         listing = _listing(source)

@@ -31,7 +31,7 @@ def scan_files(listing: Listing, request: Request) -> Scan:
     formats = [format_of(path) for path in listing.files]
     if not {"csv", "json"} & set(formats):
         _refuse_reader_options(request)
-    opened = {}
+    opened: dict[Path, Part] = {}
     for format, open_together in (("csv", open_csv), ("json", open_json_lines)):
         paths = [path for path, other in zip(listing.files, formats, strict=True) if other == format]
         if paths:

@@ -72,7 +72,8 @@ def epoch_unit(first: str, batches: Iterable[pl.Series]) -> str | None:
     if 2 * plausible < total:
         raise ColumnFault(
             f"The unit of numbers such as {first} is not clear. Pass {_epoch_readings(first)}. "
-            "For times after midnight pass date=, and for the digits of a date pass format=."
+            "For times after midnight pass date=, and for the digits of a date pass format=. "
+            "A spreadsheet's day numbers must be saved as dates instead."
         )
     return next(iter(examples), "ns")
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from replay.times.calendar_dates import needs_order, only_order, readings
 from replay.times.durations import MAX_NANOS, NANOS_PER_DAY, NANOS_PER_MINUTE, NANOS_PER_SECOND
-from replay.times.faults import OUT_OF_RANGE, refuse, refuse_lost
+from replay.times.faults import OUT_OF_RANGE, ColumnFault, refuse, refuse_lost
 from replay.times.zones import Zone
 
 _MISSING_WORDS = ["", "NA", "N/A", "n/a", "na", "#N/A", "NaN", "nan", "NAN", "NaT", "<NA>", "\\N", "-"]
@@ -89,8 +89,13 @@ class Spelling:
 
     def _by_format(self, text: pl.Series, format: str) -> pl.Series:
         zone = "UTC" if self._has_offsets else None
+        if "%H" in format and "%M" not in format:  # polars wants minutes with an hour.
+            text, format = text + ":00", format + ":%M"
         # Nanoseconds would wrap around silently, so the range is checked in a coarser unit.
-        coarse = text.str.to_datetime(format, time_unit="us", time_zone=zone, strict=False)
+        try:
+            coarse = text.str.to_datetime(format, time_unit="us", time_zone=zone, strict=False)
+        except pl.exceptions.ComputeError as error:
+            raise ColumnFault(f"format={format!r} cannot be used. {str(error).splitlines()[0]}") from None
         refuse_lost(coarse, text, f"does not match format={format!r}.")
         refuse(coarse.to_physical().abs() > MAX_NANOS // 1000, text, OUT_OF_RANGE)
         return text.str.to_datetime(format, time_unit="ns", time_zone=zone)
