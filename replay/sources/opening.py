@@ -114,6 +114,7 @@ def open_recording(
         last_ns=max((piece.last_ns for piece in pieces), default=None),
         in_memory=in_memory,
         dropped_rows=cutter.null_rows,
+        passes_end=cutter.passes_end,
         paths=scan.paths,
     )
 

@@ -35,6 +35,8 @@ class Cutter:
         self.null_rows = 0
         self.first_null = ""
         """Where the first null time is."""
+        self.passes_end = False
+        """Whether any row lies after the window."""
 
     def read_once(self, part: Part, groups: range, columns: list[str] | None = None) -> pl.DataFrame:
         """Read groups for the first time, which counts their null times."""
@@ -72,6 +74,7 @@ class Cutter:
             first_ns, last_ns = known
             start_ns = first_ns if self._start_ns is None else self._start_ns
             end_ns = last_ns if self._end_ns is None else self._end_ns
+            self.passes_end |= last_ns > end_ns
             if last_ns < start_ns or end_ns < first_ns:
                 return None
             if start_ns <= first_ns and last_ns <= end_ns:
@@ -100,7 +103,9 @@ class Cutter:
             frame = frame.filter(frame[column].is_not_null())
         frame = in_time_order(frame, column)
         if self._end_ns is not None:
-            frame = frame.head(rows_until(frame[column], self._end_ns))
+            rows = rows_until(frame[column], self._end_ns)
+            self.passes_end |= rows < frame.height
+            frame = frame.head(rows)
         if self._start_ns is not None:
             frame = frame.slice(rows_until(frame[column], self._start_ns - 1))
         return frame

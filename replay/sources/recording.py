@@ -28,5 +28,7 @@ class Recording:
     """Whether `frames` only hands over one frame that is held anyway."""
     dropped_rows: int = 0
     """Rows left out for their null times."""
+    passes_end: bool = False
+    """Whether the source goes on after the window's end."""
     paths: tuple[Path, ...] = ()
     """The user's files that the rows come from."""

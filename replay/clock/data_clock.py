@@ -1,0 +1,123 @@
+"""The one data clock: where it starts, where it stops, and where it goes next."""
+
+import logging
+from collections.abc import Sequence
+
+from replay.clock.cost import CostModel
+from replay.clock.pacing import Pacer
+from replay.clock.timer import Stopwatch
+from replay.clock.tuning import RULES, Event, StepBounds, Upcoming
+from replay.engine.jit import Array
+from replay.times.durations import MAX_NANOS, NANOS_PER_DAY, format_duration
+
+_STRAY_GAP_NS = 5 * 365 * NANOS_PER_DAY
+_STRAY_GAP_STEPS = 10_000
+
+
+def is_stray_gap(gap_ns: int, longest_step: float) -> bool:
+    """Whether a stretch with no rows is so long that only a wrong timestamp can explain it."""
+    return gap_ns > _STRAY_GAP_NS and gap_ns > _STRAY_GAP_STEPS * longest_step
+
+
+class DataClock:
+    def __init__(
+        self,
+        tables: Sequence[Upcoming],
+        origin: int,
+        end: int,
+        *,
+        tuning: str,
+        bounds: StepBounds,
+        target_ns: int,
+        skip_gaps: bool,
+        stopwatch: Stopwatch,
+        logger: logging.Logger,
+    ) -> None:
+        self.now = self.origin = origin
+        self.end = end
+        self.cost = CostModel(len(tables))
+        self.rule = RULES[tuning](tables, self.cost, bounds, target_ns, logger)
+        self.speed: float | None = None
+        self.pacer: Pacer | None = None
+        self.planned = origin
+        """Where the next cycle takes the clock. With a pacer it is a forecast."""
+        self.stray_gaps: list[tuple[int, int]] = []
+        self.jumped_ns = 0
+        """The data time in stray gaps, which does not count as replayed."""
+        self._tables, self._skip_gaps, self._stopwatch, self._logger = tables, skip_gaps, stopwatch, logger
+        self._looks_for_gaps = skip_gaps or end - origin > _STRAY_GAP_NS
+        self._base = origin
+        self._cycles = self._rows = self._cycle_nanos = 0
+        self._last_began = 0
+
+    def set_speed(self, speed: float | None) -> None:
+        anchor = self._last_began if self.pacer else self._stopwatch.elapsed()
+        self.speed, self._last_began = speed, anchor
+        self.pacer = None if speed is None else Pacer(speed, self.rule.target_ns, self.now, anchor)
+
+    def plan(self) -> None:
+        base, pacer = self.now, self.pacer
+        if pacer is not None:
+            step = pacer.due(max(pacer.next_cycle_at, self._stopwatch.elapsed())) - base
+        else:
+            step = self.rule.step(base, self.end - base)
+        if self._looks_for_gaps and not isinstance(self.rule, Event):
+            upcoming = min(
+                [table.next_ns for table in self._tables if table.next_ns is not None], default=self.end
+            )
+            if upcoming > base + step and (self._skip_gaps or self._is_stray(upcoming - base)):
+                base = upcoming
+                step = 0 if pacer else self.rule.step(base, self.end - base)
+        self._base, self.planned = base, min(base + step, self.end)
+
+    def _is_stray(self, gap_ns: int) -> bool:
+        return is_stray_gap(
+            gap_ns, self.pacer.speed * self.pacer.period_ns if self.pacer else self.rule.bounds.longest
+        )
+
+    def wait_ns(self) -> int:
+        """How long until the next cycle may begin."""
+        return self.pacer.next_cycle_at - self._stopwatch.elapsed() if self.pacer else 0
+
+    def advance(self) -> int:
+        """Move to the time of the cycle that begins now."""
+        if self._base != self.now and self._is_stray(self._base - self.now):
+            self.note_stray_gap(self.now, self._base)
+            self.jumped_ns += self._base - self.now
+        if self.pacer is not None:
+            self._last_began = elapsed = self._stopwatch.elapsed()
+            self.pacer.skip_to(self._base, elapsed)
+            self.pacer.cycle_began(elapsed)
+            self.planned = min(self.pacer.due(elapsed), self.end)
+        self.now = self.planned
+        return self.now
+
+    def note_stray_gap(self, before: int, after: int) -> None:
+        self.stray_gaps.append((before, after))
+        self._logger.warning(
+            "The data has a gap of %s, which points to stray timestamps. The clock does not step through it.",
+            format_duration(after - before),
+        )
+
+    def observe(self, rows: Array, total_rows: int, nanos: int) -> None:
+        self.cost.observe(rows, nanos)
+        rule = self.rule
+        rule.last_step, rule.last_nanos = self.now - self._base, nanos
+        self._cycles += 1
+        self._rows += total_rows
+        self._cycle_nanos += nanos
+
+    def eta(self, elapsed: int) -> int:
+        """The wall time left, from the rows that remain."""
+        parts, row_nanos, rows_left, span = self.cost.parts, 0.0, 0, self.end - self._base
+        for number, table in enumerate(self._tables, 1):
+            row_nanos += parts[number] * table.rows_left
+            rows_left += table.rows_left
+        if self.pacer is not None:
+            return int(min(max(span / self.pacer.speed, row_nanos), MAX_NANOS))
+        cycles = self.rule.cycles_left(span, row_nanos, rows_left, self._rows / self._cycles)
+        # Time between cycles (reading, spilling, drawing) grows with the rows or with the cycles.
+        between = max(elapsed - self._cycle_nanos, 0) * min(
+            cycles / self._cycles, rows_left / (self._rows or 1)
+        )
+        return int(min(row_nanos + max(cycles, 1) * parts[0] + between, MAX_NANOS))

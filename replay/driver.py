@@ -1,0 +1,242 @@
+"""Who turns the loop: the caller, a `for` statement or a background thread, and how they are paused and stopped."""
+
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+from replay.clock.data_clock import DataClock
+from replay.engine.node import Step
+from replay.errors import StateError
+from replay.loop import Loop
+
+_LONGEST_SLEEP_NS = 20_000_000
+_POLL_SECONDS = 0.05
+
+
+class Observer(Protocol):
+    """A display. It is called between cycles, so its time is in no measurement."""
+
+    def cycle_ended(self) -> None: ...
+
+    def run_rested(self) -> None:
+        """The run finished, failed, paused or stopped."""
+
+
+class Turns:
+    """A re-entrant lock that the cycles give up to any other thread that asks for it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.waiting: list[object] = []
+        self._queue = threading.Condition()
+
+    @contextmanager
+    def between_cycles(self) -> Iterator[None]:
+        self.waiting.append(self)
+        try:
+            self.lock.acquire()
+        finally:
+            with self._queue:
+                self.waiting.pop()
+                self._queue.notify_all()
+        try:
+            yield
+        finally:
+            self.lock.release()
+
+    def let_others_in(self) -> None:
+        with self._queue:
+            self._queue.wait_for(lambda: not self.waiting, _POLL_SECONDS)
+
+
+class Driver:
+    def __init__(self, loop: Loop, turns: Turns) -> None:
+        self.loop, self.observers = loop, list[Observer]()
+        self.is_paused = self.is_running = False
+        self.failure: BaseException | None = None
+        """What ended the latest background run."""
+        self._turns, self._interrupts = turns, loop.query.interrupts
+        self._is_stopping = self._is_turning = False
+        self._runner: threading.Thread | None = None
+        self._changed = threading.Condition()
+
+    def run(self) -> None:
+        with self._interrupts:
+            self._claim(threading.current_thread())
+            self._run_claimed()
+
+    def start(self) -> None:
+        thread = threading.Thread(target=self._run_in_background, name="replay", daemon=True)
+        self._claim(thread)
+        thread.start()
+
+    def _claim(self, thread: threading.Thread) -> None:
+        with self._turns.between_cycles():
+            if self.is_running or self._is_turning:
+                raise StateError("The simulation is running already. Use wait(), pause() or stop().")
+            self._runner, self.failure = thread, None
+            self.is_running, self.is_paused, self._is_stopping = True, False, False
+
+    def _run_in_background(self) -> None:
+        with suppress(BaseException):  # it is logged, and `wait` raises it
+            self._run_claimed(in_background=True)
+
+    def _run_claimed(self, *, in_background: bool = False) -> None:
+        loop, turns, interrupts = self.loop, self._turns, self._interrupts
+        try:
+            try:
+                while not (loop.is_finished or self._is_stopping or interrupts.is_pending):
+                    if turns.waiting:
+                        turns.let_others_in()
+                    with turns.lock:
+                        wait_ns = 0 if self.is_paused or self._is_stopping else self._turn()
+                    if wait_ns:
+                        loop.timer.sleep(min(wait_ns, _LONGEST_SLEEP_NS))
+                    elif self.is_paused:
+                        self._sit_out_pause()
+            finally:
+                with turns.lock:
+                    self._rest(flush=True)
+        except BaseException as error:
+            if in_background:
+                self.failure = error
+                loop.logger.exception("The background run failed.")
+            raise
+        finally:
+            with self._changed:
+                self.is_running = self.is_paused = False
+                self._changed.notify_all()
+            self._tell_observers()
+
+    def _sit_out_pause(self) -> None:
+        with self._turns.lock:
+            self._rest(flush=False)
+        self._tell_observers()
+        with self._changed:
+            while self.is_paused and not (
+                self._is_stopping or self._interrupts.is_pending or self.loop.is_finished
+            ):
+                self._changed.wait(_POLL_SECONDS)
+
+    def _turn(self, *, leave_open: bool = False) -> int:
+        """Run one cycle, or return how long to wait for it. With `leave_open`, it stops short of measuring it."""
+        loop = self.loop
+        self._is_turning = True
+        try:
+            clock = loop.clock if loop.is_prepared and loop.clock else loop.prepare()
+            loop.stopwatch.start()
+            if loop.is_computed or loop.is_unsettled:
+                self._tie_up(clock)
+                if loop.is_finished:
+                    return 0
+            if clock.pacer is not None and not loop.is_in_cycle and (wait_ns := clock.wait_ns()) > 0:
+                return wait_ns
+            loop.begin(clock)
+            try:
+                if loop.query.data.undelivered:
+                    loop.query.data.deliver()
+            except BaseException:
+                loop.finish(clock)
+                raise
+            if not leave_open:
+                self._finish(clock)
+            return 0
+        finally:
+            self._is_turning = False
+
+    def _tie_up(self, clock: DataClock) -> None:
+        if self.loop.is_computed:
+            self._finish(clock)
+        self.loop.settle()
+
+    def _finish(self, clock: DataClock) -> None:
+        self.loop.finish(clock)
+        for observer in self.observers:
+            observer.cycle_ended()
+
+    def _rest(self, *, flush: bool) -> None:
+        self.loop.stopwatch.stop()
+        if flush or self.loop.is_finished:
+            self.loop.query.flush()
+
+    def _tell_observers(self) -> None:
+        for observer in self.observers:
+            observer.run_rested()
+
+    def step(self, *, leave_open: bool = False) -> bool:
+        """Run one cycle on this thread, and say whether there was one."""
+        with self._turns.between_cycles(), self._interrupts:
+            if self._is_turning or (self.is_running and not self.is_paused):
+                raise StateError("The simulation is running already. Call pause() before stepping it.")
+            loop = self.loop
+            cycles = loop.log.cycles + loop.is_computed
+            try:
+                while not (loop.is_finished or self._interrupts.is_pending):
+                    if not (wait_ns := self._turn(leave_open=leave_open)):
+                        break
+                    loop.timer.sleep(min(wait_ns, _LONGEST_SLEEP_NS))
+            except BaseException:
+                self._rest(flush=True)
+                raise
+            if not leave_open:
+                self._rest(flush=False)
+                self._tell_observers()
+            return loop.log.cycles + loop.is_computed > cycles
+
+    def cycles(self, body: Step) -> Generator[None, None, None]:
+        """Yield inside each cycle, so that the caller's work is measured with it."""
+        loop = self.loop
+        self._is_stopping = False
+        try:
+            while not self._is_stopping and self.step(leave_open=True):
+                began, cycles = loop.timer.monotonic_ns(), loop.log.cycles
+                try:
+                    yield
+                finally:
+                    with self._turns.between_cycles(), self._interrupts:
+                        if loop.is_computed and loop.log.cycles == cycles and loop.clock is not None:
+                            body.last_nanos = loop.timer.monotonic_ns() - began
+                            body.nanos += body.last_nanos
+                            body.calls += 1
+                            self._finish(loop.clock)
+        finally:
+            with self._turns.between_cycles(), self._interrupts:
+                if not self.is_running:
+                    self._rest(flush=True)
+                    self._tell_observers()
+
+    def pause(self) -> None:
+        self.is_paused = self.is_running
+        with self._turns.between_cycles():
+            if self.is_paused and not self._is_turning:
+                self.loop.stopwatch.stop()
+
+    def resume(self) -> None:
+        with self._changed:
+            self.is_paused = False
+            self._changed.notify_all()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._is_stopping = True
+            self._changed.notify_all()
+        with self._turns.between_cycles():
+            if self._is_turning:
+                return
+            if not self.is_running:
+                self.loop.query.flush()
+        if self._runner is not threading.current_thread():
+            self._join(None)
+
+    def wait(self, seconds: float | None) -> bool:
+        if self.is_running and self._runner is threading.current_thread():
+            raise StateError("wait() cannot be called from inside a cycle, since it would wait for itself.")
+        has_ended = self._join(seconds)
+        if has_ended and self.failure is not None:
+            raise self.failure
+        return has_ended
+
+    def _join(self, seconds: float | None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self.is_running, seconds)

@@ -1,0 +1,114 @@
+"""The one model of change that every operator reads and writes.
+
+Every row has an id. A change puts rows (new ones, or new values under an id seen before) and removes
+ids. A row marked final never changes or leaves again, so whoever follows may forget it.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from enum import IntEnum
+
+import numpy as np
+import polars as pl
+
+from replay.engine.batch import Batch, concat_batches
+from replay.engine.jit import NO_INTS, Array, first_positions
+from replay.engine.slots import Slots
+from replay.engine.store import RowStore
+
+
+class Kind(IntEnum):
+    """What a table promises about its changes. A higher kind promises less."""
+
+    APPENDS = 0
+    """Rows arrive final, and their ids count up from 0."""
+    SETTLES = 1
+    """Rows may change for a while, and all are final when the replay ends."""
+    CHANGES = 2
+    """Rows may change or leave at any time."""
+
+
+class Change:
+    """`removed` may name ids that the table does not hold, but none that `rows` puts."""
+
+    __slots__ = ("_final", "_ids", "removed", "rows")
+
+    def __init__(
+        self, rows: Batch, ids: Array | int, final: Array | bool = True, removed: Array = NO_INTS
+    ) -> None:
+        """`ids` may be the first of consecutive ids, and `final` one flag for all rows."""
+        self.rows = rows
+        self._ids = ids
+        self._final = final
+        self.removed = removed
+
+    @property
+    def ids(self) -> Array:
+        ids = self._ids
+        return np.arange(ids, ids + self.rows.length) if isinstance(ids, int) else ids
+
+    @property
+    def final(self) -> Array:
+        final = self._final
+        return np.full(self.rows.length, final) if isinstance(final, bool) else final
+
+    @property
+    def is_all_final(self) -> bool:
+        return self._final if isinstance(self._final, bool) else bool(self._final.all())
+
+    @property
+    def is_all_open(self) -> bool:
+        return not (self._final if isinstance(self._final, bool) else self._final.any())
+
+    def with_rows(self, rows: Batch) -> "Change":
+        """The same change, with other values for its rows."""
+        return Change(rows, self._ids, self._final, self.removed)
+
+    def ids_at(self, rows: Array) -> Array:
+        return rows + np.int64(self._ids) if isinstance(self._ids, int) else self._ids[rows]  # type: ignore[no-any-return]
+
+    def take(self, rows: Array, names: Collection[str]) -> "Change":
+        """Some of the rows that this change puts."""
+        final = self._final if isinstance(self._final, bool) else self._final[rows]
+        return Change(self.rows.take(rows, names), self.ids_at(rows), final)
+
+
+def concat_changes(changes: Sequence[Change]) -> Change:
+    """One change from several that concern different ids."""
+    if len(changes) == 1:
+        return changes[0]
+    return Change(
+        concat_batches([change.rows for change in changes]),
+        np.concatenate([change.ids for change in changes]),
+        np.concatenate([change.final for change in changes]),
+        np.concatenate([change.removed for change in changes]),
+    )
+
+
+class RowsById:
+    """Rows that an operator may need again, found by id and held in slots."""
+
+    def __init__(self, schema: Mapping[str, pl.DataType]) -> None:
+        self.slots = Slots()
+        self.store = RowStore(schema)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def find(self, ids: Array) -> Array:
+        """The slots of those of `ids` that are held."""
+        slots = self.slots.find(ids)
+        return slots[slots > 0]
+
+    def put(self, ids: Array, batch: Batch, rows: Array | None = None) -> Array:
+        """Keep `rows` of the batch (by default all) under `ids`, and return their slots."""
+        slots = self.slots.assign(ids)
+        self.store.reserve(self.slots.capacity)
+        self.store.put(slots, batch, first_positions(len(ids)) if rows is None else rows)
+        return slots
+
+    def discard(self, ids: Array) -> None:
+        if len(ids):
+            self.slots.release(self.slots.find(ids))
+
+    def state_bytes(self) -> int:
+        return self.slots.state_bytes() + self.store.state_bytes()

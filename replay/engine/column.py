@@ -1,0 +1,158 @@
+"""One column of a batch, in the form that kernels can read."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from replay.engine.jit import ALL_VALID, POSITIONS, Array, allocate, kernel, reads, writes
+
+CARRIERS = (np.int8, np.int16, np.int32, np.int64, np.complex128)
+"""Values move as raw bits, in a type of their width. The widest holds a short string."""
+
+_CARRIER_OF_WIDTH = {np.dtype(carrier).itemsize: np.dtype(carrier) for carrier in CARRIERS}
+_NEWEST = pl.CompatLevel.newest()
+
+
+def to_arrow(series: pl.Series) -> pa.Array:
+    return series.to_arrow(compat_level=_NEWEST)
+
+
+def validity(array: pa.Array) -> Array:
+    return array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else ALL_VALID
+
+
+def raw_values(array: pa.Array, carrier: np.dtype[Any]) -> Array:
+    if not len(array):
+        return np.empty(0, carrier)
+    values = np.frombuffer(array.buffers()[1], carrier, len(array), array.offset * carrier.itemsize)
+    return values if values.flags.aligned else values.copy()
+
+
+@lru_cache(maxsize=256)
+def flat_layout(dtype: pl.DataType) -> tuple[pa.DataType, np.dtype[Any]] | None:
+    """The Arrow type and the carrier of a type whose values have one width, or None."""
+    if dtype in (pl.String, pl.Binary):
+        return to_arrow(pl.Series(dtype=dtype)).type, np.dtype(np.complex128)
+    if (dtype.is_integer() or dtype.is_float() or dtype.is_temporal()) and dtype not in (
+        pl.Int128,
+        pl.UInt128,
+    ):
+        arrow_type = to_arrow(pl.Series(dtype=dtype)).type
+        return arrow_type, _CARRIER_OF_WIDTH[arrow_type.byte_width]
+    return None
+
+
+def gather(series: pl.Series, rows: Array, valid: Array = ALL_VALID) -> pl.Series:
+    """The given rows of any series, null where `valid` is false."""
+    # An unsigned Series is the one kind of index that polars takes without planning a query.
+    return series[pl.Series(_arrow_array(pa.uint32(), rows, valid))]
+
+
+def _arrow_array(arrow_type: pa.DataType, values: Array, valid: Array) -> pa.Array:
+    bitmap = pa.py_buffer(np.packbits(valid, bitorder="little")) if len(valid) else None
+    return pa.Array.from_buffers(arrow_type, len(values), [bitmap, pa.py_buffer(values)])
+
+
+@kernel(*[(reads(carrier), POSITIONS, writes(carrier)) for carrier in CARRIERS])
+def _take(values: Array, rows: Array, out: Array) -> None:
+    for position in range(len(rows)):
+        out[position] = values[np.uint32(rows[position])]
+
+
+class FlatColumn:
+    """Numbers, times, or strings of up to 12 bytes, as NumPy arrays. Nobody writes to them."""
+
+    __slots__ = ("arrow_type", "valid", "values")
+
+    def __init__(self, arrow_type: pa.DataType, values: Array, valid: Array = ALL_VALID) -> None:
+        self.arrow_type = arrow_type
+        self.values = values
+        self.valid = valid
+
+    def slice(self, start: int, stop: int) -> "FlatColumn":
+        valid = self.valid
+        return FlatColumn(
+            self.arrow_type, self.values[start:stop], valid[start:stop] if len(valid) else valid
+        )
+
+    def take(self, rows: Array) -> "FlatColumn":
+        values = allocate(len(rows), self.values.dtype)
+        _take(self.values, rows, values)
+        return FlatColumn(self.arrow_type, values, self.valid[rows] if len(self.valid) else ALL_VALID)
+
+    def series(self, name: str = "") -> pl.Series:
+        return pl.Series(name, _arrow_array(self.arrow_type, self.values, self.valid))
+
+    def mask(self) -> Array:
+        return self.valid if len(self.valid) else np.ones(len(self.values), np.bool_)
+
+    def numbers(self, dtype: type[np.number[Any]]) -> Array:
+        """The values as `dtype`; those under a null are arbitrary."""
+        kind = "f" if pa.types.is_floating(self.arrow_type) else "i"
+        kind = "u" if pa.types.is_unsigned_integer(self.arrow_type) else kind
+        return self.values.view(f"{kind}{self.values.itemsize}").astype(dtype, copy=False)
+
+
+class BoxedColumn:
+    """Values of any other type, left to polars."""
+
+    __slots__ = ("boxed",)
+
+    def __init__(self, boxed: pl.Series) -> None:
+        self.boxed = boxed
+
+    @property
+    def valid(self) -> Array:
+        return self.mask() if self.boxed.has_nulls() else ALL_VALID
+
+    def slice(self, start: int, stop: int) -> "BoxedColumn":
+        return BoxedColumn(self.boxed.slice(start, stop - start))
+
+    def take(self, rows: Array) -> "BoxedColumn":
+        return BoxedColumn(gather(self.boxed, rows))
+
+    def series(self, name: str = "") -> pl.Series:
+        return self.boxed.alias(name)
+
+    def mask(self) -> Array:
+        return self.boxed.is_not_null().to_numpy()
+
+    def numbers(self, dtype: type[np.number[Any]]) -> Array:
+        return self.boxed.cast(pl.Float64 if dtype is np.float64 else pl.Int64).fill_null(0).to_numpy()
+
+
+Column = FlatColumn | BoxedColumn
+
+
+def column_of(series: pl.Series) -> Column:
+    layout = flat_layout(series.dtype)
+    if layout is not None:
+        array = to_arrow(series)
+        # Longer strings point into further buffers, so their bits alone mean nothing.
+        if not any(buffer.size for buffer in array.buffers()[2:]):
+            return FlatColumn(layout[0], raw_values(array, layout[1]), validity(array))
+    return BoxedColumn(series if series.n_chunks() == 1 else series.rechunk())
+
+
+def column_of_numbers(dtype: pl.DataType, numbers: Array, valid: Array = ALL_VALID) -> Column:
+    """A column of `dtype` from the int64 or float64 results of a kernel."""
+    layout = flat_layout(dtype)
+    if layout is None:
+        return BoxedColumn(column_of_numbers(pl.Int64(), numbers, valid).series().cast(dtype))
+    arrow_type, carrier = layout
+    valid = ALL_VALID if np.count_nonzero(valid) == len(valid) else valid
+    narrowed = numbers.astype(f"f{carrier.itemsize}" if dtype.is_float() else carrier, copy=False)
+    return FlatColumn(arrow_type, np.ascontiguousarray(narrowed).view(carrier), valid)
+
+
+def concat_columns(columns: Sequence[Column]) -> Column:
+    flat = [column for column in columns if isinstance(column, FlatColumn)]
+    if len(flat) < len(columns):
+        return BoxedColumn(pl.concat([column.series() for column in columns], rechunk=True))
+    has_nulls = any(len(column.valid) for column in flat)
+    valid = np.concatenate([column.mask() for column in flat]) if has_nulls else ALL_VALID
+    return FlatColumn(flat[0].arrow_type, np.concatenate([column.values for column in flat]), valid)

@@ -1,0 +1,48 @@
+"""Row ids that wait for the clock to reach a value of theirs."""
+
+import heapq
+from collections.abc import Callable
+from itertools import count
+
+import numpy as np
+
+from replay.engine.jit import NO_INTS, Array
+
+_CHECKED_AT_ONCE = 256
+
+
+class Deadlines:
+    """A heap of sorted runs. Ids are never withdrawn: the caller ignores those that no longer wait."""
+
+    def __init__(self) -> None:
+        self._runs: list[tuple[int, int, Array, Array]] = []
+        self._serials = count()
+
+    def add(self, deadlines: Array, ids: Array) -> None:
+        order = np.argsort(deadlines, kind="stable")
+        self._push(deadlines[order], ids[order])
+
+    def pop_through(self, limit: int) -> Array:
+        due = []
+        while self._runs and self._runs[0][0] <= limit:
+            _, _, deadlines, ids = heapq.heappop(self._runs)
+            stop = deadlines.searchsorted(limit, "right")
+            due.append(ids[:stop])
+            self._push(deadlines[stop:], ids[stop:])
+        return np.concatenate(due) if due else NO_INTS
+
+    def earliest(self, find_waiting: Callable[[Array], Array]) -> int | None:
+        """The first deadline of an id for which `find_waiting` gives a non-zero."""
+        while self._runs:
+            deadline, _, deadlines, ids = self._runs[0]
+            waiting = find_waiting(ids[:_CHECKED_AT_ONCE]).nonzero()[0]
+            if len(waiting) and waiting[0] == 0:
+                return deadline
+            heapq.heappop(self._runs)
+            start = waiting[0] if len(waiting) else _CHECKED_AT_ONCE
+            self._push(deadlines[start:], ids[start:])
+        return None
+
+    def _push(self, deadlines: Array, ids: Array) -> None:
+        if len(ids):
+            heapq.heappush(self._runs, (deadlines.item(0), next(self._serials), deadlines, ids))

@@ -1,0 +1,165 @@
+"""A hash table that numbers distinct values, and keeps its numbers from one batch to the next."""
+
+from typing import Any
+
+import numba
+import numpy as np
+import polars as pl
+
+from replay.engine.column import raw_values, to_arrow, validity
+from replay.engine.jit import (
+    ALL_VALID,
+    INT,
+    INTS,
+    MASK,
+    NO_INTS,
+    Array,
+    allocate,
+    grown,
+    inlined,
+    is_valid,
+    kernel,
+    mixed,
+    writes,
+)
+
+NULL_CODE = 1
+"""Codes start here, which leaves 0 to mean "no row" in the arrays that they index."""
+
+_INLINE_BYTES = 12
+_VIEW = np.dtype(np.complex128)
+_CODES_USED, _TEXT_USED = 0, 1
+
+
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def _word_at(_typing_context: Any, _address: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(arguments[0], context.get_value_type(INT).as_pointer()), align=1)
+
+    return INT(INT), generate
+
+
+@inlined
+def _text_word(address: int, length: int, index: int) -> Any:
+    # The last word overlaps the one before it, so nothing past the string's end is read.
+    return _word_at(address + min(8 * index, length - 8))
+
+
+@kernel(
+    (INTS, INT, MASK, INTS, writes(np.int32), writes(np.int64, 2), *[writes(np.int64)] * 3, writes(np.int32))
+)
+def _encode(
+    words: Array,
+    first_row: int,
+    valid: Array,
+    buffers: Array,
+    slots: Array,
+    keys: Array,
+    text_start: Array,
+    text: Array,
+    used: Array,
+    codes: Array,
+) -> int:
+    """Encode rows of one word, or of two (an Arrow string view). Stops at a row that needs more room."""
+    is_view = len(words) > len(codes)
+    slot_mask = len(slots) - 1
+    for row in range(first_row, len(codes)):
+        if not is_valid(valid, row):
+            codes[row] = NULL_CODE
+            continue
+        low, high = (words[2 * row], words[2 * row + 1]) if is_view else (words[row], 0)
+        length = low & 0xFFFFFFFF
+        address = text_words = 0
+        if is_view and length > _INLINE_BYTES:
+            address = buffers[high & 0xFFFFFFFF] + (high >> 32)
+            text_words = (length + 7) // 8
+            high = 0
+            for index in range(text_words):
+                high = (high ^ (high >> 29) ^ _text_word(address, length, index)) * 0x2545F4914F6CDD1D
+        slot = mixed(low, high) & slot_mask
+        while True:
+            code = np.uint32(slots[np.uint64(slot)])
+            if code == 0:
+                code = np.uint32(used[_CODES_USED])
+                if code == len(keys) or used[_TEXT_USED] + text_words > len(text):
+                    return row
+                slots[slot], keys[code, 0], keys[code, 1], text_start[code] = (
+                    code,
+                    low,
+                    high,
+                    used[_TEXT_USED],
+                )
+                for index in range(text_words):
+                    text[used[_TEXT_USED] + index] = _text_word(address, length, index)
+                used[_CODES_USED] += 1
+                used[_TEXT_USED] += text_words
+                break
+            if keys[code, 0] == low and keys[code, 1] == high:
+                difference = 0
+                for index in range(text_words):
+                    difference |= text[text_start[code] + index] ^ _text_word(address, length, index)
+                if difference == 0:
+                    break
+            slot = (slot + 1) & slot_mask
+        codes[row] = code
+    return len(codes)
+
+
+@kernel((writes(np.int64, 2), INT, writes(np.int32)))
+def _rehash(keys: Array, codes_used: int, slots: Array) -> None:
+    for code in range(NULL_CODE + 1, codes_used):
+        slot = mixed(keys[code, 0], keys[code, 1]) & (len(slots) - 1)
+        while slots[slot]:
+            slot = (slot + 1) & (len(slots) - 1)
+        slots[slot] = code
+
+
+class Dictionary:
+    """Gives each distinct string, or each distinct integer, a code."""
+
+    def __init__(self) -> None:
+        self._keys = np.zeros((256, 2), np.int64)
+        self._text_start = np.zeros(256, np.int64)
+        self._text = np.zeros(256, np.int64)
+        self._used = np.array([NULL_CODE + 1, 0], np.int64)
+        self._slots = self._empty_slots()
+        self.size = NULL_CODE + 1
+        """One more than the highest code."""
+
+    def encode_integers(self, integers: Array, valid: Array = ALL_VALID) -> Array:
+        return self._encode(integers, len(integers), valid, NO_INTS)
+
+    def encode_views(self, views: Array, valid: Array) -> Array:
+        return self._encode(views.view(np.int64), len(views), valid, NO_INTS)
+
+    def encode_strings(self, strings: pl.Series) -> Array:
+        array = to_arrow(strings)
+        buffers = np.array([buffer.address for buffer in array.buffers()[2:]], np.int64)
+        return self._encode(raw_values(array, _VIEW).view(np.int64), len(array), validity(array), buffers)
+
+    def _encode(self, words: Array, length: int, valid: Array, buffers: Array) -> Array:
+        codes = allocate(length, np.int32)
+        row = 0
+        while True:
+            state = self._slots, self._keys, self._text_start, self._text, self._used
+            row = _encode(words, row, valid, buffers, *state, codes)
+            self.size = self._used.item(_CODES_USED)
+            if row == length:
+                return codes
+            self._grow()
+
+    def _grow(self) -> None:
+        if self.size < len(self._keys):
+            self._text = grown(self._text, len(self._text) + 1)
+            return
+        self._keys = grown(self._keys, self.size + 1)
+        self._text_start = grown(self._text_start, self.size + 1)
+        self._slots = self._empty_slots()
+        _rehash(self._keys, self.size, self._slots)
+
+    def _empty_slots(self) -> Array:
+        # A collision costs a mispredicted branch, so the table stays sparse while it fits the cache.
+        return np.zeros(len(self._keys) * (16 if len(self._keys) <= 16_384 else 2), np.int32)
+
+    def state_bytes(self) -> int:
+        return self._keys.nbytes + self._text_start.nbytes + self._text.nbytes + self._slots.nbytes

@@ -1,0 +1,71 @@
+"""The arguments of aggregates and windows, as columns of a batch."""
+
+import polars as pl
+
+from replay.engine.batch import Batch
+from replay.engine.column import column_of
+from replay.engine.formulas import Call
+from replay.engine.node import Node
+from replay.engine.order import hidden_name
+from replay.errors import QueryError, suggestion
+
+
+def source_column(expression: pl.Expr) -> str | None:
+    """The column that the expression only copies, if that is all it does."""
+    bare = expression.meta.undo_aliases()
+    return bare.meta.output_name() if bare.meta.is_column() else None
+
+
+def require_function(call: Call, known: dict[str, str], operation: str) -> None:
+    """Check a call against the usage of each known function, such as `lag(column[, rows])`."""
+    if call.function not in known:
+        raise QueryError(
+            f"{operation} has no function {call.function!r}.{suggestion(call.function, known)}"
+            f" It has: {', '.join(known)}."
+        )
+    usage = known[call.function]
+    most = usage.count(",") + 1
+    if not most - usage.count("[") <= len(call.arguments) <= most:
+        raise QueryError(f"{call.output!r} must be written as {call.output}={call.function}({usage}).")
+
+
+def require_new(name: str, taken: dict[str, pl.DataType]) -> None:
+    if name in taken:
+        raise QueryError(f"Two columns would be named {name!r}. Give one another name, as in 'Other=...'.")
+
+
+class Inputs:
+    """Collects what an operator reads. Columns are read where they are; the rest is computed in one call."""
+
+    def __init__(self, parent: Node) -> None:
+        self._parent = parent
+        self._computed: list[pl.Expr] = []
+        self._computed_names: list[str] = []
+        self.schema: dict[str, pl.DataType] = {}
+
+    def column(self, name: str) -> str:
+        self.schema[name] = self._parent.schema[name]
+        return name
+
+    def argument(self, argument: object, call: Call) -> tuple[str, pl.DataType]:
+        if isinstance(argument, int | float):
+            argument = pl.lit(argument)
+        if not isinstance(argument, pl.Expr):
+            raise QueryError(f"{call.function} in {call.output!r} takes a column here, not a duration.")
+        name = source_column(argument)
+        if name is None:
+            name = hidden_name()
+            self._computed.append(argument.alias(name))
+            self._computed_names.append(name)
+            self.schema[name] = (
+                pl.DataFrame(schema=self._parent.visible).with_columns(self._computed[-1])[name].dtype
+            )
+        else:
+            self.column(name)
+        return name, self.schema[name]
+
+    def added_to(self, rows: Batch) -> Batch:
+        if not self._computed:
+            return rows
+        frame = self._parent.evaluated(rows, lambda frame: frame.with_columns(self._computed))
+        return rows.beside({name: column_of(frame.get_column(name)) for name in self._computed_names})

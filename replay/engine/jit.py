@@ -1,0 +1,96 @@
+"""How kernels are declared, and the arrays that they work on.
+
+A kernel lists its argument types, so it is compiled (or loaded from Numba's cache) when its module is
+imported and can never be compiled inside a measured cycle.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numba
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+Array: TypeAlias = npt.NDArray[Any]
+Kernel: TypeAlias = Callable[..., Any]
+
+INT, FLOAT, FLAG = numba.int64, numba.float64, numba.boolean
+_POOLED_FROM_ROWS = 2048
+
+
+def reads(dtype: npt.DTypeLike, dimensions: int = 1) -> Any:
+    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C", readonly=True)
+
+
+def writes(dtype: npt.DTypeLike, dimensions: int = 1) -> Any:
+    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C")
+
+
+# Positions (of rows, slots and key codes) are 32 bits wide; times and row ids are 64.
+POSITIONS, INTS, FLOATS, MASK = reads(np.int32), reads(np.int64), reads(np.float64), reads(np.bool_)
+NO_POSITIONS, NO_INTS = np.empty(0, np.int32), np.empty(0, np.int64)
+ALL_VALID = np.empty(0, np.bool_)
+"""Stands for the validity mask of a column that has no nulls."""
+
+
+def kernel(*signatures: tuple[Any, ...]) -> Callable[[Kernel], Kernel]:
+    def compile_kernel(function: Kernel) -> Kernel:
+        dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy")(function)
+        with suppress(RuntimeError):  # with no folder to write to, every process compiles for itself
+            dispatcher.enable_caching()
+        for signature in signatures:
+            dispatcher.compile(signature)
+        dispatcher.disable_compile()
+        return dispatcher  # type: ignore[no-any-return]
+
+    return compile_kernel
+
+
+def inlined(function: Kernel) -> Kernel:
+    """A helper that only kernels call."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")(
+        function
+    )  # type: ignore[no-any-return]
+
+
+@inlined
+def is_valid(valid: Array, row: int) -> bool:
+    return len(valid) == 0 or valid[row]
+
+
+def allocate(length: int, dtype: npt.DTypeLike) -> Array:
+    """An uninitialised array. Arrow's pool maps huge pages, which fill several times faster than NumPy's."""
+    if length < _POOLED_FROM_ROWS:
+        return np.empty(length, dtype)
+    return np.frombuffer(pa.allocate_buffer(length * np.dtype(dtype).itemsize), dtype)
+
+
+def grown(array: Array, length: int, fill: int = 0) -> Array:
+    """`array`, or a longer copy with room for `length` rows. Doubling keeps the cost per row constant."""
+    if length <= len(array):
+        return array
+    longer = np.zeros((max(length, 2 * len(array)), *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    if fill:
+        longer[len(array) :] = fill
+    return longer
+
+
+def positions(mask: Array) -> Array:
+    return mask.nonzero()[0].astype(np.int32)
+
+
+def first_positions(length: int) -> Array:
+    return np.arange(length, dtype=np.int32)
+
+
+@inlined
+def mixed(low: int, high: int) -> int:
+    """A hash of two words, whose low bits depend on all of theirs."""
+    bits = (np.uint64(low) ^ (np.uint64(high) * np.uint64(0xC2B2AE3D27D4EB4F))) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
+    bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    return np.int64(bits >> np.uint64(32))  # type: ignore[return-value]

@@ -1,0 +1,65 @@
+"""The order of a table's rows: by hidden sort columns, if any, and then by id.
+
+Order belongs to the table and not to its changes. That is why `reverse` costs nothing per cycle, and why
+an operator that does not care about order runs as fast after `reverse` or `sort` as before.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+import polars as pl
+
+from replay.engine.batch import Batch
+from replay.engine.jit import Array, first_positions
+
+HIDDEN = "\x1f"
+"""Starts the names of columns that users never see."""
+
+_serials = count()
+
+
+def hidden_name() -> str:
+    return f"{HIDDEN}{next(_serials)}"
+
+
+@dataclass(frozen=True)
+class SortKey:
+    column: str
+    descending: bool = False
+    nulls_last: bool = False
+
+
+@dataclass(frozen=True)
+class Order:
+    keys: tuple[SortKey, ...] = ()
+    ids_descend: bool = False
+
+    @property
+    def is_by_arrival(self) -> bool:
+        return not self.keys and not self.ids_descend
+
+    def reversed(self) -> "Order":
+        keys = (
+            replace(key, descending=not key.descending, nulls_last=not key.nulls_last) for key in self.keys
+        )
+        return Order(tuple(keys), not self.ids_descend)
+
+    def arrange(self, rows: Batch, ids: Array, limit: int | None = None) -> Array:
+        """The positions of the rows in this order; only the first `limit` of them, if given."""
+        signed_ids = -ids if self.ids_descend else ids
+        if not self.keys:
+            return np.argsort(signed_ids, kind="stable")[:limit].astype(np.int32)
+        columns = [rows.series(key.column) for key in self.keys]
+        ranked = (
+            pl.DataFrame([*columns, pl.Series("id", signed_ids), pl.Series("row", first_positions(len(ids)))])
+            .lazy()
+            .sort(
+                [*(key.column for key in self.keys), "id"],
+                descending=[*(key.descending for key in self.keys), False],
+                nulls_last=[*(key.nulls_last for key in self.keys), False],
+            )
+        )
+        return (
+            (ranked if limit is None else ranked.head(limit)).select("row").collect().to_series().to_numpy()
+        )

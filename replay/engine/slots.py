@@ -1,0 +1,119 @@
+"""A map from 64-bit ids to small slot numbers, which are used again once released."""
+
+import numpy as np
+
+from replay.engine.jit import INTS, POSITIONS, Array, grown, inlined, kernel, mixed, writes
+
+_MAP = (writes(np.int32), writes(np.int64))
+_POOL = (writes(np.bool_), writes(np.int32), writes(np.int64))
+_FREE_COUNT, _NEXT_UNUSED = 0, 1
+_ASSIGNED_AT_ONCE = 16_384
+
+
+@inlined
+def _bucket_of(table: Array, ids: Array, wanted: int) -> int:
+    bucket = mixed(wanted, 0) & (len(table) - 1)
+    while table[bucket] and ids[table[bucket]] != wanted:
+        bucket = (bucket + 1) & (len(table) - 1)
+    return bucket  # type: ignore[no-any-return]
+
+
+@kernel((*_MAP, INTS, writes(np.int32)))
+def _find(table: Array, ids: Array, wanted: Array, slots: Array) -> None:
+    for position in range(len(wanted)):
+        slots[position] = table[_bucket_of(table, ids, wanted[position])]
+
+
+@kernel((*_MAP, *_POOL, INTS, writes(np.int32)))
+def _assign(
+    table: Array, ids: Array, in_use: Array, free: Array, counts: Array, wanted: Array, slots: Array
+) -> None:
+    for position in range(len(wanted)):
+        bucket = _bucket_of(table, ids, wanted[position])
+        if table[bucket] == 0:
+            if counts[_FREE_COUNT]:
+                counts[_FREE_COUNT] -= 1
+                slot = np.int64(free[counts[_FREE_COUNT]])
+            else:
+                slot = counts[_NEXT_UNUSED]
+                counts[_NEXT_UNUSED] += 1
+            table[bucket], ids[slot], in_use[slot] = slot, wanted[position], True
+        slots[position] = table[bucket]
+
+
+@kernel((*_MAP, *_POOL, POSITIONS))
+def _release(table: Array, ids: Array, in_use: Array, free: Array, counts: Array, slots: Array) -> None:
+    mask = len(table) - 1
+    for slot in slots:
+        if not in_use[slot]:
+            continue
+        in_use[slot], free[counts[_FREE_COUNT]] = False, slot
+        counts[_FREE_COUNT] += 1
+        hole = _bucket_of(table, ids, ids[slot])
+        bucket = (hole + 1) & mask
+        # Entries that probed past the hole move back into it, so no tombstones build up.
+        while table[bucket]:
+            if (bucket - mixed(ids[table[bucket]], 0)) & mask >= (bucket - hole) & mask:
+                table[hole], hole = table[bucket], bucket
+            bucket = (bucket + 1) & mask
+        table[hole] = 0
+
+
+@kernel((*_MAP, POSITIONS))
+def _rehash(table: Array, ids: Array, slots: Array) -> None:
+    for slot in slots:
+        table[_bucket_of(table, ids, ids[slot])] = slot
+
+
+class Slots:
+    """Slots start at 1; 0 stands for an id that has none."""
+
+    def __init__(self) -> None:
+        self.ids = np.zeros(64, np.int64)
+        """The id that holds each slot."""
+        self._in_use = np.zeros(64, np.bool_)
+        self._free = np.zeros(64, np.int32)
+        self._counts = np.array([0, 1], np.int64)
+        self._table = np.zeros(4 * 64, np.int32)
+
+    def __len__(self) -> int:
+        return int(self._counts.item(_NEXT_UNUSED) - 1 - self._counts.item(_FREE_COUNT))
+
+    @property
+    def capacity(self) -> int:
+        return len(self.ids)
+
+    def in_use(self, most: int | None = None) -> Array:
+        """The slots that are held; only the last `most` of them, if given."""
+        slots = self._in_use[: self._counts.item(_NEXT_UNUSED)].nonzero()[0]
+        return (slots if most is None else slots[-most:]).astype(np.int32)
+
+    def find(self, ids: Array) -> Array:
+        slots = np.empty(len(ids), np.int32)
+        _find(self._table, self.ids, ids, slots)
+        return slots
+
+    def assign(self, ids: Array) -> Array:
+        """Each id's slot, which is a free one if it had none."""
+        slots = np.empty(len(ids), np.int32)
+        # Taken in parts, a large batch that repeats a few ids does not inflate the table.
+        for start in range(0, len(ids), _ASSIGNED_AT_ONCE):
+            part = slice(start, start + _ASSIGNED_AT_ONCE)
+            self._reserve(len(self) + 1 + min(len(ids), _ASSIGNED_AT_ONCE))
+            _assign(self._table, self.ids, self._in_use, self._free, self._counts, ids[part], slots[part])
+        return slots
+
+    def release(self, slots: Array) -> None:
+        _release(self._table, self.ids, self._in_use, self._free, self._counts, slots)
+
+    def _reserve(self, needed: int) -> None:
+        if needed > self.capacity:
+            capacity = 1 << (needed - 1).bit_length()
+            self.ids, self._in_use, self._free = (
+                grown(array, capacity) for array in (self.ids, self._in_use, self._free)
+            )
+            self._table = np.zeros(4 * capacity, np.int32)
+            _rehash(self._table, self.ids, self.in_use())
+
+    def state_bytes(self) -> int:
+        return self.ids.nbytes + self._in_use.nbytes + self._free.nbytes + self._table.nbytes

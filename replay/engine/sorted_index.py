@@ -1,0 +1,210 @@
+"""Entries kept sorted within each group, for the operators whose input is not in time order."""
+
+import numpy as np
+
+from replay.engine.jit import FLAG, INT, INTS, POSITIONS, Array, grown, inlined, kernel, reads, writes
+
+LOWEST, HIGHEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
+
+# Each group owns a stretch of one shared arena, and moves to a larger stretch when it outgrows it.
+_START, _STOP, _LIMIT, _PENDING = range(4)
+_VALUE, _TIE, _SLOT = range(3)
+_MUTABLE, _FROZEN = (writes(np.int64, 2),) * 2, (reads(np.int64, 2),) * 2
+
+
+@inlined
+def _first_from(entries: Array, start: int, stop: int, value: int, tie: int) -> int:
+    """The first position whose entry is not below (value, tie)."""
+    if start == stop or entries[stop - 1, _VALUE] < value:
+        return stop
+    while start < stop:
+        middle = (start + stop) >> 1
+        found = entries[middle, _VALUE]
+        if found < value or (found == value and entries[middle, _TIE] < tie):
+            start = middle + 1
+        else:
+            stop = middle
+    return start
+
+
+@inlined
+def _move(entries: Array, source: int, target: int) -> None:
+    for field in range(3):
+        entries[target, field] = entries[source, field]
+
+
+@kernel((writes(np.int64, 2), POSITIONS))
+def _count_pending(groups: Array, codes: Array) -> int:
+    """Count each group's new entries, and return the arena rows that those who must move will take."""
+    for code in codes:
+        groups[code, _PENDING] -= 1
+    needed = 0
+    for code in codes:
+        if groups[code, _PENDING] < 0:
+            groups[code, _PENDING] *= -1
+            if groups[code, _STOP] + groups[code, _PENDING] > groups[code, _LIMIT]:
+                needed += 2 * (groups[code, _STOP] - groups[code, _START]) + groups[code, _PENDING]
+    return needed
+
+
+@kernel((*_MUTABLE, INT, POSITIONS, INTS, INTS, POSITIONS, writes(np.int64)))
+def _insert(
+    groups: Array,
+    entries: Array,
+    top: int,
+    codes: Array,
+    values: Array,
+    ties: Array,
+    slots: Array,
+    ends: Array,
+) -> None:
+    """Merge sorted entries in from the back, so that only those that they displace are moved."""
+    for code in codes:
+        start, stop, pending = groups[code, _START], groups[code, _STOP], groups[code, _PENDING]
+        if stop + pending > groups[code, _LIMIT]:
+            for offset in range(stop - start):
+                _move(entries, start + offset, top + offset)
+            groups[code, _START], groups[code, _STOP] = top, top + stop - start
+            top += 2 * (stop - start) + pending
+            groups[code, _LIMIT] = top
+        ends[code] = groups[code, _STOP] + pending
+    for position in range(len(codes) - 1, -1, -1):
+        code, value, tie = codes[position], values[position], ties[position]
+        old, pending = groups[code, _STOP] - 1, groups[code, _PENDING]
+        while old >= groups[code, _START] and (entries[old, _VALUE], entries[old, _TIE]) > (value, tie):
+            _move(entries, old, old + pending)
+            old -= 1
+        target = old + pending
+        entries[target, _VALUE], entries[target, _TIE], entries[target, _SLOT] = value, tie, slots[position]
+        groups[code, _PENDING] = pending - 1
+        groups[code, _STOP] = old + 1 if pending > 1 else ends[code]
+
+
+@kernel((*_MUTABLE, POSITIONS, INTS, INTS, writes(np.int64)))
+def _remove(groups: Array, entries: Array, codes: Array, values: Array, ties: Array, edges: Array) -> None:
+    """Blank the entries, then close the gaps from whichever end of the group is nearer."""
+    for position in range(len(codes)):
+        code = codes[position]
+        found = _first_from(
+            entries, groups[code, _START], groups[code, _STOP], values[position], ties[position]
+        )
+        entries[found, _SLOT] = 0
+        is_first = groups[code, _PENDING] == 0
+        edges[code] = found if is_first else min(edges[code], found)
+        groups[code, _PENDING] = max(groups[code, _PENDING], found + 1)
+    for code in codes:
+        lowest, highest = edges[code], groups[code, _PENDING] - 1
+        if highest < 0:
+            continue
+        groups[code, _PENDING] = 0
+        from_front = highest - groups[code, _START] < groups[code, _STOP] - lowest
+        target, end, step = (
+            (highest, groups[code, _START] - 1, -1) if from_front else (lowest, groups[code, _STOP], 1)
+        )
+        for source in range(target, end, step):
+            if entries[source, _SLOT]:
+                _move(entries, source, target)
+                target += step
+        groups[code, _START if from_front else _STOP] = target + from_front
+
+
+@kernel((*_FROZEN, POSITIONS, INTS, FLAG, FLAG, writes(np.int32), writes(np.int64)))
+def _nearest(
+    groups: Array,
+    entries: Array,
+    codes: Array,
+    values: Array,
+    forward: bool,
+    strict: bool,
+    slots: Array,
+    found: Array,
+) -> None:
+    for position in range(len(codes)):
+        start, stop = groups[codes[position], _START], groups[codes[position], _STOP]
+        at = _first_from(entries, start, stop, values[position], HIGHEST if forward == strict else LOWEST)
+        at -= not forward
+        if start <= at < stop:
+            slots[position], found[position] = entries[at, _SLOT], entries[at, _VALUE]
+        else:
+            slots[position], found[position] = 0, HIGHEST if forward else LOWEST
+
+
+@kernel((*_FROZEN, POSITIONS, INTS, INTS, writes(np.int64), writes(np.int64)))
+def _spans(
+    groups: Array, entries: Array, codes: Array, lows: Array, highs: Array, starts: Array, stops: Array
+) -> None:
+    for position in range(len(codes)):
+        start, stop = groups[codes[position], _START], groups[codes[position], _STOP]
+        starts[position] = _first_from(entries, start, stop, lows[position], LOWEST)
+        stops[position] = _first_from(entries, starts[position], stop, highs[position], HIGHEST)
+
+
+class SortedIndex:
+    """Slots by group code, sorted by (value, tie). A tie is unique within its group."""
+
+    def __init__(self) -> None:
+        self._groups = np.zeros((2, 4), np.int64)
+        self._scratch = np.zeros(2, np.int64)
+        self._entries = np.zeros((64, 3), np.int64)
+        self._top = self._compacted_top = 0
+
+    def reserve(self, codes: int) -> None:
+        self._groups, self._scratch = grown(self._groups, codes), grown(self._scratch, codes)
+
+    def insert(self, codes: Array, values: Array, ties: Array, slots: Array) -> None:
+        is_sorted = (values[1:] > values[:-1]) | ((values[1:] == values[:-1]) & (ties[1:] > ties[:-1]))
+        if not is_sorted.all():
+            order = np.lexsort((ties, values))
+            codes, values, ties, slots = codes[order], values[order], ties[order], slots[order]
+        if self._top > 4 * self._compacted_top + len(self._groups) + 1024:
+            self._compact()
+        needed = _count_pending(self._groups, codes)
+        self._entries = grown(self._entries, self._top + needed)
+        _insert(self._groups, self._entries, self._top, codes, values, ties, slots, self._scratch)
+        self._top += needed
+
+    def _compact(self) -> None:
+        """Give back the stretches that groups have moved out of."""
+        groups = self._groups
+        live = self._entries[_ranges(groups[:, _START], groups[:, _STOP])]
+        lengths = groups[:, _STOP] - groups[:, _START]
+        groups[:, _STOP] = groups[:, _LIMIT] = lengths.cumsum()
+        groups[:, _START] = groups[:, _STOP] - lengths
+        self._entries[: len(live)] = live
+        self._top = self._compacted_top = len(live)
+
+    def remove(self, codes: Array, values: Array, ties: Array) -> None:
+        _remove(self._groups, self._entries, codes, values, ties, self._scratch)
+
+    def nearest(self, codes: Array, values: Array, *, forward: bool, strict: bool) -> tuple[Array, Array]:
+        """The slot and value of the last entry up to each value, or the first from it. Slot 0 is none."""
+        slots, found = np.empty(len(codes), np.int32), np.empty(len(codes), np.int64)
+        _nearest(self._groups, self._entries, codes, values, forward, strict, slots, found)
+        return slots, found
+
+    def between(self, codes: Array, lows: Array, highs: Array) -> Array:
+        """The slots, once each, whose values lie in any of the closed ranges given for their group."""
+        starts, stops = np.empty(len(codes), np.int64), np.empty(len(codes), np.int64)
+        _spans(self._groups, self._entries, codes, lows, highs, starts, stops)
+        occupied = starts < stops
+        starts, stops = np.sort(starts[occupied]), np.sort(stops[occupied])
+        starts[1:] = np.maximum(starts[1:], stops[:-1])
+        return self._slots_at(_ranges(starts, stops))
+
+    def members(self, codes: Array) -> Array:
+        """The slots of distinct groups, one group after another."""
+        return self._slots_at(_ranges(self._groups[codes, _START], self._groups[codes, _STOP]))
+
+    def sizes(self, codes: Array) -> Array:
+        return self._groups[codes, _STOP] - self._groups[codes, _START]
+
+    def _slots_at(self, places: Array) -> Array:
+        return self._entries[places, _SLOT].astype(np.int32)
+
+    def state_bytes(self) -> int:
+        return self._groups.nbytes + self._scratch.nbytes + self._entries.nbytes
+
+
+def _ranges(starts: Array, stops: Array) -> Array:
+    lengths = stops - starts
+    return np.repeat(stops - lengths.cumsum(), lengths) + np.arange(lengths.sum())  # type: ignore[no-any-return]

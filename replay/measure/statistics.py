@@ -1,0 +1,144 @@
+"""One row per cycle. Only what cannot be worked out later is stored, as plain integers."""
+
+from array import array
+
+import numpy as np
+import polars as pl
+
+from replay.engine.batch import Batch
+from replay.engine.change import Change
+from replay.engine.jit import Array
+from replay.engine.node import Node, Tick
+from replay.results.history import Contents, History
+
+NO_LAG = -1
+_FIELDS = ["wall", "clock", "nanos", "step", "eta", "elapsed", "lag"]
+_STEP = _FIELDS.index("step")
+_UTC = pl.Datetime("ns", "UTC")
+
+
+class StatisticsLog:
+    def __init__(self) -> None:
+        self.values = array("q")
+        """For each cycle: `_FIELDS`, then the rows left in each table."""
+        self.cycles = 0
+        self.is_complete = False
+        self.zone: str | None = None
+        self.origin = 0
+        self.table_rows: list[int] = []
+        self.rows_at_start: list[int] = []
+        """Rows released before the first cycle, as history."""
+        self.jumps: list[tuple[int, int]] = []
+        """Stray gaps, which do not count as data time replayed."""
+
+    @property
+    def width(self) -> int:
+        return len(_FIELDS) + len(self.table_rows)
+
+    def amend_next_step(self, step: int) -> None:
+        if self.cycles and not self.is_complete:
+            self.values[_STEP - self.width] = min(step, np.iinfo(np.int64).max)
+
+    def field(self, name: str, cycles: int) -> Array:
+        return np.array(self.values[_FIELDS.index(name) : cycles * self.width : self.width], np.int64)
+
+    def replayed(self, clocks: Array) -> Array:
+        """The data time that had been replayed at each of these clocks."""
+        replayed: Array = (clocks - self.origin).view(np.uint64)
+        for before, after in self.jumps:
+            if before >= self.origin:
+                replayed[clocks >= after] -= np.uint64(after - before)
+        return replayed
+
+    def frame(self, start: int, stop: int) -> pl.DataFrame:
+        """The statistics of cycles `start` to `stop`."""
+        first, tables = max(start - 1, 0), len(self.table_rows)
+        stored = np.frombuffer(self.values[first * self.width : stop * self.width], np.int64).reshape(
+            -1, self.width
+        )
+        totals = np.array(self.table_rows, np.int64)
+        released = totals - stored[:, len(_FIELDS) :]
+        total = released.sum(axis=1)
+        cycle_rows = np.diff(total, prepend=sum(self.rows_at_start))[start - first :]
+        steps = np.diff(stored[:, 1], prepend=self.origin).view(np.uint64)[start - first :].astype(np.float64)
+        stored, released, total = stored[start - first :], released[start - first :], total[start - first :]
+        wall, clock, nanos, step, eta, elapsed, lag = stored[:, : len(_FIELDS)].T
+        with np.errstate(all="ignore"):
+            fractions = np.where(totals > 0, released / totals, 1.0)
+            ratio, cycle_ratio = self.replayed(clock) / elapsed, steps / nanos
+
+        def lists(values: Array, dtype: type[pl.DataType]) -> pl.Series:
+            if not (tables and len(values)):
+                return pl.Series([[]] * len(values), dtype=pl.List(dtype))
+            return pl.Series(np.ascontiguousarray(values)).arr.to_list()
+
+        return pl.DataFrame(
+            {
+                "Timestamp": pl.Series(wall).cast(_UTC),
+                "DataTimestamp": pl.Series(clock).cast(pl.Datetime("ns", self.zone)),
+                "CycleNanos": nanos,
+                "NextCycleDataStepNanos": step,
+                "Complete": (np.arange(start, stop) == self.cycles - 1) & self.is_complete,
+                "RowsReleased": lists(released, pl.Int64),
+                "FractionComplete": lists(fractions, pl.Float64),
+                "TotalRowsReleased": total,
+                "ETANanos": eta,
+                "DataTimeRealTimeRatio": pl.Series(ratio, nan_to_null=True),
+                "CompletionTarget": pl.Series(wall + np.minimum(eta, np.iinfo(np.int64).max - wall)).cast(
+                    _UTC
+                ),
+                "CycleRows": cycle_rows,
+                "CycleRatio": pl.Series(cycle_ratio, nan_to_null=True),
+                "LagNanos": pl.Series(lag).replace(NO_LAG, None),
+            }
+        )
+
+
+class StatisticsSource(Node):
+    """Feeds operators and subscribers on the statistics. It only runs once there is one."""
+
+    path = "one row after each cycle"
+    runs_every_cycle = True
+
+    def __init__(self, log: StatisticsLog) -> None:
+        super().__init__("statistics")
+        self.follows_statistics = True
+        self.time_column = "Timestamp"
+        self.log = log
+        self.describe()
+
+    def describe(self) -> None:
+        self.schema = dict(self.log.frame(0, 0).schema)
+
+    def step(self, tick: Tick) -> Change:
+        cycles = self.log.cycles
+        return Change(Batch.of_frame(self.log.frame(cycles - 1, cycles)), cycles - 1)
+
+
+class _Cycles:
+    """A range of the log, as a part of a history."""
+
+    def __init__(self, log: StatisticsLog, start: int, stop: int) -> None:
+        self._log, self._start, self.length = log, start, stop - start
+
+    def frame(self) -> pl.DataFrame:
+        return self._log.frame(self._start, self._start + self.length)
+
+    def tail(self, rows: int) -> "_Cycles":
+        return _Cycles(self._log, self._start + self.length - rows, self._start + self.length)
+
+
+class StatisticsHistory(History):
+    """The log is the history, so nothing is kept twice."""
+
+    def __init__(self, node: StatisticsSource) -> None:
+        super().__init__(node, None)
+        self._log = node.log
+
+    @property
+    def rows_seen(self) -> int:
+        return self._log.cycles
+
+    def contents(self, most_open_rows: int | None = None) -> Contents:
+        cycles = self._log.cycles
+        return Contents(self.node, [_Cycles(self._log, 0, cycles)], None, cycles)

@@ -1,0 +1,100 @@
+"""A run in a few figures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from replay.measure.statistics import NO_LAG, StatisticsLog
+from replay.sources.feed import Feed
+from replay.times.durations import format_duration
+from replay.times.instants import format_instant
+
+
+@dataclass(frozen=True)
+class Summary:
+    complete: bool
+    cycles: int
+    rows: int
+    """Rows released in cycles, which leaves out history before `start`."""
+    wall_nanos: int
+    """Pauses left out."""
+    data_nanos: int
+    rows_per_second: float
+    data_time_real_time_ratio: float
+    cycle_nanos_p50: int
+    cycle_nanos_p95: int
+    cycle_nanos_p99: int
+    cycle_nanos_max: int
+    target_cycle_nanos: int
+    read_wait_nanos: int
+    """Time spent waiting for files, which no cycle is charged."""
+    max_lag_nanos: int | None
+    dropped_rows: dict[str, int]
+    """Per table, the rows left out for their null times."""
+    notes: tuple[str, ...]
+
+    def lines(self) -> list[tuple[str, str]]:
+        """Each figure's name and value, as they are printed."""
+        percentiles = zip(
+            ("median", "95%", "99%", "max"),
+            (self.cycle_nanos_p50, self.cycle_nanos_p95, self.cycle_nanos_p99, self.cycle_nanos_max),
+            strict=True,
+        )
+        cycle_time = ", ".join(f"{name} {format_duration(nanos)}" for name, nanos in percentiles)
+        ratio = self.data_time_real_time_ratio
+        lines = [
+            ("Rows", f"{self.rows:,} in {self.cycles:,} cycles" + ("" if self.complete else " so far")),
+            ("Time", f"{format_duration(self.data_nanos)} of data in {format_duration(self.wall_nanos)}"),
+            ("Rows per second", f"{self.rows_per_second:,.0f}"),
+            ("Data time / real time", f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.3g}×"),
+            ("Cycle time", f"{cycle_time} (target {format_duration(self.target_cycle_nanos)})"),
+        ]
+        if self.read_wait_nanos:
+            lines.append(("Waiting for files", format_duration(self.read_wait_nanos)))
+        if self.max_lag_nanos is not None:
+            lines.append(("Longest lag", format_duration(self.max_lag_nanos)))
+        return lines + [("Note", note) for note in self.notes]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name + ':':<23}{value}" for name, value in self.lines())
+
+
+def summarise(log: StatisticsLog, feeds: Sequence[Feed], target_ns: int) -> Summary:
+    cycles, zone = log.cycles, log.zone
+    nanos, lags = log.field("nanos", cycles), log.field("lag", cycles)
+    last = log.frame(cycles - 1, cycles).row(0, named=True) if cycles else None
+    rows = last["TotalRowsReleased"] - sum(log.rows_at_start) if last else 0
+    wall = int(log.field("elapsed", cycles)[-1]) if last else 0
+    data = int(log.replayed(log.field("clock", cycles)[-1:])[0]) if last else 0
+    median, p95, p99, slowest = map(round, np.percentile(nanos, [50, 95, 99, 100]) if last else [0] * 4)
+    recordings = [feed.recording for feed in feeds]
+    dropped = {each.name: each.dropped_rows for each in recordings if each.dropped_rows}
+    notes = [
+        f"Dropped {count:,} row{'s' * (count > 1)} of {name!r} with a null time."
+        for name, count in dropped.items()
+    ]
+    notes += [
+        f"No rows from {format_instant(before, zone)} to {format_instant(after, zone)}: look for stray timestamps."
+        " The clock did not step through this gap, and the ratio leaves it out."
+        for before, after in log.jumps
+    ]
+    per_nano = 1 / wall if wall else float("nan")
+    return Summary(
+        bool(last and last["Complete"]),
+        cycles,
+        rows,
+        wall,
+        data,
+        rows * 1e9 * per_nano,
+        data * per_nano,
+        median,
+        p95,
+        p99,
+        slowest,
+        target_cycle_nanos=target_ns,
+        read_wait_nanos=sum(feed.waited_ns for feed in feeds),
+        max_lag_nanos=int(lags.max()) if (lags != NO_LAG).any() else None,
+        dropped_rows=dropped,
+        notes=tuple(notes),
+    )

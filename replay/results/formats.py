@@ -1,0 +1,73 @@
+"""Converts between polars and the other kinds of frame that users work with."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+import polars as pl
+import pyarrow as pa
+
+from replay.errors import QueryError, SettingError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Format = Literal["polars", "pandas", "arrow"]
+
+
+def _for_arrow(frame: pl.DataFrame) -> pl.DataFrame:
+    """Arrow has no 128-bit integers."""
+    wide = [
+        name
+        for name, dtype in zip(frame.columns, frame.dtypes, strict=True)
+        if dtype in (pl.Int128, pl.UInt128)
+    ]
+    return frame.cast(dict.fromkeys(wide, pl.Decimal(38, 0))) if wide else frame
+
+
+def to_arrow(frame: pl.DataFrame) -> pa.Table:
+    return _for_arrow(frame).to_arrow()
+
+
+def to_pandas(frame: pl.DataFrame) -> "pd.DataFrame":
+    """A frame with memory of its own. Integers and booleans beside nulls get pandas' nullable types."""
+    import pandas as pd
+
+    frame = _for_arrow(frame)
+    result = frame.to_pandas()
+    for series in frame:
+        dtype = series.dtype
+        if (dtype.is_integer() or dtype == pl.Boolean) and series.has_nulls():
+            nullable = pd.api.types.pandas_dtype("boolean" if dtype == pl.Boolean else str(dtype))
+            result[series.name] = nullable.__from_arrow__(series.to_arrow())
+        elif dtype.is_nested() or dtype == pl.Time:
+            # As NumPy objects these would lose large integers and nanoseconds.
+            result[series.name] = pd.arrays.ArrowExtensionArray(series.to_arrow())
+    return result
+
+
+def converter(format: Format) -> Callable[[pl.DataFrame], Any]:
+    converters: dict[str, Callable[[pl.DataFrame], Any]] = {
+        "polars": lambda frame: frame,
+        "pandas": to_pandas,
+        "arrow": to_arrow,
+    }
+    if format not in converters:
+        raise SettingError(f"format must be 'polars', 'pandas' or 'arrow', not {format!r}.")
+    return converters[format]
+
+
+def to_polars(result: object) -> pl.DataFrame:
+    """What a user's function returned, as a frame that the function cannot change later."""
+    if isinstance(result, pl.LazyFrame):
+        return result.collect()
+    if isinstance(result, pl.DataFrame):
+        return result.clone()
+    if isinstance(result, pa.Table | pa.RecordBatch):
+        return pl.DataFrame(result)
+    if hasattr(result, "iloc") and hasattr(result, "columns"):
+        frame: Any = result
+        named_levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+        return pl.from_pandas((frame.reset_index(named_levels) if named_levels else frame).copy())  # type: ignore[no-any-return]
+    raise QueryError(
+        f"The function must return a polars, pandas or Arrow frame, but it returned {type(result).__name__}."
+    )

@@ -1,0 +1,57 @@
+"""Wraps a user's function so that the engine sees one from polars frame to polars frame."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import polars as pl
+
+from replay.engine.graph import UserCodeError
+from replay.errors import QueryError
+from replay.interrupts import Interrupts
+from replay.results.formats import Format, converter, to_polars
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    if not callable(function):
+        raise QueryError(f"Expected a function that takes a batch, but got {type(function).__name__}.")
+    return getattr(function, "__name__", type(function).__name__)
+
+
+class BatchFunction:
+    def __init__(
+        self, function: Callable[[Any], Any], format: Format, given: pl.Schema, interrupts: Interrupts
+    ) -> None:
+        self._function, self._convert, self._given, self._interrupts = (
+            function,
+            converter(format),
+            given,
+            interrupts,
+        )
+        self._through_pandas = format == "pandas"
+
+    def __call__(self, frame: pl.DataFrame) -> pl.DataFrame:
+        batch = self._convert(frame)
+        try:
+            result = self._interrupts.guarded(self._function, batch)
+        except BaseException as error:
+            raise UserCodeError(error) from None
+        return to_polars(result)
+
+    def output_schema(self, declared: Mapping[str, Any] | None) -> pl.Schema:
+        """The declared schema, or else what the function makes of an empty batch: real rows would be peeking."""
+        if declared is not None:
+            return pl.Schema(declared)
+        try:
+            found = self(pl.DataFrame(schema=self._given)).schema
+        except UserCodeError as failure:
+            raise QueryError(
+                f"{name_of(self._function)} was called on an empty batch to learn its output columns, and raised"
+                f" {failure.error!r}. Fix it, or if it needs rows, declare its output with schema={{...}}."
+            ) from failure.error
+        if not self._through_pandas:
+            return found
+        # A column that comes back as it went in keeps its type, which an empty pandas column may not show.
+        echo = to_polars(self._convert(pl.DataFrame(schema=self._given))).schema
+        return pl.Schema(
+            {name: self._given[name] if echo.get(name) == dtype else dtype for name, dtype in found.items()}
+        )

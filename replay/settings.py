@@ -1,0 +1,71 @@
+"""A simulation's options, checked once."""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+from replay.clock.tuning import RULES, StepBounds
+from replay.errors import SettingError, suggestion
+from replay.times.durations import MAX_NANOS, duration_nanos, format_duration
+from replay.times.instants import Instant, instant_nanos
+
+
+def positive_duration(value: object, what: str) -> int:
+    nanos = duration_nanos(value, what)
+    if nanos <= 0:
+        raise SettingError(f"{what} must be longer than zero, not {value!r}.")
+    return nanos
+
+
+def whole_number(value: object, what: str, least: int) -> int:
+    is_whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not is_whole or not least <= int(value) <= MAX_NANOS:  # type: ignore[call-overload]
+        raise SettingError(f"{what} must be a whole number from {least} up, not {value!r}.")
+    return int(value)  # type: ignore[call-overload,no-any-return]
+
+
+def positive_number(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise SettingError(f"{what} must be a positive number, not {value!r}.")
+    return float(value)
+
+
+def step_bounds(shortest: int, longest: int) -> StepBounds:
+    if shortest > longest:
+        raise SettingError(
+            f"The minimum step ({format_duration(shortest)}) is above the maximum ({format_duration(longest)})."
+            " Lower the minimum, or raise the maximum first."
+        )
+    return StepBounds(shortest, longest)
+
+
+@dataclass
+class Settings:
+    target_cycle_ns: int
+    bounds: StepBounds
+    tuning: str
+    speed: float | None
+    start: Instant | None
+    end: Instant | None
+    history: bool
+    skip_gaps: bool
+    keep_rows: int | None
+    memory_budget: int | None
+
+    def __post_init__(self) -> None:
+        if self.tuning not in RULES:
+            raise SettingError(
+                f"tuning must be one of {', '.join(RULES)}, not {self.tuning!r}.{suggestion(str(self.tuning), RULES)}"
+            )
+        # The data's zone is not known yet, but the spelling can be checked.
+        for what, instant in (("start", self.start), ("end", self.end)):
+            if instant is not None:
+                instant_nanos(instant, "UTC", what)
+
+    def window(self, zone: str | None) -> tuple[int | None, int | None]:
+        """`start` and `end`, read in the data's zone."""
+        start = None if self.start is None else instant_nanos(self.start, zone, "start")
+        end = None if self.end is None else instant_nanos(self.end, zone, "end")
+        if start is not None and end is not None and start > end:
+            raise SettingError(f"start ({self.start}) is after end ({self.end}). Swap them.")
+        return start, end

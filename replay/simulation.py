@@ -1,0 +1,291 @@
+"""The simulation: its tables, its controls and what it measured."""
+
+import datetime
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Self
+
+from replay.clock.timer import SystemTimer, Timer
+from replay.clock.tuning import Tuning
+from replay.cycle import Cycle
+from replay.driver import Driver, Turns
+from replay.engine.node import Node, Step
+from replay.engine.operators.source import Source as SourceNode
+from replay.errors import SourceError, StateError
+from replay.loop import Loop
+from replay.measure.profile import Detail
+from replay.measure.statistics import StatisticsHistory, StatisticsSource
+from replay.measure.summary import Summary, summarise
+from replay.query import Query
+from replay.results.outlets import Outlet
+from replay.settings import Settings, positive_duration, positive_number, step_bounds, whole_number
+from replay.sources.feed import Feed
+from replay.sources.opening import OnNull, Source, open_recording
+from replay.sources.recording import Recording
+from replay.sources.rereading import Rereader
+from replay.table import Table
+from replay.times.durations import Duration
+from replay.times.instants import Instant
+from replay.times.zones import Ambiguous, Nonexistent
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class AutoTuningSimulation:
+    """Releases several tables by one data-time clock, in steps tuned to take `target_cycle` each.
+
+    Args:
+        logger: Where warnings and traces go; by default `logging.getLogger("replay")`.
+        target_cycle: The wall time that one cycle should take.
+        min_step, max_step: Bounds on the data time of one cycle. Equal bounds give a fixed step.
+        tuning: `"lookahead"` learns what rows cost and looks at the times ahead; `"ratio"` scales the last
+            step by target ÷ measured time; `"event"` steps to each distinct timestamp.
+        speed: Pace the clock at this multiple of real time instead of tuning.
+        start, end: The window to replay, both inclusive. Without a zone they are read in the data's.
+        history: Whether tables hold the rows before `start`. Subscribers and sinks never get them.
+        skip_gaps: Let the clock jump over stretches with no rows.
+        keep_rows: Keep only this many of each table's last rows for snapshots.
+        timer: The source of wall time; see `replay.testing.ManualTimer`.
+        progress: Whether to show a progress bar; by default only in a terminal or notebook.
+        memory_budget: The bytes of history to hold before spilling to a temporary file.
+    """
+
+    def __init__(
+        self,
+        logger: logging.Logger | None = None,
+        *,
+        target_cycle: Duration = "100ms",
+        min_step: Duration = "1ms",
+        max_step: Duration = "1h",
+        tuning: Tuning = "lookahead",
+        speed: float | None = None,
+        start: Instant | None = None,
+        end: Instant | None = None,
+        history: bool = True,
+        skip_gaps: bool = False,
+        keep_rows: int | None = None,
+        timer: Timer | None = None,
+        progress: bool | None = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        self.settings = Settings(
+            target_cycle_ns=positive_duration(target_cycle, "target_cycle"),
+            bounds=step_bounds(
+                positive_duration(min_step, "min_step"), positive_duration(max_step, "max_step")
+            ),
+            tuning=tuning,
+            speed=None if speed is None else positive_number(speed, "speed"),
+            start=start,
+            end=end,
+            history=history,
+            skip_gaps=skip_gaps,
+            keep_rows=None if keep_rows is None else whole_number(keep_rows, "keep_rows", 0),
+            memory_budget=None if memory_budget is None else whole_number(memory_budget, "memory_budget", 0),
+        )
+        self.logger = logger or logging.getLogger("replay")
+        self._progress = progress
+        timer, turns = timer or SystemTimer(), Turns()
+        self._query = Query(timer.monotonic_ns, self.logger, self.settings.keep_rows, turns.between_cycles)
+        self._loop = Loop(self.settings, self._query, timer, self.logger)
+        self._driver = Driver(self._loop, turns)
+        self._statistics = StatisticsSource(self._loop.log)
+        self._query.statistics.graph.nodes.append(self._statistics)
+
+    def add_table(
+        self,
+        source: Source,
+        ts_column: str | tuple[str, str] = "Timestamp",
+        *,
+        name: str | None = None,
+        unit: str | None = None,
+        format: str | None = None,
+        tz: str | datetime.tzinfo | None = None,
+        date: str | datetime.date | None = None,
+        on_null: OnNull = "raise",
+        ambiguous: Ambiguous = "raise",
+        nonexistent: Nonexistent = "raise",
+        columns: str | Sequence[str] | None = None,
+        reader_options: Mapping[str, object] | None = None,
+    ) -> Table:
+        """Add a frame, an Arrow stream or files, and return the live table that its rows are released into.
+
+        Args:
+            source: A pandas, polars or Arrow object, a DuckDB relation, or a path, glob, folder or list of paths.
+            ts_column: The time column, or a pair of date and time columns.
+            name: What messages and plots call the table.
+            unit: The unit of numeric times: "s", "ms", "us" or "ns".
+            format: The `strftime` spelling of text times, where they admit more than one reading.
+            tz: The zone of times that have none.
+            date: The day that times of day belong to.
+            on_null: "drop" leaves out the rows with no time, and logs how many.
+            ambiguous, nonexistent: What to do with local times that daylight saving repeats or skips.
+            columns: Read only these columns, and the time.
+            reader_options: Options for DuckDB's CSV or JSON reader.
+        """
+        self._require_unstarted()
+        recording = open_recording(
+            source,
+            ts_column,
+            name=name,
+            fallback_name=f"table {len(self._loop.feeds) + 1}",
+            unit=unit,
+            format=format,
+            tz=tz,
+            date=date,
+            on_null=on_null,
+            ambiguous=ambiguous,
+            nonexistent=nonexistent,
+            columns=columns,
+            reader_options=reader_options,
+            window=self._rows_to_read,
+        )
+        return self._add_recording(recording)
+
+    def _require_unstarted(self) -> None:
+        if self._loop.clock is not None or self._driver.is_running:
+            raise StateError(
+                "A table cannot be added once the run has begun, since the clock may be past its rows."
+                " Add every table first, or build a new simulation."
+            )
+
+    def _rows_to_read(self, zone: str | None) -> tuple[int | None, int | None]:
+        """Every table's window is read in one zone, so that all stop at the same instant."""
+        clock_zone = self._loop.log.zone
+        start, end = self.settings.window(clock_zone if zone and clock_zone else zone)
+        return None if self.settings.history else start, end
+
+    def _add_recording(self, recording: Recording) -> Table:
+        loop, zone = self._loop, recording.schema[recording.time_column].time_zone  # type: ignore[attr-defined]
+        with self._query.between_cycles():
+            self._require_unstarted()
+            # The type of a column with no rows says little about where they would have been recorded.
+            first = next((feed.recording for feed in loop.feeds if feed.recording.rows), None)
+            if first is not None and recording.rows and (zone is None) != (loop.log.zone is None):
+                naive, zoned = (recording, first) if zone is None else (first, recording)
+                raise SourceError(
+                    f"The times of {naive.name!r} have no zone, but those of {zoned.name!r} do, so they cannot share"
+                    f" a clock. Say where they were recorded: add {naive.name!r} with tz={zone or loop.log.zone!r},"
+                    " or whichever zone is right."
+                )
+            self._query.add_source_paths(recording.paths)
+            if first is None and (recording.rows or not loop.feeds):
+                loop.log.zone = zone
+            self._statistics.describe()
+            feed = Feed(recording, loop.timer.monotonic_ns)
+            loop.feeds.append(feed)
+            node = SourceNode(
+                recording.name, recording.schema, recording.time_column, feed.release, feed.encode_ahead
+            )
+            history = self._query.add(node, [])
+        history.is_shared, history.reread = recording.in_memory, Rereader(recording)
+        if recording.dropped_rows:
+            self.logger.warning(
+                "Dropped %d rows of %r with a null time.", recording.dropped_rows, recording.name
+            )
+        return Table(self._query, node, history)
+
+    def set_minimum_step_nanos(self, nanos: int) -> Self:
+        """Set the shortest step, from the next cycle on."""
+        return self._set_bounds(whole_number(nanos, "The minimum step", 1), self.settings.bounds.longest)
+
+    def set_maximum_step_nanos(self, nanos: int) -> Self:
+        """Set the longest step, from the next cycle on."""
+        return self._set_bounds(self.settings.bounds.shortest, whole_number(nanos, "The maximum step", 1))
+
+    def _set_bounds(self, shortest: int, longest: int) -> Self:
+        checked, bounds = step_bounds(shortest, longest), self.settings.bounds
+        with self._query.between_cycles():
+            bounds.shortest, bounds.longest = checked.shortest, checked.longest
+            self._loop.replan()
+        return self
+
+    def set_speed(self, speed: float | None) -> Self:
+        """Pace the clock at this multiple of real time from the next cycle on; None goes back to tuning."""
+        checked = None if speed is None else positive_number(speed, "speed")
+        with self._query.between_cycles():
+            self.settings.speed = checked
+            self._loop.replan()
+        return self
+
+    def run(self) -> Self:
+        """Run to completion. After Ctrl-C, `stop` or an error in a subscriber, it carries on from there."""
+        self._show_progress()
+        self._driver.run()
+        return self
+
+    def step(self) -> bool:
+        """Run one cycle, and say whether there was one to run."""
+        return self._driver.step()
+
+    def cycles(self) -> Iterator[Cycle]:
+        """Run cycle by cycle in a `for` loop, whose body counts as cycle time."""
+        self._show_progress()
+        body = Step("body of the cycles() loop")
+        self._loop.loop_bodies.append(body)
+        outlets: dict[Node, Outlet] = {}
+        turns = self._driver.cycles(body)
+        try:
+            for _ in turns:
+                yield Cycle(self._loop, outlets)
+        finally:
+            turns.close()
+
+    def start(self) -> Self:
+        """Run in the background. A failure is logged, and raised by `wait`."""
+        self._driver.start()
+        return self
+
+    def pause(self) -> Self:
+        """Hold the run once the current cycle is over. Paused time counts in no ratio or ETA."""
+        self._driver.pause()
+        return self
+
+    def resume(self) -> Self:
+        self._driver.resume()
+        return self
+
+    def stop(self) -> Self:
+        """End the run once the current cycle is over, and finish its files. `run` or `start` can carry on."""
+        self._driver.stop()
+        return self
+
+    def wait(self, timeout: Duration | None = None) -> bool:
+        """Wait for a background run to end, and raise its failure, if any. False means the time ran out."""
+        return self._driver.wait(None if timeout is None else positive_duration(timeout, "timeout") / 1e9)
+
+    @property
+    def state(self) -> str:
+        """One of "ready", "running", "paused", "stopped", "failed" and "complete"."""
+        driver = self._driver
+        if driver.failure is not None:
+            return "failed"
+        if self._loop.is_finished:
+            return "complete"
+        if driver.is_running:
+            return "paused" if driver.is_paused else "running"
+        return "ready" if self._loop.clock is None else "stopped"
+
+    def _show_progress(self) -> None:
+        """Attach the progress bar, if it is wanted."""
+
+    def get_statistics_table(self) -> Table:
+        """The statistics as a live table, which gains a row at the end of each cycle."""
+        return Table(self._query, self._statistics, StatisticsHistory(self._statistics))
+
+    @property
+    def statistics(self) -> "pd.DataFrame":
+        """The statistics so far, one row per cycle."""
+        return self.get_statistics_table().to_pandas()
+
+    def summary(self) -> Summary:
+        """Rows per second, the ratio of data time to real time, and percentiles of the cycle time."""
+        return summarise(self._loop.log, self._loop.feeds, self.settings.target_cycle_ns)
+
+    def profile(self, detail: Detail = "total") -> "pd.DataFrame":
+        """Where the time went: a row per operator and subscriber, the slowest first.
+
+        `detail="time"` splits the run into at most 1,000 stretches, and `"slowest"` gives the slowest cycles.
+        """
+        with self._query.between_cycles():
+            return self._loop.profile.frame(detail, self._loop.log.zone)

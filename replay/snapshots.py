@@ -1,0 +1,85 @@
+"""Reading a live table: the half of `Table` that changes nothing."""
+
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+import pyarrow as pa
+
+from replay.engine.change import Kind
+from replay.engine.node import Node
+from replay.query import Query
+from replay.results.formats import to_arrow, to_pandas
+from replay.results.history import ARRANGED_FOR_PREVIEW, History
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_KINDS = {Kind.APPENDS: "appends", Kind.SETTLES: "settles", Kind.CHANGES: "changes"}
+
+
+class Snapshots:
+    """Each reading is of the last finished cycle, and is safe from any thread."""
+
+    def __init__(self, query: Query, node: Node, history: History) -> None:
+        self._query, self._node, self._history = query, node, history
+
+    @property
+    def name(self) -> str:
+        """A source's name, or the operation that made the table."""
+        return self._node.label
+
+    @property
+    def schema(self) -> pl.Schema:
+        return self._node.visible
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.schema)
+
+    def __len__(self) -> int:
+        with self._query.snapshots:
+            return len(self._history)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def to_polars(self) -> pl.DataFrame:
+        return self._query.contents(self._history).frame(self._node)
+
+    def to_pandas(self) -> "pd.DataFrame":
+        return to_pandas(self.to_polars())
+
+    def to_arrow(self) -> pa.Table:
+        return to_arrow(self.to_polars())
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def preview(self, rows: int = 10) -> pl.DataFrame:
+        """The newest rows (for a small table that is sorted, the top ones), at a cost that does not grow with the table."""
+        with self._query.snapshots:
+            contents = self._history.contents(max(rows, ARRANGED_FOR_PREVIEW))
+        return contents.preview(self._node, rows)
+
+    def explain(self) -> str:
+        """Each operator behind this table, with how its rows change and the path that it takes."""
+        lines: list[str] = []
+        seen: set[Node] = set()
+        stack = [(self._node, 0)]
+        while stack:
+            node, depth = stack.pop()
+            detail = "see above" if node in seen else f"{_KINDS[node.kind]}; {node.path}"
+            lines.append(f"{'  ' * depth}{node.label}  [{detail}]")
+            if node not in seen:
+                stack += [(parent, depth + 1) for parent in reversed(node.parents)]
+            seen.add(node)
+        return _Text("\n".join(lines))
+
+
+class _Text(str):
+    """Shows its lines in a notebook, where a plain string would show its escapes."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)

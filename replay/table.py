@@ -1,0 +1,262 @@
+"""The fluent API. Each method normalises its arguments and hands them to an operator."""
+
+import logging
+import os
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from replay.engine.formulas import Call, Formula, compile_call, compile_condition, parse_names
+from replay.engine.node import Node
+from replay.engine.operators.aggregate import Aggregate, whole_rows
+from replay.engine.operators.bars import Bars
+from replay.engine.operators.join_spec import Names, join_spec
+from replay.engine.operators.joins import live_join
+from replay.engine.operators.limit import limit
+from replay.engine.operators.lookup_join import LookupJoin, described
+from replay.engine.operators.map_batches import MapBatches
+from replay.engine.operators.merge import Merge
+from replay.engine.operators.ordering import Reverse, Sort
+from replay.engine.operators.update import Update
+from replay.engine.operators.update_by import UpdateBy
+from replay.engine.operators.where import Where
+from replay.errors import QueryError
+from replay.results.formats import Format, converter
+from replay.results.outlets import Subscriber
+from replay.results.sinks import CsvSink, ParquetSink
+from replay.results.trace import Trace
+from replay.results.user_function import BatchFunction, name_of
+from replay.settings import positive_duration
+from replay.snapshots import Snapshots
+from replay.sources.opening import Source, read_whole
+from replay.sources.paths import list_files, names_files
+from replay.times.durations import Duration
+
+Formulas: TypeAlias = Formula | Iterable[Formula]
+Params: TypeAlias = Mapping[str, object] | None
+PathName: TypeAlias = str | os.PathLike[str]
+
+
+def _flattened(formulas: Iterable[Formulas]) -> list[Formula]:
+    is_list = (list, tuple)
+    return [each for item in formulas for each in (item if isinstance(item, is_list) else [item])]  # type: ignore[misc]
+
+
+def _label(operation: str, *arguments: object) -> str:
+    shown = ", ".join(str(each) for each in _flattened(arguments) if each is not None)  # type: ignore[arg-type]
+    return f"{operation}({textwrap.shorten(shown[:500], 80, placeholder=' ...')})"
+
+
+class Table(Snapshots):
+    """A live table. After every cycle it equals its query run in batch over the rows released so far."""
+
+    def _derived(self, build: Callable[[], Node], *others: "Table") -> "Table":
+        for other in others:
+            if not isinstance(other, Table):
+                raise QueryError(
+                    f"Expected a live table, but got {type(other).__name__}. Add it with add_table first."
+                )
+            if other._query is not self._query:
+                raise QueryError(
+                    "These tables belong to different simulations. Add both to one, so they share a clock."
+                )
+        with self._query.between_cycles():
+            node = build()
+            return Table(
+                self._query, node, self._query.add(node, [each._history for each in (self, *others)])
+            )
+
+    def _calls(self, formulas: Formulas, params: Params) -> list[Call]:
+        return [compile_call(each, self._node.visible, params) for each in _flattened([formulas])]
+
+    def _names(self, names: Names | None) -> list[str]:
+        return parse_names(names, self._node.visible)
+
+    def where(self, *conditions: Formulas, params: Params = None) -> "Table":
+        """The rows for which every condition is true, as in `where("Size >= 100", "Sym != `IBM`")`."""
+        compiled = [compile_condition(each, self._node.visible, params) for each in _flattened(conditions)]
+        return self._derived(lambda: Where(_label("where", *conditions), self._node, compiled))
+
+    def update(self, *formulas: Formulas, params: Params = None) -> "Table":
+        """Add or replace columns, as in `update("Mid=(Bid + Ask)/2")`. A formula sees those before it."""
+        label, flat = _label("update", *formulas), _flattened(formulas)
+        return self._derived(lambda: Update(label, self._node, flat, params, keep_others=True))
+
+    def view(self, *columns: Formulas, params: Params = None) -> "Table":
+        """Only the given columns, which may be renamed or computed as in `update`."""
+        label, flat = _label("view", *columns), _flattened(columns)
+        return self._derived(lambda: Update(label, self._node, flat, params, keep_others=False))
+
+    def aj(
+        self,
+        right: "Table",
+        on: Names,
+        joins: Names | None = None,
+        *,
+        tolerance: Duration | float | None = None,
+    ) -> "Table":
+        """Give each row the last right row at or before its time, as in `aj(quotes, "Sym,Timestamp", "Bid,Ask")`.
+
+        The last of `on` is the as-of match, which `>` makes strict; the others are keys. `"New=Old"` in `joins`
+        renames. A match further back than `tolerance` is no match, and no match gives nulls.
+        """
+        return self._join(_label("aj", on), right, on, joins, False, tolerance)
+
+    def raj(
+        self,
+        right: "Table",
+        on: Names,
+        joins: Names | None = None,
+        *,
+        tolerance: Duration | float | None = None,
+    ) -> "Table":
+        """Give each row the first right row at or after its time. It shows nulls until that row is released."""
+        return self._join(_label("raj", on), right, on, joins, True, tolerance)
+
+    def natural_join(self, right: "Table | Source", on: Names, joins: Names | None = None) -> "Table":
+        """Give each row the one right row with its key. `right` is a frame, a file or a live table."""
+        label = _label("natural_join", on)
+        if isinstance(right, Table):
+            return self._join(label, right, on, joins, None, None)
+        frame = read_whole(right)
+        self._query.add_source_paths(list_files(right).files if names_files(right) else ())
+        spec = join_spec(self._node, described(frame), on, joins, self._query.readers)
+        return self._derived(lambda: LookupJoin(label, self._node, frame, spec))
+
+    def _join(
+        self,
+        label: str,
+        right: "Table",
+        on: Names,
+        joins: Names | None,
+        forward: bool | None,
+        tolerance: object,
+    ) -> "Table":
+        def build() -> Node:
+            sides = self._node, right._node
+            spec = join_spec(*sides, on, joins, self._query.readers, forward=forward, tolerance=tolerance)
+            return live_join(label, *sides, spec)
+
+        return self._derived(build, right)
+
+    def last_by(self, by: Names | None = None) -> "Table":
+        """The last row of each key, with the keys first and in order of first appearance."""
+        return self._aggregated(_label("last_by", by), whole_rows(self._node, self._names(by), "last"), by)
+
+    def first_by(self, by: Names | None = None) -> "Table":
+        """The first row of each key, with the keys first."""
+        return self._aggregated(_label("first_by", by), whole_rows(self._node, self._names(by), "first"), by)
+
+    def agg_by(self, aggs: Formulas, by: Names | None = None, *, params: Params = None) -> "Table":
+        """One row per key, as in `agg_by(["Volume=sum(Size)", "Vwap=wavg(Price, Size)", "N=count()"], "Sym")`."""
+        return self._aggregated(_label("agg_by", aggs, by), self._calls(aggs, params), by)
+
+    def _aggregated(self, label: str, calls: list[Call], by: Names | None) -> "Table":
+        return self._derived(
+            lambda: Aggregate(label, self._node, calls, self._names(by), self._query.readers)
+        )
+
+    def bars(
+        self,
+        period: Duration,
+        aggs: Formulas,
+        by: Names | None = None,
+        *,
+        time: str | None = None,
+        params: Params = None,
+    ) -> "Table":
+        """Aggregates per key and bucket `[start, end)`. The time column holds `end`."""
+        label, calls = _label("bars", period, aggs, by), self._calls(aggs, params)
+        period_ns, keys = positive_duration(period, "period"), self._names(by)
+        return self._derived(
+            lambda: Bars(label, self._node, period_ns, calls, keys, time, self._query.readers)
+        )
+
+    def update_by(
+        self, ops: Formulas, by: Names | None = None, *, time: str | None = None, params: Params = None
+    ) -> "Table":
+        """Running and rolling columns per key, as in `update_by(["Bid=fill(Bid)", "Ema=ema(Bid, '10s')"], "Sym")`."""
+        label, calls, keys = _label("update_by", ops, by), self._calls(ops, params), self._names(by)
+        return self._derived(lambda: UpdateBy(label, self._node, calls, keys, time, self._query.readers))
+
+    def reverse(self) -> "Table":
+        """The same rows, last first."""
+        return Table(self._query, Reverse("reverse()", self._node), self._history)
+
+    def sort(self, by: Names, descending: bool | Sequence[bool] = False) -> "Table":
+        """The rows in a stable order of the given columns, with nulls first."""
+        names = self._names(by)
+        flags = list(descending) if isinstance(descending, Sequence) else [bool(descending)] * len(names)
+        return self._derived(lambda: Sort(_label("sort", by), self._node, names, flags))
+
+    def head(self, n: int) -> "Table":
+        """The first `n` rows."""
+        return self._derived(lambda: limit(_label("head", n), self._node, n, from_end=False))
+
+    def tail(self, n: int) -> "Table":
+        """The last `n` rows."""
+        return self._derived(lambda: limit(_label("tail", n), self._node, n, from_end=True))
+
+    def map_batches(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        format: Format = "polars",
+        schema: Mapping[str, Any] | None = None,
+        keeps_time: bool = True,
+    ) -> "Table":
+        """Pass each cycle's rows through `fn`, which returns a frame.
+
+        `fn` is called once now, on an empty batch, unless `schema` declares its output. Pass
+        `keeps_time=False` if it changes the time column.
+        """
+        label = _label("map_batches", name_of(fn))
+        function = BatchFunction(fn, format, self._node.visible, self._query.interrupts)
+        output, converts = function.output_schema(schema), format == "pandas" or schema is not None
+        return self._derived(
+            lambda: MapBatches(label, self._node, function, output, keeps_time=keeps_time, converts=converts)
+        )
+
+    def subscribe(self, fn: Callable[[Any], object], *, format: Format = "polars") -> "Table":
+        """Call `fn` with the rows added or changed, in each cycle that has any. Returns this table."""
+        convert, call = converter(format), partial(self._query.interrupts.guarded, fn)
+        self._query.attach(
+            Subscriber(_label("subscribe", name_of(fn)), self._node, lambda frame: call(convert(frame)))
+        )
+        return self
+
+    def write_parquet(self, path: PathName) -> "Table":
+        """Write what a subscriber would get to a Parquet file, as the replay runs. Returns this table."""
+        sink = ParquetSink(_label("write_parquet", path), self._node, self._query.output_path(path))
+        self._query.attach_sink(sink, self._history)
+        return self
+
+    def write_csv(self, path: PathName) -> "Table":
+        """Write what a subscriber would get to a CSV file, as the replay runs. Returns this table."""
+        sink = CsvSink(_label("write_csv", path), self._node, self._query.output_path(path))
+        self._query.attach_sink(sink, self._history)
+        return self
+
+    def trace(self, path: PathName | None = None, *, level: int = logging.DEBUG) -> "Table":
+        """Record the rows that pass while `level` is enabled on the simulation's logger. Returns this table.
+
+        They go to the logger, or to `path`: as CSV if it ends in `.csv`, and otherwise as Parquet.
+        """
+        label, sink = _label("trace", path), None
+        if path is not None:
+            target = self._query.output_path(path)
+            sink = (CsvSink if target.suffix.lower() == ".csv" else ParquetSink)(label, self._node, target)
+        self._query.attach(
+            Trace(label, self._node, sink, self._query.logger, level), None if sink is None else sink.path
+        )
+        return self
+
+
+def merge(*tables: Table | Sequence[Table]) -> Table:
+    """The rows of tables that have the same columns, interleaved by time."""
+    flat = [each for item in tables for each in (item if isinstance(item, list | tuple) else [item])]
+    if not flat or not isinstance(flat[0], Table):
+        raise QueryError("merge needs live tables, as in merge(trades, more_trades).")
+    live: list[Table] = flat  # type: ignore[assignment]
+    return live[0]._derived(lambda: Merge("merge()", [each._node for each in live]), *live[1:])

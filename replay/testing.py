@@ -1,0 +1,141 @@
+"""Tools for tests: a timer that moves only when told to, and a check that steps do not change answers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import polars as pl
+
+from replay.errors import QueryError, SettingError
+from replay.simulation import AutoTuningSimulation
+from replay.table import Table
+from replay.times.durations import MAX_NANOS, Duration, duration_nanos, format_duration
+from replay.times.instants import format_instant
+
+Tables: TypeAlias = Table | Sequence[Table] | Mapping[str, Table]
+_CYCLE_COUNTS = (7, 61)
+_CHECKPOINTS = 3
+
+
+class ManualTimer:
+    """Stands still until `advance`. Sleeping on it advances it."""
+
+    def __init__(self, start_ns: int = 0) -> None:
+        self._now = start_ns
+
+    def advance(self, nanos: float) -> None:
+        if nanos < 0:
+            raise SettingError(f"Time cannot go back, but advance was given {nanos}.")
+        self._now += round(nanos)
+
+    def monotonic_ns(self) -> int:
+        return self._now
+
+    def time_ns(self) -> int:
+        return self._now
+
+    def sleep(self, nanos: int) -> None:
+        self.advance(nanos)
+
+
+def _differs(actual: pl.Series, expected: pl.Series, rtol: float, atol: float) -> pl.Series:
+    differs = actual.ne_missing(expected)
+    if actual.dtype.is_float():
+        is_close = (
+            expected.is_finite()
+            & ((actual - expected).abs() <= atol + rtol * expected.abs())
+            & actual.is_finite()
+        )
+        return differs & ~is_close.fill_null(False)
+    return differs
+
+
+def assert_same_rows(
+    actual: pl.DataFrame,
+    expected: pl.DataFrame,
+    context: str = "",
+    *,
+    rtol: float = 1e-9,
+    atol: float = 1e-12,
+) -> None:
+    """Fail, showing the rows around the first difference, unless the frames differ by rounding alone."""
+    if list(actual.schema.items()) != list(expected.schema.items()):
+        raise AssertionError(f"{context}The columns differ.\nGot {actual.schema}\nExpected {expected.schema}")
+    shared = min(actual.height, expected.height)
+    firsts = {
+        name: rows[0]
+        for name in actual.columns
+        if len(rows := _differs(actual[name][:shared], expected[name][:shared], rtol, atol).arg_true())
+    }
+    if firsts:
+        column = min(firsts, key=firsts.__getitem__)
+        row = firsts[column]
+        problem = f"Row {row} differs first, in {column!r}: got {actual[row, column]!r}, expected {expected[row, column]!r}."
+    elif actual.height != expected.height:
+        row, problem = (
+            shared,
+            f"Row {shared} differs first: got {actual.height} rows, expected {expected.height}.",
+        )
+    else:
+        return
+    got, wanted = (frame.with_row_index("(row)").slice(max(row - 2, 0), 5) for frame in (actual, expected))
+    with pl.Config(tbl_cols=-1):
+        raise AssertionError(f"{context}{problem}\nGot:\n{got}\nExpected:\n{wanted}")
+
+
+def _named(tables: Tables) -> dict[str, Table]:
+    if isinstance(tables, Table):
+        return {"the table": tables}
+    if isinstance(tables, Mapping | list | tuple) and tables:
+        items = tables.items() if isinstance(tables, Mapping) else enumerate(tables)
+        return {f"table {name!r}": table for name, table in items}
+    raise QueryError("query(sim) must return the table to check, or a list or dict of tables.")
+
+
+def assert_step_invariant(
+    query: Callable[[AutoTuningSimulation], Tables],
+    steps: Sequence[Duration] | None = None,
+    *,
+    rtol: float = 1e-9,
+    atol: float = 1e-12,
+) -> None:
+    """Replay `query(sim)` at several step sizes, and fail on the first row that depends on the step.
+
+    Each run is compared with the same rows released in one cycle: at a few cycles on the way, and at the end.
+    `query` adds its tables to the simulation that it is given, and returns the tables to check. By default the
+    steps cut the data into 7 and 61 cycles.
+    """
+
+    def build(step_ns: int) -> tuple[AutoTuningSimulation, dict[str, Table]]:
+        sim = AutoTuningSimulation(timer=ManualTimer(), progress=False, min_step="1ns")
+        tables = _named(query(sim))
+        return _with_step(sim, step_ns), tables
+
+    whole, expected_at_end = build(MAX_NANOS)
+    whole.run()
+    origin, zone = whole._loop.log.origin, whole._loop.log.zone
+    span = whole._query.tick.clock - origin
+    sizes = (
+        [span // count + 1 for count in _CYCLE_COUNTS] if steps is None else list(map(duration_nanos, steps))
+    )
+    for step_ns in sizes:
+        sim, tables = build(step_ns)
+        checked_every = max(span // step_ns // (_CHECKPOINTS + 1), 1)
+        for cycle in sim.cycles():
+            is_last = sim._query.tick.is_last
+            if not is_last and (cycle.index + 1) % checked_every:
+                continue
+            expected = expected_at_end
+            if not is_last:
+                batch, expected = build(cycle.time_ns - origin)
+                batch.step()
+            for name, table in tables.items():
+                context = (
+                    f"With steps of {format_duration(step_ns)}, {name} at {format_instant(cycle.time_ns, zone)} is not"
+                    " what one batch of the same rows gives. Look for code that reads other rows of its batch. "
+                )
+                assert_same_rows(table.to_polars(), expected[name].to_polars(), context, rtol=rtol, atol=atol)
+
+
+def _with_step(sim: AutoTuningSimulation, step_ns: int) -> AutoTuningSimulation:
+    sim.set_minimum_step_nanos(1).set_maximum_step_nanos(min(step_ns, MAX_NANOS))
+    return sim.set_minimum_step_nanos(min(step_ns, MAX_NANOS))
