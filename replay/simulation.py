@@ -16,6 +16,7 @@ from replay.loop import Loop
 from replay.measure.profile import Detail
 from replay.measure.statistics import StatisticsHistory, StatisticsSource
 from replay.measure.summary import Summary, summarise
+from replay.measure.verdict import Capacity
 from replay.query import Query
 from replay.results.outlets import Outlet
 from replay.settings import Settings, positive_duration, positive_number, step_bounds, whole_number
@@ -281,6 +282,18 @@ class AutoTuningSimulation:
     def summary(self) -> Summary:
         """Rows per second, the ratio of data time to real time, and percentiles of the cycle time."""
         return summarise(self._loop.log, self._loop.feeds, self.settings.target_cycle_ns)
+
+    def capacity(self, max_lag: Duration = "1s") -> Capacity:
+        """After a run: whether the query keeps up with real time, and the highest speed within `max_lag`."""
+        from replay.measure.capacity import estimate_capacity  # a plain run need not load its kernel
+
+        return estimate_capacity(
+            self._loop.log,
+            self._loop.feeds,
+            max_lag_ns=positive_duration(max_lag, "max_lag"),
+            period_ns=self.settings.target_cycle_ns,
+            skip_gaps=self.settings.skip_gaps,
+        )
 
     def profile(self, detail: Detail = "total") -> "pd.DataFrame":
         """Where the time went: a row per operator and subscriber, the slowest first.

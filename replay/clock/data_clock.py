@@ -14,9 +14,14 @@ _STRAY_GAP_NS = 5 * 365 * NANOS_PER_DAY
 _STRAY_GAP_STEPS = 10_000
 
 
+def stray_gap_ns(longest_step: float) -> float:
+    """The longest stretch with no rows that the clock steps through."""
+    return max(_STRAY_GAP_NS, _STRAY_GAP_STEPS * longest_step)
+
+
 def is_stray_gap(gap_ns: int, longest_step: float) -> bool:
     """Whether a stretch with no rows is so long that only a wrong timestamp can explain it."""
-    return gap_ns > _STRAY_GAP_NS and gap_ns > _STRAY_GAP_STEPS * longest_step
+    return gap_ns > stray_gap_ns(longest_step)
 
 
 class DataClock:
