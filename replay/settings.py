@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from replay.clock.tuning import RULES, StepBounds
 from replay.errors import SettingError, suggestion
 from replay.times.durations import MAX_NANOS, duration_nanos, format_duration
-from replay.times.instants import Instant, instant_nanos
+from replay.times.instants import Instant, instant_nanos, window_nanos
 
 
 def positive_duration(value: object, what: str) -> int:
@@ -64,8 +64,4 @@ class Settings:
 
     def window(self, zone: str | None) -> tuple[int | None, int | None]:
         """`start` and `end`, read in the data's zone."""
-        start = None if self.start is None else instant_nanos(self.start, zone, "start")
-        end = None if self.end is None else instant_nanos(self.end, zone, "end")
-        if start is not None and end is not None and start > end:
-            raise SettingError(f"start ({self.start}) is after end ({self.end}). Swap them.")
-        return start, end
+        return window_nanos(self.start, self.end, zone)

@@ -1,10 +1,12 @@
 """What every source becomes once it is opened and checked."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
+
+from replay.errors import SourceError
 
 
 @dataclass(frozen=True)
@@ -32,3 +34,19 @@ class Recording:
     """Whether the source goes on after the window's end."""
     paths: tuple[Path, ...] = ()
     """The user's files that the rows come from."""
+
+    @property
+    def zone(self) -> str | None:
+        return self.schema[self.time_column].time_zone  # type: ignore[attr-defined,no-any-return]
+
+
+def require_one_clock(earlier: Iterable[Recording], recording: Recording) -> None:
+    # The type of a column with no rows says little about where they would have been recorded.
+    first = next((each for each in earlier if each.rows), None)
+    if first is not None and recording.rows and (recording.zone is None) != (first.zone is None):
+        naive, zoned = (recording, first) if recording.zone is None else (first, recording)
+        raise SourceError(
+            f"The times of {naive.name!r} have no zone, but those of {zoned.name!r} do, so they cannot share"
+            f" a clock. Say where they were recorded: add {naive.name!r} with tz={zoned.zone!r},"
+            " or whichever zone is right."
+        )

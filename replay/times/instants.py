@@ -59,6 +59,15 @@ def instant_nanos(value: object, zone: str | None, what: str = "time") -> int:
     return nanos
 
 
+def window_nanos(start: object, end: object, zone: str | None) -> tuple[int | None, int | None]:
+    """The bounds of a replay, either of which may be None."""
+    first = None if start is None else instant_nanos(start, zone, "start")
+    last = None if end is None else instant_nanos(end, zone, "end")
+    if first is not None and last is not None and first > last:
+        raise SettingError(f"start ({start}) is after end ({end}). Swap them.")
+    return first, last
+
+
 def unbounded_instant_nanos(value: object, zone: str | None, what: str = "time") -> int:
     """As `instant_nanos`, for any year from 1 to 9999. The result may not fit in 64 bits."""
     try:

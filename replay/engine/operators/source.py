@@ -18,7 +18,7 @@ class Source(Node):
         self,
         name: str,
         schema: Mapping[str, pl.DataType],
-        time_column: str,
+        time_column: str | None,
         release: Callable[[int], Batch | None],
         encode_ahead: Callable[[KeyReader], None] | None = None,
     ) -> None:
@@ -26,7 +26,7 @@ class Source(Node):
         super().__init__(name)
         self.schema = dict(schema)
         self.time_column = time_column
-        self.clocks = frozenset([time_column])
+        self.clocks = frozenset([] if time_column is None else [time_column])
         self._release = release
         self._encode_ahead = encode_ahead
         self._released = 0
