@@ -14,21 +14,27 @@ from replay.errors import (
 )
 
 if TYPE_CHECKING:
-    from replay import testing
+    from replay import plot, testing
+    from replay.experiments import compare, sweep
+    from replay.release_filter import AutoTuningIncrementalReleaseFilter
     from replay.sample import sample_market
     from replay.simulation import AutoTuningSimulation
     from replay.table import Table, merge
 
 # Loading Numba and its kernels takes far longer than the rest, so it waits for the first use.
 _MODULE_OF = {
+    "AutoTuningIncrementalReleaseFilter": "release_filter",
     "AutoTuningSimulation": "simulation",
     "Table": "table",
+    "compare": "experiments",
     "merge": "table",
     "sample_market": "sample",
+    "sweep": "experiments",
 }
-_SUBMODULES = ("testing",)
+_SUBMODULES = ("plot", "testing")
 
 __all__ = [
+    "AutoTuningIncrementalReleaseFilter",
     "AutoTuningSimulation",
     "FormulaError",
     "OutputError",
@@ -38,8 +44,11 @@ __all__ = [
     "SourceError",
     "StateError",
     "Table",
+    "compare",
     "merge",
+    "plot",
     "sample_market",
+    "sweep",
     "testing",
 ]
 

@@ -3,6 +3,7 @@
 import datetime
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from replay.clock.timer import SystemTimer, Timer
@@ -11,7 +12,7 @@ from replay.cycle import Cycle
 from replay.driver import Driver, Turns
 from replay.engine.node import Node, Step
 from replay.engine.operators.source import Source as SourceNode
-from replay.errors import SourceError, StateError
+from replay.errors import StateError
 from replay.loop import Loop
 from replay.measure.profile import Detail
 from replay.measure.statistics import StatisticsHistory, StatisticsSource
@@ -22,15 +23,18 @@ from replay.results.outlets import Outlet
 from replay.settings import Settings, positive_duration, positive_number, step_bounds, whole_number
 from replay.sources.feed import Feed
 from replay.sources.opening import OnNull, Source, open_recording
-from replay.sources.recording import Recording
+from replay.sources.recording import Recording, require_one_clock
 from replay.sources.rereading import Rereader
-from replay.table import Table
+from replay.table import PathName, Table
 from replay.times.durations import Duration
 from replay.times.instants import Instant
 from replay.times.zones import Ambiguous, Nonexistent
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
+
+    from replay.display.panel import Panel
 
 
 class AutoTuningSimulation:
@@ -157,21 +161,13 @@ class AutoTuningSimulation:
         return None if self.settings.history else start, end
 
     def _add_recording(self, recording: Recording) -> Table:
-        loop, zone = self._loop, recording.schema[recording.time_column].time_zone  # type: ignore[attr-defined]
+        loop = self._loop
         with self._query.between_cycles():
             self._require_unstarted()
-            # The type of a column with no rows says little about where they would have been recorded.
-            first = next((feed.recording for feed in loop.feeds if feed.recording.rows), None)
-            if first is not None and recording.rows and (zone is None) != (loop.log.zone is None):
-                naive, zoned = (recording, first) if zone is None else (first, recording)
-                raise SourceError(
-                    f"The times of {naive.name!r} have no zone, but those of {zoned.name!r} do, so they cannot share"
-                    f" a clock. Say where they were recorded: add {naive.name!r} with tz={zone or loop.log.zone!r},"
-                    " or whichever zone is right."
-                )
+            require_one_clock((feed.recording for feed in loop.feeds), recording)
             self._query.add_source_paths(recording.paths)
-            if first is None and (recording.rows or not loop.feeds):
-                loop.log.zone = zone
+            if not loop.feeds or (recording.rows and not any(feed.recording.rows for feed in loop.feeds)):
+                loop.log.zone = recording.zone
             self._statistics.describe()
             feed = Feed(recording, loop.timer.monotonic_ns)
             loop.feeds.append(feed)
@@ -269,6 +265,10 @@ class AutoTuningSimulation:
 
     def _show_progress(self) -> None:
         """Attach the progress bar, if it is wanted."""
+        if self._progress is not False:
+            from replay.display.progress import show_progress
+
+            show_progress(self, even_if_piped=bool(self._progress))
 
     def get_statistics_table(self) -> Table:
         """The statistics as a live table, which gains a row at the end of each cycle."""
@@ -302,3 +302,35 @@ class AutoTuningSimulation:
         """
         with self._query.between_cycles():
             return self._loop.profile.frame(detail, self._loop.log.zone)
+
+    def plot(self, figure: "Figure | None" = None) -> "Figure":
+        """Cycle time, step size, rows per second, the ratio, progress and ETA, in a new figure or the one given."""
+        from replay.display.overview import overview_of
+
+        return overview_of(self, figure)
+
+    def watch(self, *tables: Table, rows: int = 5) -> "Panel":
+        """Show a live panel in a notebook, with each table's newest `rows`. A run that has not begun is started."""
+        from replay.display.panel import Panel
+
+        panel = Panel(self, tables, rows)
+        panel.show()
+        if self.state == "ready":
+            self.start()
+        return panel
+
+    def report(self, path: PathName, *, max_lag: Duration = "1s") -> Path:
+        """Write one self-contained HTML page: verdict, plots, profile, query, settings and machine."""
+        from replay.display.report import write_report
+
+        return write_report(self, path, max_lag)
+
+    def __repr__(self) -> str:
+        from replay.display.forms import simulation_text
+
+        return simulation_text(self)
+
+    def _repr_html_(self) -> str:
+        from replay.display.forms import simulation_html
+
+        return simulation_html(self)

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from replay.engine.change import Kind
 from replay.engine.node import Node
+from replay.errors import require_column
 from replay.query import Query
 from replay.results.formats import to_arrow, to_pandas
 from replay.results.history import ARRANGED_FOR_PREVIEW, History
@@ -42,6 +43,26 @@ class Snapshots:
 
     def __bool__(self) -> bool:
         return True
+
+    def __getitem__(self, column: str) -> pl.Series:
+        require_column(column, self.schema)
+        return self.to_polars()[column]
+
+    def __contains__(self, column: object) -> bool:
+        return column in self.schema
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return self.columns
+
+    def __repr__(self) -> str:
+        from replay.display.forms import table_text
+
+        return table_text(self)
+
+    def _repr_html_(self) -> str:
+        from replay.display.forms import table_html
+
+        return table_html(self)
 
     def to_polars(self) -> pl.DataFrame:
         return self._query.contents(self._history).frame(self._node)

@@ -59,6 +59,11 @@ class Summary:
     def __repr__(self) -> str:
         return "\n".join(f"{name + ':':<23}{value}" for name, value in self.lines())
 
+    def _repr_html_(self) -> str:
+        from replay.display.markup import pairs
+
+        return pairs(self.lines())
+
 
 def summarise(log: StatisticsLog, feeds: Sequence[Feed], target_ns: int) -> Summary:
     cycles, zone = log.cycles, log.zone
