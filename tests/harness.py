@@ -128,7 +128,7 @@ def windowed(group, function, column, length, time):
     if function == "ema":
         order = [
             row
-            for row in pl.select(pl.arg_sort_by(times, maintain_order=True)).to_series()
+            for row in np.argsort(times.fill_null(0).to_numpy(), kind="stable").tolist()
             if times[row] is not None
         ]
         found = _ema(values.gather(order), times.gather(order), width if is_timed else float(width))

@@ -6,111 +6,124 @@ dominates one burst does not spoil what was learnt about the others.
 
 import numpy as np
 
-from replay.engine.jit import FLOAT, INTS, Array, kernel, writes
+from replay.engine.jit import FLOAT, INTS, Array, inlined, kernel, writes
 
-_NOISE = 0.1
-"""How much one cycle's time scatters, as a share of it."""
-_COMMON_DRIFT, _OWN_DRIFT = 0.01, 0.003
+_LEAST_NOISE, _FIRST_NOISE, _NOISE_MEMORY = 0.08, 0.15, 16
+"""How much one cycle's time scatters, as a share of it, and over how many cycles that is measured."""
+_COMMON_DRIFT, _OWN_DRIFT = 0.006, 0.002
 """How much the parts move from cycle to cycle: all together, and each alone."""
+_MOST_BIAS, _BIASED_DRIFT = 0.9, 20
+"""When recent errors lean one way by so many standard deviations, the parts move so much faster."""
 _SURPRISE = 3.0
 """Standard deviations beyond which a cycle is held back until the next one confirms it."""
-_HELD_RATIO = 0
+_FEW_ROWS = 100
+"""A cycle with far fewer rows than this is put down to the fixed part, until more rows say otherwise."""
+_PARTS, _MOST_ROWS, _AMOUNTS, _GAIN, _HELD_AMOUNTS, _HELD, _NOISE, _BIAS = range(8)
+"""The vectors of the state. A cycle's amounts are 1 for the fixed part, then its rows per table."""
 
 
-@kernel((writes(np.float64), writes(np.float64, 2), *[writes(np.float64)] * 4, INTS, FLOAT))
-def _observe(
-    parts: Array,
-    covariance: Array,
-    most_rows: Array,
-    status: Array,
-    shares: Array,
-    gain: Array,
-    rows: Array,
-    nanos: float,
-) -> float:
-    """Update the parts from one cycle, and return the factor by which to distrust them in the next."""
-    size = len(parts)
-    nanos = max(nanos, 1.0)
-    shares[0] = 1
-    for part in range(1, size):
-        shares[part] = rows[part - 1]
+@inlined
+def _forecast(state: Array, covariance: Array, amounts: int, nanos: float) -> tuple[float, float]:
+    """A cycle's expected time, and the variance of its measured time around that."""
+    expected = variance = 0.0
+    for part in range(len(covariance)):
+        state[_GAIN, part] = 0
+        for other in range(len(covariance)):
+            state[_GAIN, part] += covariance[part, other] * state[amounts, other]
+        expected += state[_PARTS, part] * state[amounts, part]
+        variance += state[_GAIN, part] * state[amounts, part]
+    return expected, max(variance, 0.0) + state[_NOISE, 0] * max(expected, nanos / 4) ** 2
+
+
+@inlined
+def _learn(state: Array, covariance: Array, error: float, variance: float) -> None:
+    size = len(covariance)
     for part in range(size):
-        if shares[part] > 4 * most_rows[part]:
-            # Far more rows than ever before: they alone may account for the whole cycle.
-            covariance[part, part] += (nanos / shares[part]) ** 2
-        most_rows[part] = max(most_rows[part], shares[part])
-        covariance[part, part] += (_OWN_DRIFT * parts[part]) ** 2
+        state[_PARTS, part] += state[_GAIN, part] * error / variance
         for other in range(size):
-            covariance[part, other] += _COMMON_DRIFT**2 * parts[part] * parts[other]
-
-    for attempt in range(2):
-        expected = variance = 0.0
-        for part in range(size):
-            gain[part] = 0
-            for other in range(size):
-                gain[part] += covariance[part, other] * shares[other]
-            expected += parts[part] * shares[part]
-            variance += gain[part] * shares[part]
-        variance = max(variance, 0.0) + (_NOISE * max(min(expected, nanos), 1.0)) ** 2
-        if attempt or (nanos - expected) ** 2 <= _SURPRISE**2 * variance:
-            break
-        ratio, held = nanos / max(expected, 1.0), status[_HELD_RATIO]
-        if held == 0 or (held > 1) != (ratio > 1):
-            status[_HELD_RATIO] = ratio
-            return max(ratio, 1.0)
-        # Two surprises in one direction: the cost has changed, and any part may be the cause.
-        ratio = min(ratio, held) if ratio > 1 else ratio
-        nanos = ratio * max(expected, 1.0)
-        for part in range(size):
-            parts[part] *= ratio if part or ratio < 1 else 1
-            covariance[part, :] = 0
-            if shares[part]:
-                covariance[part, part] = (parts[part] if part else 0.1 * parts[part]) ** 2
-                covariance[part, part] += ((nanos if part else 0.1 * nanos) / shares[part]) ** 2
-            else:
-                covariance[part, part] = parts[part] ** 2
-    status[_HELD_RATIO] = 0
-
-    for part in range(size):
-        parts[part] += gain[part] * (nanos - expected) / variance
-        for other in range(size):
-            covariance[part, other] -= gain[part] * gain[other] / variance
+            covariance[part, other] -= state[_GAIN, part] * state[_GAIN, other] / variance
     # No part is negative. Moving one to zero along its covariance keeps what the cycles said of the sum.
     for part in range(size):
-        if parts[part] < 0 and covariance[part, part] > 0:
-            excess = parts[part] / covariance[part, part]
+        if state[_PARTS, part] < 0 and covariance[part, part] > 0:
+            excess = state[_PARTS, part] / covariance[part, part]
             for other in range(size):
-                parts[other] -= covariance[other, part] * excess
+                state[_PARTS, other] -= covariance[other, part] * excess
     for part in range(size):
-        parts[part] = max(parts[part], 0.0)
+        state[_PARTS, part] = max(state[_PARTS, part], 0.0)
+
+
+@inlined
+def _start_afresh(state: Array, covariance: Array, nanos: float, ratio: float) -> None:
+    """Doubt everything: the fixed part, the rows' parts together, and less so each of them alone."""
+    for part in range(len(covariance)):
+        state[_PARTS, part] *= min(ratio, 1.0)
+    for part in range(len(covariance)):
+        for other in range(len(covariance)):
+            together = max(ratio, 1.0) ** 2 * state[_PARTS, part] * state[_PARTS, other]
+            covariance[part, other] = together if part and other else 0
+        rows = max(state[_AMOUNTS, part], state[_HELD_AMOUNTS, part])
+        covariance[part, part] *= 1.1
+        covariance[part, part] += (0.3 * nanos / rows) ** 2 if rows else 0
+    covariance[0, 0] = max(nanos - state[_PARTS, 0], state[_PARTS, 0]) ** 2 / 4
+
+
+@kernel((writes(np.float64, 2), writes(np.float64, 2), INTS, FLOAT))
+def _observe(state: Array, covariance: Array, rows: Array, nanos: float) -> float:
+    """Update the parts from one cycle, and return the factor by which to distrust them in the next."""
+    nanos = max(nanos, 1.0)
+    drift = _COMMON_DRIFT * (_BIASED_DRIFT if abs(state[_BIAS, 0]) > _MOST_BIAS else 1)
+    for part in range(len(covariance)):
+        amount = state[_AMOUNTS, part] = rows[part - 1] if part else 1
+        if amount > 4 * state[_MOST_ROWS, part]:
+            # Far more rows than ever before: they alone may account for the whole cycle.
+            covariance[part, part] += (nanos / (amount + _FEW_ROWS if part else 1)) ** 2
+        state[_MOST_ROWS, part] = max(state[_MOST_ROWS, part], amount)
+        covariance[part, part] += (_OWN_DRIFT * state[_PARTS, part]) ** 2
+        for other in range(len(covariance)):
+            covariance[part, other] += drift**2 * state[_PARTS, part] * state[_PARTS, other]
+
+    expected, variance = _forecast(state, covariance, _AMOUNTS, nanos)
+    surprise = (nanos - expected) ** 2 / variance
+    state[_BIAS, 0] += (np.sign(nanos - expected) * min(surprise, 4.0) ** 0.5 - state[_BIAS, 0]) / 4
+    noise = state[_NOISE, 0] * (1 + (min(surprise, _SURPRISE**2) - 1) / _NOISE_MEMORY)
+    state[_NOISE, 0] = min(max(noise, _LEAST_NOISE**2), 1.0)
+    if surprise > _SURPRISE**2 or nanos < expected / _SURPRISE:
+        ratio, held = nanos / max(expected, 1.0), state[_HELD, 0]
+        if held == 0 or (held > 0) != (ratio > 1):
+            state[_HELD, 0] = nanos if ratio > 1 else -nanos
+            for part in range(len(covariance)):
+                state[_HELD_AMOUNTS, part] = state[_AMOUNTS, part]
+            return max(ratio, 1.0)
+        # Two surprises in one direction: the cost has changed, and these two cycles tell how.
+        _start_afresh(state, covariance, max(nanos, held), ratio)
+        expected, variance = _forecast(state, covariance, _HELD_AMOUNTS, abs(held))
+        _learn(state, covariance, abs(held) - expected, variance)
+        expected, variance = _forecast(state, covariance, _AMOUNTS, nanos)
+    state[_HELD, 0] = 0
+    _learn(state, covariance, nanos - expected, variance)
     return 1.0
 
 
 class CostModel:
     def __init__(self, tables: int) -> None:
-        self._parts = np.zeros(tables + 1)
+        self._state = np.zeros((8, tables + 1))
+        self._state[_NOISE] = _FIRST_NOISE**2
         self._covariance = np.zeros((tables + 1, tables + 1))
-        self._most_rows = np.zeros(tables + 1)
-        self._state = (
-            self._parts,
-            self._covariance,
-            self._most_rows,
-            np.zeros(1),
-            *np.zeros((2, tables + 1)),
-        )
+        self._parts = self._state[_PARTS]
         self.parts = [0.0] * (tables + 1)
         """Nanoseconds: first per cycle, then per row of each table."""
         self.caution = 1.0
         """Above 1 after a slow cycle that is not yet known to be an outlier."""
 
     def observe(self, rows: Array, nanos: int) -> None:
-        self.caution = _observe(*self._state, rows, float(nanos))
+        self.caution = _observe(self._state, self._covariance, rows, float(nanos))
         self.parts = self._parts.tolist()
 
     def most_rows(self) -> list[float]:
         """The largest batch measured, per table."""
-        return self._most_rows[1:].tolist()  # type: ignore[no-any-return]
+        return self._state[_MOST_ROWS, 1:].tolist()  # type: ignore[no-any-return]
 
-    def doubts(self) -> list[float]:
-        """The standard deviation of each table's cost per row."""
-        return np.sqrt(np.maximum(self._covariance.diagonal()[1:], 0)).tolist()  # type: ignore[no-any-return]
+    def doubt(self, rows: list[int]) -> float:
+        """The standard deviation of what these rows of each table are expected to cost."""
+        amounts = np.array(rows, np.float64)
+        return float(max(self._covariance[1:, 1:].dot(amounts).dot(amounts), 0) ** 0.5)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import mul, truediv
 from typing import Literal, Protocol
 
 from replay.clock.cost import CostModel
@@ -10,12 +11,14 @@ from replay.times.durations import format_duration
 
 Tuning = Literal["lookahead", "ratio", "event"]
 
-_GROWTH = 4
+_GROWTH, _GROWTH_NEAR_TARGET = 4, 1.4
 """A table releases at most this many times its largest measured batch, since cost need not be linear."""
-_FIRST_ROWS = 16
+_FIRST_ROWS = 8
 _CLOSE_ENOUGH = 0.98
 _OVERSHOOT_IN_DOUBT = 1.25
-_SLOW_CYCLES_BEFORE_WARNING = 8
+_FIXED_SHARE = 0.9
+"""A fixed part above this share of the target leaves no useful room for rows."""
+_PROBES, _CYCLES_BETWEEN_PROBES = 2, 24
 
 
 class Upcoming(Protocol):
@@ -58,7 +61,7 @@ class Rule:
             target_ns,
             logger,
         )
-        self.last_step = self.last_nanos = 0
+        self.last_step = self.last_nanos = self.last_rows = 0
 
     def step(self, clock: int, longest: int) -> int:
         """The next step from `clock`. Anything from `longest` up reaches the end."""
@@ -74,7 +77,7 @@ class Rule:
         """The time that a cycle can give to its rows."""
         fixed = self.cost.parts[0]
         # With no room under the target, rows get as much as the fixed part: at most twice the least run time.
-        return self.target_ns - fixed if fixed < 0.9 * self.target_ns else fixed
+        return self.target_ns - fixed if fixed < _FIXED_SHARE * self.target_ns else fixed
 
 
 class Ratio(Rule):
@@ -96,32 +99,26 @@ class Event(Rule):
 
 
 class Lookahead(Rule):
-    _slow_cycles = 0
+    _slow_probes = _since_probe = _record_rows = 0
+    _is_probing = _has_warned = _is_record_costly = False
 
     def step(self, clock: int, longest: int) -> int:
         low, high = self.bounds.shortest, min(self.bounds.longest, longest)
-        self._warn_if_out_of_reach()
-        if low >= high:
+        if low >= high or self._must_probe():
             return low
         high = max(low, min(high, *(table.read_toward(clock + high) - clock for table in self.tables)))
-        budget = self.row_budget() / self.cost.caution
-        limits = [
-            (table, per_row / budget, doubt / budget, 1 / max(_GROWTH * most, _FIRST_ROWS))
-            for table, per_row, doubt, most in zip(
-                self.tables, self.cost.parts[1:], self.cost.doubts(), self.cost.most_rows(), strict=True
-            )
-            if table.next_ns is not None and table.next_ns <= clock + high
-        ]
+        cost, most_total_rows = self.cost, self._most_total_rows()
+        budget, growth = self.row_budget() / cost.caution, _GROWTH if cost.caution == 1 else 1
+        most_rows = [max(growth * most, _FIRST_ROWS) for most in cost.most_rows()]
 
         def load(step: int) -> float:
             """The share of what a cycle may take that this step would use."""
-            expected = variance = growth = 0.0
-            for table, per_row, doubt, per_allowed_row in limits:
-                rows = table.rows_through(clock + step)
-                expected += rows * per_row
-                variance += (rows * doubt) ** 2
-                growth = max(growth, rows * per_allowed_row)
-            return max(expected, growth, (expected + variance**0.5 / 2) / _OVERSHOOT_IN_DOUBT)
+            rows = [table.rows_through(clock + step) for table in self.tables]
+            expected = sum(map(mul, rows, cost.parts[1:]))
+            in_doubt = (expected + cost.doubt(rows) / 2) / _OVERSHOOT_IN_DOUBT
+            return max(
+                max(expected, in_doubt) / budget, sum(rows) / most_total_rows, *map(truediv, rows, most_rows)
+            )
 
         if load(high) <= 1:
             return high
@@ -135,17 +132,41 @@ class Lookahead(Rule):
         # Rows with one time cannot be split, so if the very next are too many, they go alone.
         return high if load_at_low == 0 else low
 
-    def _warn_if_out_of_reach(self) -> None:
-        fixed = self.cost.parts[0]
-        if self._slow_cycles < _SLOW_CYCLES_BEFORE_WARNING:
-            self._slow_cycles = self._slow_cycles + 1 if fixed >= self.target_ns else 0
-            if self._slow_cycles == _SLOW_CYCLES_BEFORE_WARNING:
-                self.logger.warning(
-                    "The target cycle of %s cannot be met: a cycle costs about %s before its first row."
-                    " Cycles will be longer; raise target_cycle, or cut the query's cost per cycle.",
-                    format_duration(self.target_ns),
-                    format_duration(fixed),
-                )
+    def _most_total_rows(self) -> float:
+        """Once cycles near their planned time, new records come in small steps: cost may outgrow the rows."""
+        planned = self.cost.parts[0] + self.row_budget() if self._slow_probes else self.target_ns
+        if self.last_nanos <= _OVERSHOOT_IN_DOUBT * planned:
+            self._record_rows = max(self._record_rows, self.last_rows)
+        if self.last_rows >= self._record_rows:
+            self._is_record_costly = self.last_nanos - self.cost.parts[0] > self.row_budget() / 2
+        growth = _GROWTH_NEAR_TARGET if self._is_record_costly else _GROWTH
+        return max(growth * self._record_rows, _FIRST_ROWS * len(self.tables))
+
+    def _must_probe(self) -> bool:
+        """Whether to take the shortest step, to see if the fixed part really leaves no room for rows.
+
+        Two slow outliers, or a cost that grows faster than the rows, look the same until that is tried.
+        """
+        was_probe, self._is_probing = self._is_probing, False
+        if self.cost.parts[0] < _FIXED_SHARE * self.target_ns:
+            self._slow_probes = self._since_probe = 0
+            return False
+        if was_probe:
+            self._since_probe = 0
+            self._slow_probes = (
+                self._slow_probes + 1 if self.last_nanos >= _FIXED_SHARE * self.target_ns else 0
+            )
+        self._since_probe += 1
+        if self._slow_probes >= _PROBES and not self._has_warned:
+            self._has_warned = True
+            self.logger.warning(
+                "The target cycle of %s cannot be met: a cycle costs about %s before its first row."
+                " Cycles will be longer; raise target_cycle, or cut the query's cost per cycle.",
+                format_duration(self.target_ns),
+                format_duration(self.cost.parts[0]),
+            )
+        self._is_probing = self._slow_probes < _PROBES or self._since_probe > _CYCLES_BETWEEN_PROBES
+        return self._is_probing
 
 
 RULES: dict[str, type[Rule]] = {"lookahead": Lookahead, "ratio": Ratio, "event": Event}

@@ -8,11 +8,14 @@ import polars as pl
 
 from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind
+from replay.engine.column import gather
 from replay.engine.jit import Array
 from replay.engine.keys import KeyReader
 from replay.engine.order import HIDDEN, Order
 from replay.engine.origin import caller
 from replay.errors import QueryError, require_column
+
+_TWICE = np.zeros(2, np.int32)
 
 
 @dataclass(slots=True)
@@ -124,7 +127,7 @@ class Node(Step):
         """
         frame = self.shown(rows)
         if rows.length == 1:
-            return compute(frame.vstack(frame).rechunk()).head(1)
+            return compute(pl.DataFrame([gather(series, _TWICE) for series in frame])).head(1)
         return compute(frame.rechunk())
 
     def require(self, column: str, table: str = "The table") -> tuple[str, pl.DataType]:

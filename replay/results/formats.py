@@ -32,17 +32,29 @@ def to_pandas(frame: pl.DataFrame) -> "pd.DataFrame":
     """A frame with memory of its own. Integers and booleans beside nulls get pandas' nullable types."""
     import pandas as pd
 
-    frame = _for_arrow(frame)
-    result = frame.to_pandas()
-    for series in frame:
+    frame, exact = _for_arrow(frame), {}
+    for position, series in enumerate(frame):
         dtype = series.dtype
         if (dtype.is_integer() or dtype == pl.Boolean) and series.has_nulls():
             nullable = pd.api.types.pandas_dtype("boolean" if dtype == pl.Boolean else str(dtype))
-            result[series.name] = nullable.__from_arrow__(series.to_arrow())
-        elif dtype.is_nested() or dtype == pl.Time:
+            exact[position, series.name] = nullable.__from_arrow__(series.to_arrow())
+        elif dtype == pl.Time or (dtype.is_nested() and not _is_list_of_numbers(series)):
             # As NumPy objects these would lose large integers and nanoseconds.
-            result[series.name] = pd.arrays.ArrowExtensionArray(series.to_arrow())
+            exact[position, series.name] = pd.arrays.ArrowExtensionArray(series.to_arrow())
+    plain = frame.clone()
+    for _, name in exact:
+        plain.drop_in_place(name)
+    result = plain.to_pandas() if plain.width else pd.DataFrame(index=range(frame.height))
+    for (position, name), values in exact.items():
+        result.insert(position, name, values)
     return result
+
+
+def _is_list_of_numbers(series: pl.Series) -> bool:
+    dtype = series.dtype
+    if not (isinstance(dtype, pl.List) and dtype.inner.is_numeric()):
+        return False
+    return not series.to_arrow().values.null_count
 
 
 def converter(format: Format) -> Callable[[pl.DataFrame], Any]:
