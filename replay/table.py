@@ -29,8 +29,7 @@ from replay.results.trace import Trace
 from replay.results.user_function import BatchFunction, name_of
 from replay.settings import positive_duration
 from replay.snapshots import Snapshots
-from replay.sources.opening import Source, read_whole
-from replay.sources.paths import list_files, names_files
+from replay.sources.opening import Source, paths_of, read_whole
 from replay.times.durations import Duration
 
 Formulas: TypeAlias = Formula | Iterable[Formula]
@@ -120,7 +119,7 @@ class Table(Snapshots):
         if isinstance(right, Table):
             return self._join(label, right, on, joins, None, None)
         frame = read_whole(right)
-        self._query.add_source_paths(list_files(right).files if names_files(right) else ())
+        self._query.add_source_paths(paths_of(right))
         spec = join_spec(self._node, described(frame), on, joins, self._query.readers)
         return self._derived(lambda: LookupJoin(label, self._node, frame, spec))
 

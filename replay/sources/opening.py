@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias, cast
 
 import polars as pl
@@ -125,6 +126,11 @@ def read_whole(source: Source, columns: str | Sequence[str] | None = None) -> pl
     layout = Layout(_scan(source, _listing(source), request).parts, request)
     frames = [layout.read(part, range(len(part.group_rows))) for part in layout.parts if any(part.group_rows)]
     return pl.concat(frames) if frames else layout.schema.to_frame()
+
+
+def paths_of(source: Source) -> list[Path]:
+    """The files that a source names, if any."""
+    return listing.files if (listing := _listing(source)) else []
 
 
 def _listing(source: Source) -> Listing | None:
