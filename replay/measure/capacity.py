@@ -78,7 +78,7 @@ class _MeasuredRun:
         more_terms = np.array([1, totals[cycle]] if best is growing else [totals[cycle] ** 2])
         plain = best.parts[: -len(more_terms)] @ [1, *self._rows[self._chosen[cycle]]]
         extra = best.parts[-len(more_terms) :] @ more_terms
-        if extra < max(plain, self._period_ns / 20):
+        if extra < max(plain / 2, self._period_ns / 20):
             return None
         if best is growing:
             return (

@@ -129,4 +129,4 @@ def _non_negative_solution(gram: Array, moments: Array) -> Array:
             parts = np.maximum(parts + reach.min() * (trial - parts), 0)
             is_free[negative[reach.argmin()]] = False
         parts = trial
-    return parts / norms  # type: ignore[no-any-return]
+    return parts / norms

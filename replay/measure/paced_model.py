@@ -12,7 +12,8 @@ from replay.measure.statistics import StatisticsLog
 from replay.sources.feed import Feed
 
 _SLOWEST_SPEED = 2.0**-20
-_BISECTIONS = 12
+_BISECTIONS = 8
+_SCAN_STEP, _SCAN_LENGTH = 0.99, 30
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class PacedModel:
         return max(float(self.arrivals.times[-1]) / self.period_ns, 1.0)
 
     def highest_speed(self, is_fine: Callable[[Outcome], bool]) -> float:
-        """The speed at which runs stop being fine: 0 if none is, and infinity if all are."""
+        """The speed up to which all runs are fine: 0 if none is, and infinity if every one is."""
         speed = 1.0
         while not is_fine(self.run(speed)):
             speed /= 2
@@ -165,6 +166,13 @@ class PacedModel:
         for _ in range(_BISECTIONS):
             middle = (speed + too_fast) / 2
             speed, too_fast = (middle, too_fast) if is_fine(self.run(middle)) else (speed, middle)
+        # Lag is jagged in speed, since bursts fall differently across cycles. A lucky speed is no limit.
+        lower, fine_in_a_row = speed, 0
+        while fine_in_a_row < _SCAN_LENGTH and lower >= _SLOWEST_SPEED:
+            lower *= _SCAN_STEP
+            fine_in_a_row += 1
+            if not is_fine(self.run(lower)):
+                speed, fine_in_a_row = lower * _SCAN_STEP, 0
         return speed
 
     def steady_rows_per_second(self, max_lag_ns: int) -> float | None:

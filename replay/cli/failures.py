@@ -1,0 +1,59 @@
+"""How a command ends when it does not succeed: one line, and an exit code that says why."""
+
+import linecache
+import traceback
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import click
+
+from replay.errors import ReplayError, SettingError
+
+
+class Exit(IntEnum):
+    FAILED = 1
+    USAGE = 2
+    TOO_SLOW = 3
+    NO_ESTIMATE = 4
+    INTERRUPTED = 130
+
+
+class Failure(click.ClickException):
+    def __init__(self, message: str, code: Exit = Exit.FAILED) -> None:
+        super().__init__(" ".join(filter(None, map(str.strip, message.splitlines()))))
+        self.exit_code = int(code)  # type: ignore[misc]
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            raise Failure("Interrupted.", Exit.INTERRUPTED) from None
+        except click.UsageError as error:
+            command = (error.ctx or ctx).command_path
+            raise Failure(f"{error.format_message()} See '{command} --help'.", Exit.USAGE) from None
+        except SettingError as error:
+            raise Failure(str(error), Exit.USAGE) from None
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (ReplayError, OSError) as error:
+            raise Failure(str(error)) from None
+
+
+def located(error: BaseException, file: Path) -> Failure:
+    """An error of a query, with the line of its file that led to it."""
+    is_ours = isinstance(error, ReplayError)
+    message = str(error) if is_ours else f"{type(error).__name__}: {error}"
+    lines = [
+        line
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_filename == str(file)
+    ]
+    if isinstance(error, SyntaxError) and error.filename == str(file) and error.lineno:
+        message, lines = f"{type(error).__name__}: {error.msg}", [error.lineno]
+    if not lines:
+        return Failure(" ".join([message, *getattr(error, "__notes__", [])]))
+    linecache.checkcache(str(file))
+    return Failure(f"{file}:{lines[-1]}: {linecache.getline(str(file), lines[-1]).strip()} -> {message}")

@@ -1,0 +1,62 @@
+"""Kinds of value, and flags that several commands share."""
+
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import click
+
+from replay.errors import SettingError
+
+Option: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _positive(ctx: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise click.BadParameter(f"{value:g} is not a positive number.")
+    return value
+
+
+def _duration(ctx: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    from replay.settings import positive_duration
+
+    try:
+        if value is not None:
+            positive_duration(value, parameter.opts[0])
+    except SettingError as error:
+        raise click.UsageError(str(error), ctx) from None
+    return value
+
+
+def _writable(ctx: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
+    """Checked first, so that a long run is not lost to a mistyped folder."""
+    if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise click.BadParameter(f"{path.parent} is not a folder that can be written to.")
+    return path
+
+
+def speed_option(flag: str, help: str) -> Option:
+    return click.option(flag, type=float, metavar="N", callback=_positive, help=help)
+
+
+def duration_option(flag: str, default: str, help: str) -> Option:
+    return click.option(
+        flag, metavar="DURATION", default=default, show_default=True, callback=_duration, help=help
+    )
+
+
+def output_option(flag: str, help: str) -> Option:
+    return click.option(flag, type=click.Path(dir_okay=False, path_type=Path), callback=_writable, help=help)
+
+
+start_option = click.option(
+    "--start", metavar="TIME", help="The first time to replay, such as '2024-03-01 09:30'."
+)
+end_option = click.option("--end", metavar="TIME", help="The last time to replay.")
+skip_gaps_option = click.option("--skip-gaps", is_flag=True, help="Jump over stretches with no rows.")
+progress_option = click.option(
+    "--progress/--no-progress", default=None, help="Show a progress bar.  [default: in a terminal]"
+)
+report_option = output_option("--report", "Write the verdict, plots and profile as one HTML page.")

@@ -1,0 +1,118 @@
+"""`replay play`."""
+
+import ast
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from replay.cli import options
+from replay.cli.failures import Failure
+from replay.errors import SettingError, SourceError
+
+if TYPE_CHECKING:
+    from replay.sources.recording import Recording
+
+_KEYWORD = re.compile(
+    r"\b(ts_column|unit|format|tz|date|on_null|ambiguous|nonexistent|columns|reader_options)="
+)
+
+
+def _per_file(flag: str, help: str, **more: Any) -> options.Option:
+    return click.option(flag, multiple=True, help=help, **more)
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@options.speed_option("--speed", "Write at N times real time.  [default: as fast as the reader takes them]")
+@options.start_option
+@options.end_option
+@options.skip_gaps_option
+@_per_file("--name", "The table's tag.  [default: the file's name]")
+@_per_file("--ts-column", "The time column, or 'Date,Time' for a pair.  [default: Timestamp]", metavar="NAME")
+@_per_file("--unit", "The unit of numeric times.", type=click.Choice(["s", "ms", "us", "ns"]))
+@_per_file("--format", "The strftime spelling of text times.")
+@_per_file("--tz", "The zone of times that have none.", metavar="ZONE")
+@_per_file("--date", "The day that times of day belong to.", metavar="DATE")
+@_per_file("--on-null", "What to do with rows that have no time.", type=click.Choice(["raise", "drop"]))
+@_per_file("--ambiguous", "Which of two equal local times is meant: earliest or latest.", metavar="RULE")
+@_per_file("--nonexistent", "What to do with a skipped local time: shift or null.", metavar="RULE")
+@_per_file("--columns", "Write only these columns, and the time.", metavar="A,B")
+@_per_file("--reader-options", "Options for the CSV reader, such as \"{'delim': ';'}\".", metavar="DICT")
+def play(
+    files: tuple[str, ...],
+    speed: float | None,
+    start: str | None,
+    end: str | None,
+    skip_gaps: bool,
+    **per_file: tuple[str, ...],
+) -> None:
+    """Write the files' rows as JSON Lines, merged in time order.
+
+    Each FILE is one table: a Parquet, CSV, JSON Lines or Arrow file, a folder, or a quoted glob. Give the
+    options from --name on either once for all files, or once for each. A line looks like this:
+
+    \b
+        {"table":"trades","row":{"Timestamp":"2024-03-01T09:30:00-05:00","Price":10.5}}
+    """
+    from replay.cli.playback import write_lines
+    from replay.clock.timer import SystemTimer
+
+    try:
+        tables = _open(files, per_file, start, end)
+        write_lines(tables, sys.stdout.buffer, speed=speed, skip_gaps=skip_gaps, timer=SystemTimer())
+    except BrokenPipeError:
+        # Python would complain when it flushes the closed pipe on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (SettingError, SourceError) as error:
+        message = _KEYWORD.sub(lambda match: f"--{match[1].replace('_', '-')} ", str(error))
+        error.args = (re.sub(r" +([ .,])", r"\1", message),)
+        raise
+
+
+def _open(
+    files: Sequence[str], per_file: Mapping[str, Sequence[str]], start: str | None, end: str | None
+) -> dict[str, "Recording"]:
+    from replay.sources.opening import open_recording
+    from replay.sources.recording import require_one_clock
+    from replay.times.instants import window_nanos
+
+    for option, values in per_file.items():
+        if len(values) not in (0, 1, len(files)):
+            raise click.UsageError(f"Give --{option.replace('_', '-')} once, or once for each file.")
+    recordings: list[Recording] = []
+
+    def window(zone: str | None) -> tuple[int | None, int | None]:
+        """Every table's window is read in the first one's zone, so that all stop at the same instant."""
+        first_zone = next((each.zone for each in recordings if each.rows), None)
+        return window_nanos(start, end, first_zone if zone and first_zone else zone)
+
+    for number, file in enumerate(files):
+        given = {option: values[number % len(values)] for option, values in per_file.items() if values}
+        recording = open_recording(file, fallback_name=file, window=window, **_source_options(given))
+        require_one_clock(recordings, recording)
+        recordings.append(recording)
+        if recording.dropped_rows:
+            click.echo(f"Dropped {recording.dropped_rows:,} rows of {file} with a null time.", err=True)
+    uses = Counter(each.name for each in recordings)
+    tags = [each.name if uses[each.name] == 1 else file for each, file in zip(recordings, files, strict=True)]
+    if len(set(tags)) < len(tags) or (per_file["name"] and len(uses) < len(tags)):
+        raise Failure("Two tables have the same tag. Give --name once for each file, with different names.")
+    return dict(zip(tags, recordings, strict=True))
+
+
+def _source_options(given: Mapping[str, str]) -> dict[str, Any]:
+    source_options: dict[str, Any] = {"name": None, **given}
+    if "," in given.get("ts_column", ""):
+        source_options["ts_column"] = tuple(name.strip() for name in given["ts_column"].split(","))
+    if "reader_options" in given:
+        with suppress(ValueError, SyntaxError, TypeError):
+            source_options["reader_options"] = ast.literal_eval(given["reader_options"])
+        if not isinstance(source_options["reader_options"], dict):
+            raise click.UsageError("--reader-options takes a Python dictionary, such as \"{'delim': ';'}\".")
+    return source_options

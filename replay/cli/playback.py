@@ -1,0 +1,119 @@
+"""Merges recordings into JSON Lines, a bounded piece at a time, and writes each line when it is due."""
+
+import io
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+import pyarrow as pa
+
+from replay.clock.pacing import Pacer
+from replay.clock.timer import Timer
+from replay.errors import SourceError
+from replay.sources.read_ahead import ReadAhead
+from replay.sources.recording import Recording
+
+_PIECE_BYTES = 4 << 20
+_SHORTEST_SLEEP_NS, _LONGEST_SLEEP_NS = 1_000_000, 1_000_000_000
+_SKIPPED_WAIT_NS = 100_000_000
+
+
+@dataclass(frozen=True)
+class _Lines:
+    times: npt.NDArray[np.int64]
+    text: pa.LargeBinaryArray
+
+    def __getitem__(self, rows: slice) -> "_Lines":
+        return _Lines(self.times[rows], self.text[rows])
+
+    def write(self, output: BinaryIO) -> None:
+        _, offsets, data = self.text.buffers()
+        edges = np.frombuffer(offsets, np.int64)[self.text.offset :]
+        unwritten = memoryview(data)[edges[0] : edges[len(self.text)]]
+        while unwritten:  # an unbuffered pipe may take only a part
+            unwritten = unwritten[output.write(unwritten) :]
+        output.flush()
+
+
+def write_lines(
+    tables: Mapping[str, Recording], output: BinaryIO, *, speed: float | None, skip_gaps: bool, timer: Timer
+) -> None:
+    """Writing blocks while the reader is busy, and nothing piles up meanwhile."""
+    merged = _merged([ReadAhead(_encoded(tag, recording)) for tag, recording in tables.items()])
+    for lines in merged if speed is None else _when_due(merged, speed, skip_gaps, timer):
+        lines.write(output)
+
+
+def _encoded(tag: str, recording: Recording) -> Iterator[_Lines]:
+    columns = [
+        _writable(pl.nth(number), name, dtype)
+        for number, (name, dtype) in enumerate(recording.schema.items())
+    ]
+    for frame in recording.frames():
+        piece_rows = max(int(frame.height * _PIECE_BYTES / max(frame.estimated_size(), 1)), 1)
+        for piece in frame.iter_slices(piece_rows):
+            buffer = io.BytesIO()
+            piece.select(table=pl.lit(tag), row=pl.struct(columns)).write_ndjson(buffer)
+            data = buffer.getbuffer()
+            edges = np.concatenate([[0], np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1])
+            buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
+            times = piece.get_column(recording.time_column).dt.epoch("ns").to_numpy()
+            yield _Lines(times, pa.Array.from_buffers(pa.large_binary(), piece.height, buffers))
+
+
+def _writable(column: pl.Expr, name: str, dtype: pl.DataType) -> pl.Expr:
+    """JSON has no bytes."""
+    if dtype == pl.Binary:
+        return column.bin.encode("base64")
+    if _holds_bytes(dtype):
+        raise SourceError(f"Column {name!r} nests bytes, which JSON cannot hold. Leave it out with columns=.")
+    return column
+
+
+def _holds_bytes(dtype: object) -> bool:
+    if isinstance(dtype, pl.Struct):
+        return any(_holds_bytes(field.dtype) for field in dtype.fields)
+    return _holds_bytes(dtype.inner) if isinstance(dtype, pl.List | pl.Array) else dtype == pl.Binary
+
+
+def _merged(tables: list[ReadAhead[_Lines]]) -> Iterator[_Lines]:
+    """Lines in order of time, then of table, then of row."""
+    heads = {number: lines for number, table in enumerate(tables) if (lines := table.next()) is not None}
+    while heads:
+        # No line yet to be read can come before the end of the piece that ends first.
+        horizon, ending = min((lines.times[-1], number) for number, lines in heads.items())
+        parts = []
+        for number, lines in heads.items():
+            count = lines.times.searchsorted(horizon, "right" if number <= ending else "left")
+            parts += [lines[:count]] if count else []
+            heads[number] = lines[count:]
+        yield parts[0] if len(parts) == 1 else _interleaved(parts)
+        if (following := tables[ending].next()) is None:
+            del heads[ending]
+        else:
+            heads[ending] = following
+
+
+def _interleaved(parts: list[_Lines]) -> _Lines:
+    times = np.concatenate([part.times for part in parts])
+    order = times.argsort(kind="stable")
+    indices = pa.Array.from_buffers(pa.int64(), len(order), [None, pa.py_buffer(order)])  # loads no pandas
+    return _Lines(times[order], pa.concat_arrays([part.text for part in parts]).take(indices))
+
+
+def _when_due(merged: Iterator[_Lines], speed: float, skip_gaps: bool, timer: Timer) -> Iterator[_Lines]:
+    pacer = None
+    for lines in merged:
+        pacer = pacer or Pacer(speed, _SHORTEST_SLEEP_NS, int(lines.times[0]), timer.monotonic_ns())
+        while len(lines.times):
+            now, upcoming = timer.monotonic_ns(), int(lines.times[0])
+            if skip_gaps and pacer.due_at(upcoming) - now > _SKIPPED_WAIT_NS:
+                pacer.skip_to(upcoming, now)
+            if count := lines.times.searchsorted(min(pacer.due(now), int(lines.times[-1])), "right"):
+                yield lines[:count]
+                lines = lines[count:]
+            else:
+                timer.sleep(min(max(pacer.due_at(upcoming) - now, _SHORTEST_SLEEP_NS), _LONGEST_SLEEP_NS))

@@ -1,0 +1,33 @@
+"""The chart of a sweep."""
+
+from typing import TYPE_CHECKING
+
+import polars as pl
+from matplotlib.axes import Axes
+
+from replay.display.canvas import chart, from_zero, in_counts
+from replay.errors import require_column
+from replay.results.formats import to_polars
+from replay.times.durations import format_duration
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = ("BatchRows", "RowsPerSecond", "TargetCycleNanos")
+
+
+def sweep(frame: "pd.DataFrame | pl.DataFrame", ax: Axes | None = None) -> Axes:
+    """Throughput against batch size, from `replay.sweep`. Each point is labelled with its target cycle."""
+    runs = to_polars(frame)
+    runs = runs.select(require_column(name, runs.columns, "The sweep") for name in _COLUMNS)
+    runs = runs.drop_nulls().sort("BatchRows", "TargetCycleNanos")
+    ax = chart(ax, "Rows per second, by target cycle")
+    ax.plot(runs["BatchRows"].to_numpy(), runs["RowsPerSecond"].to_numpy(), marker="o")
+    for rows, rate, target in runs.iter_rows():
+        label = format_duration(target)
+        ax.annotate(label, (rows, rate), (0, 7), textcoords="offset points", ha="center", fontsize="small")
+    ax.set(xscale="log", xlabel="Rows per cycle")
+    from_zero(ax)
+    in_counts(ax.xaxis)
+    in_counts(ax.yaxis)
+    return ax

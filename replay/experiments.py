@@ -1,0 +1,81 @@
+"""Several runs side by side."""
+
+import datetime
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from replay.errors import SettingError, StateError
+from replay.measure.fit import as_polars, fit_cost, rows_per_cycle
+from replay.results.formats import to_pandas
+from replay.settings import positive_duration
+from replay.simulation import AutoTuningSimulation
+from replay.times.durations import Duration
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SWEEP_DEFAULTS: dict[str, Any] = {"max_step": "365d", "progress": False}
+"""The usual longest step would cap the batches, whatever the target."""
+
+
+def sweep(
+    query: Callable[[AutoTuningSimulation], object],
+    target_cycles: Iterable[Duration] = ("1ms", "10ms", "100ms", "1s"),
+    **options: Any,
+) -> "pd.DataFrame":
+    """Throughput against batch size: a row for each run of `query(sim)`. `replay.plot.sweep` draws it.
+
+    `query` adds its tables to the simulation that it is given. `options` go to every simulation.
+    """
+    targets = [] if isinstance(target_cycles, str | datetime.timedelta) else list(target_cycles)
+    if not targets or "target_cycle" in options:
+        raise SettingError("Give the targets as a list, as in target_cycles=['10ms', '100ms'].")
+    target_nanos = [positive_duration(target, "Each of target_cycles") for target in targets]
+    figures = []
+    for target in targets:
+        sim = AutoTuningSimulation(target_cycle=target, **_SWEEP_DEFAULTS | options)
+        tables = query(sim)  # a table keeps its rows only while it is held, and that work must count
+        figures.append(_figures(sim.run(), f"The run at {target}"))
+        del tables
+    return to_pandas(pl.concat(figures).insert_column(0, pl.Series("TargetCycleNanos", target_nanos)))
+
+
+def compare(runs: Mapping[str, Any]) -> "pd.DataFrame":
+    """A row per run, indexed by its name. A run is a simulation, its statistics, or a file that holds them.
+
+    `Speedup` is a run's rows per second over the first run's.
+    """
+    if not isinstance(runs, Mapping) or not runs:
+        raise SettingError("Name the runs, as in compare({'before': first, 'after': second}).")
+    figures = pl.concat(_figures(run, repr(name)) for name, run in runs.items())
+    rate = pl.col("RowsPerSecond")
+    frame = to_pandas(figures.insert_column(1, (rate / rate.first()).alias("Speedup")))
+    return frame.set_axis(list(runs)).rename_axis("Run")
+
+
+def _figures(run: Any, name: str) -> pl.DataFrame:
+    statistics = as_polars(run)
+    if not statistics["CycleRows"].sum():
+        raise StateError(f"{name} has released no rows. Add tables to it, and run it first.")
+    fit, table_rows = fit_cost(statistics), rows_per_cycle(statistics).sum(axis=0)
+    rows, nanos, wall = pl.col("CycleRows"), pl.col("CycleNanos"), pl.col("Timestamp").dt.epoch("ns")
+
+    def of_median_row(column: pl.Expr) -> pl.Expr:
+        """Counting cycles instead would let the ramp-up and the quiet hours outvote the bulk of the rows."""
+        return column.sort().filter(2 * rows.sort_by(column).cum_sum() >= rows.sum()).first()
+
+    return statistics.select(
+        RowsPerSecond=pl.when(nanos.sum() > 0).then(rows.sum() * 1e9 / nanos.sum()),
+        BatchRows=of_median_row(rows),
+        CycleNanos=of_median_row(nanos),
+        MaxCycleNanos=nanos.max(),
+        FixedNanos=fit.fixed_nanos,
+        NanosPerRow=float(np.average(fit.nanos_per_row, weights=table_rows)),
+        Rows=rows.sum(),
+        Cycles=pl.len().cast(pl.Int64),
+        WallNanos=wall.last() - wall.first() + nanos.first(),
+        MaxLagNanos=pl.col("LagNanos").max() if "LagNanos" in statistics else pl.lit(None, pl.Int64),
+    )

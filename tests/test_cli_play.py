@@ -1,0 +1,149 @@
+import io
+import json
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from test_cli import assert_fails, cli
+from workloads import MS, at_nanos, evenly
+
+from replay.cli import playback
+from replay.sources.opening import open_recording
+from replay.testing import ManualTimer
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def played(command):
+    result = cli(f"play {command}")
+    assert result.exit_code == 0, result.stderr
+    return [json.loads(line) for line in result.stdout_bytes.splitlines()]
+
+
+def recorded(frame):
+    return open_recording(frame, name="rows", fallback_name="")
+
+
+class Reader(io.BytesIO):
+    """Notes when each line came, and takes `delay` over each write."""
+
+    def __init__(self, delay=0):
+        self.timer, self.delay, self.millis = ManualTimer(), delay, []
+
+    def write(self, data):
+        self.millis += [self.timer.monotonic_ns() / MS] * bytes(data).count(b"\n")
+        self.timer.advance(self.delay)
+        return super().write(data)
+
+    def play(self, recording, speed=None, skip_gaps=False):
+        playback.write_lines({"rows": recording}, self, speed=speed, skip_gaps=skip_gaps, timer=self.timer)
+        return self.millis
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 200, 10**6])
+def test_rows_come_by_time_then_table_then_row(piece_bytes, monkeypatch):
+    monkeypatch.setattr(playback, "_PIECE_BYTES", piece_bytes)
+    rng, expected = np.random.default_rng(0), []
+    for name, unit, rows in [("a", "ns", 150), ("b", "ms", 90), ("c", "us", 0), ("d", "us", 40)]:
+        millis = rng.integers(0, 30, rows).tolist()
+        frame = at_nanos(np.array(millis) * MS).cast(pl.Datetime(unit)).with_row_index(name)
+        frame.write_parquet(f"{name}.parquet")
+        expected += [(time, name, row) for row, time in enumerate(millis)]
+    lines = played("a.parquet b.parquet c.parquet d.parquet")
+    assert [(line["table"], line["row"][line["table"]]) for line in lines] == [
+        each[1:] for each in sorted(expected)
+    ]
+
+
+def test_values_and_awkward_names_survive():
+    columns = {"table": "x\ny", "row": 2**62 + 1, "^.*$": Decimal("1.50"), "*": b"\x00", "List": [1, None]}
+    times = at_nanos([1_700_000_000_123_456_789]).cast(pl.Datetime("ns", "Asia/Tokyo"))
+    times.hstack(pl.DataFrame({name: [value] for name, value in columns.items()})).write_parquet("t.parquet")
+    row = {"Timestamp": "2023-11-15T07:13:20.123456789+09:00", **columns, "^.*$": "1.50", "*": "AA=="}
+    assert played("t.parquet --name 'say \"hi\"'") == [{"table": 'say "hi"', "row": row}]
+
+
+def test_nested_bytes_are_refused():
+    evenly(1).with_columns(Blobs=pl.Series([[b"a"]])).write_parquet("t.parquet")
+    assert_fails(cli("play t.parquet"), 1, "'Blobs'", "--columns")
+
+
+def test_options_go_to_each_file_and_the_window_is_inclusive():
+    Path("a.csv").write_text("t,N\n1,1\n3,3\n5,5\n")
+    Path("b.jsonl").write_text('{"at":2000,"N":2}\n{"at":4000,"N":4}\n')
+    lines = played(
+        "a.csv b.jsonl --ts-column t --ts-column at --unit s --unit ms --tz UTC"
+        " --start '1970-01-01 00:00:02' --end '1970-01-01 00:00:04'"
+    )
+    assert [(line["table"], line["row"]["N"]) for line in lines] == [("b", 2), ("a", 3), ("b", 4)]
+
+
+def test_files_of_one_name_are_tagged_with_their_paths():
+    for name in ("a", "b"):
+        Path(name).mkdir()
+        evenly(1).write_parquet(f"{name}/day.parquet")
+    assert [line["table"] for line in played("a/day.parquet b/day.parquet")] == [
+        "a/day.parquet",
+        "b/day.parquet",
+    ]
+    assert_fails(cli("play a b --name same"), 1, "same tag")
+
+
+def test_errors_name_flags():
+    evenly(1).write_parquet("naive.parquet")
+    evenly(1).cast(pl.Datetime("ns", "UTC")).write_parquet("zoned.parquet")
+    assert_fails(cli("play naive.parquet zoned.parquet"), 1, "--tz 'UTC'")
+    assert_fails(cli("play missing.csv"), 1, "missing.csv")
+
+
+def test_each_row_is_written_when_it_is_due():
+    rows = recorded(at_nanos(10**18 + np.array([0, 0, 500, 600, 90_000, 90_100]) * MS))
+    assert Reader().play(rows) == [0] * 6
+    assert Reader().play(rows, speed=10) == [0, 0, 50, 60, 9000, 9010]
+    assert Reader().play(rows, speed=10, skip_gaps=True) == [0, 0, 50, 60, 60, 70]
+
+
+def test_a_slow_reader_delays_rows_without_shifting_the_schedule():
+    rows = recorded(at_nanos(np.array([0, 10, 20, 1000]) * MS))
+    assert Reader(delay=300 * MS).play(rows, speed=1) == [0, 300, 300, 1000]
+
+
+def test_reading_stays_just_ahead_of_writing():
+    reader, frame, leads = Reader(), evenly(100), []
+
+    def frames():
+        for read, piece in enumerate(frame.iter_slices(1)):
+            leads.append(read - len(reader.millis))
+            yield piece
+
+    assert len(reader.play(replace(recorded(frame), frames=frames))) == 100
+    assert max(leads) <= 3
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "message"), [("close", 0, b""), ("interrupt", 130, b"Error: Interrupted.\n")]
+)
+def test_a_closed_pipe_and_ctrl_c_end_it_cleanly(ending, code, message):
+    evenly(100_000).write_parquet("t.parquet")
+    with subprocess.Popen(
+        [sys.executable, "-m", "replay", "play", "t.parquet"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    ) as process:
+        assert json.loads(process.stdout.readline())["table"] == "t"
+        if ending == "close":
+            process.stdout.close()
+        else:
+            process.send_signal(signal.SIGINT)
+            process.stdout.read()
+        assert (process.stderr.read(), process.wait()) == (message, code)
