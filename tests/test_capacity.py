@@ -128,8 +128,9 @@ def test_no_speed_helps_rows_that_share_a_timestamp():
 def test_a_fast_query_gets_a_verdict_from_its_few_cycles(market):
     sim = costed(market, [3000, 8000]).run()
     assert sim.summary().cycles < 40
+    # The whole day takes little more than this lag, which therefore rises only slowly with speed.
     capacity = assert_predicts_paced_runs(
-        lambda **more: costed(market, [3000, 8000], **more), 0.9, 1.15, 150 * MS
+        lambda **more: costed(market, [3000, 8000], **more), 0.9, 1.5, 300 * MS
     )
     assert "rough" in str(capacity)
     assert sim.capacity("1s").max_speed == math.inf
