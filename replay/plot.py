@@ -13,6 +13,7 @@ from replay.display.charts import (
     time_by_operator,
 )
 from replay.display.overview import overview
+from replay.display.sweep_plot import sweep
 
 __all__ = [
     "arrival_rate",
@@ -24,6 +25,7 @@ __all__ = [
     "progress",
     "ratio",
     "step_size",
+    "sweep",
     "throughput",
     "time_by_operator",
 ]

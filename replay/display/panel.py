@@ -38,18 +38,22 @@ def _cycle_chart(nanos: Sequence[int], target_ns: int) -> str:
     """SVG by hand, since a matplotlib figure would take longer than many cycles."""
     if not nanos:
         return ""
-    scale, width = _CHART_HEIGHT / max(*nanos, 1.2 * target_ns), RECENT_CYCLES * _BAR_WIDTH
+    # Against a target far above them, the cycles would be a flat line.
+    shows_target = 10 * max(nanos) >= target_ns
+    top = max(*nanos, 1.2 * target_ns if shows_target else 1)
+    scale, width = _CHART_HEIGHT / top, RECENT_CYCLES * _BAR_WIDTH
     bars = "".join(
         f"M{(number + 0.5) * _BAR_WIDTH} {_CHART_HEIGHT}v-{max(each * scale, 1):.1f}"
         for number, each in enumerate(nanos)
     )
-    caption = f"Cycle time: {format_duration(nanos[-1])} (dashed: the target, {format_duration(target_ns)})"
+    target = f"M0 {_CHART_HEIGHT - target_ns * scale:.1f}h{width}" if shows_target else ""
+    latest, longest, aim = map(format_duration, (nanos[-1], max(nanos), target_ns))
+    caption = f"Cycle time: {latest}, longest shown {longest}, target {aim}"
     return (
         markup.text("div", caption, "opacity:.7;font-size:85%;margin-top:8px")
         + f'<svg width="{width}" height="{_CHART_HEIGHT}" role="img" aria-label="Recent cycle times">'
         f'<path d="{bars}" stroke="{markup.ACCENT}" stroke-width="{_BAR_WIDTH - 1}"/>'
-        f'<path d="M0 {_CHART_HEIGHT - target_ns * scale:.1f}h{width}" stroke="currentColor"'
-        ' stroke-dasharray="4 4" opacity=".6"/></svg>'
+        f'<path d="{target}" stroke="currentColor" stroke-dasharray="4 4" opacity=".6"/></svg>'
     )
 
 
@@ -67,6 +71,7 @@ class Panel(Redrawing):
         self._drawing = threading.RLock()
         self._failure: Exception | None = None
         self._shown_in_cell: int | None = None
+        self._speed = _UNPACED
         self.pause_button = self._button("Pause", "pause", sim.pause)
         self.resume_button = self._button("Resume", "play", self._resume)
         self.step_button = self._button("Step", "step-forward", sim.step)
@@ -76,8 +81,8 @@ class Panel(Redrawing):
         self.body = ipywidgets.HTML()
         controls = ipywidgets.HBox([self.pause_button, self.resume_button, self.step_button, self.speed_menu])
         self.widget = ipywidgets.VBox([controls, self.body])
-        self.draw()
         self.speed_menu.observe(self._choose_speed, "value")
+        self.draw()
         self.attach()
 
     def _button(self, label: str, icon: str, action: Callable[[], object]) -> Any:
@@ -92,8 +97,7 @@ class Panel(Redrawing):
             self._sim.start()
 
     def _choose_speed(self, change: Any) -> None:
-        if (speed := change.new or None) != self._sim.settings.speed:
-            self._control(partial(self._sim.set_speed, speed))
+        self._control(partial(self._sim.set_speed, change.new or None))
 
     def _control(self, action: Callable[[], object]) -> None:
         self._failure = None
@@ -123,11 +127,13 @@ class Panel(Redrawing):
             self._show_speed(sim.settings.speed or _UNPACED)
 
     def _show_speed(self, speed: float) -> None:
-        menu = self.speed_menu
-        if menu.value != speed:
-            with menu.hold_trait_notifications():
-                menu.options = _speed_options(speed)
-                menu.value = speed
+        """Follow a speed that was set in code."""
+        menu, has_changed, self._speed = self.speed_menu, speed != self._speed, speed
+        if has_changed and menu.value != speed:
+            menu.unobserve(self._choose_speed, "value")  # new options select the first
+            menu.options = _speed_options(speed)
+            menu.value = speed
+            menu.observe(self._choose_speed, "value")
 
     def _failure_html(self) -> str:
         failure = self._failure or self._sim._driver.failure
