@@ -1,8 +1,8 @@
 """The panel in real JupyterLab. Set REPLAY_SCREENSHOTS to a folder to keep a picture of each theme."""
 
 import importlib.util
-import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -83,11 +83,10 @@ def notebook_url(tmp_path):
         )
     try:
         deadline = time.monotonic() + PATIENCE_MS / 1000
-        while "is running at" not in log.read_text():
+        while not (address := re.search(r"http://127\.0\.0\.1:[1-9]\d*/lab", log.read_text())):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
-        port = json.loads(next((tmp_path / "runtime").glob("jpserver-*.json")).read_text())["port"]
-        yield f"http://127.0.0.1:{port}/lab/tree/watch.ipynb?token={token}"
+        yield f"{address[0]}/tree/watch.ipynb?token={token}"
     finally:
         server.terminate()
         server.wait(30)

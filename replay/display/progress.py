@@ -20,13 +20,14 @@ class ProgressBar(Redrawing):
     """One line of text, which needs no widgets and survives in a saved notebook."""
 
     def __init__(self, sim: AutoTuningSimulation, file: TextIO) -> None:
+        from tqdm import tqdm
+
         super().__init__(sim)
+        # Only tqdm's layout is used: its bar objects read the system clock and start a thread.
+        self._lay_out = tqdm.format_meter
         self._file, self._width = file, 0
 
     def draw(self) -> None:
-        # Only tqdm's layout is used: its bar objects read the system clock and start a thread.
-        from tqdm import tqdm
-
         status = status_of(self._sim)
         if not status.figures:
             return
@@ -39,7 +40,7 @@ class ProgressBar(Redrawing):
         encoding = getattr(self._file, "encoding", None) or "utf-8"
         is_ascii = not encoding.lower().startswith("utf")
         columns = _NOTEBOOK_COLUMNS if in_notebook() else shutil.get_terminal_size().columns - 1
-        line = tqdm.format_meter(
+        line = self._lay_out(
             released if rows else 1,
             rows or 1,
             0,

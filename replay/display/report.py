@@ -44,8 +44,7 @@ th, td { vertical-align: top; }
 
 def write_report(sim: AutoTuningSimulation, name: str | os.PathLike[str], max_lag: Duration) -> Path:
     path = sim._query.output_path(name)
-    with sim._query.between_cycles():  # so that all sections tell of the same cycle
-        page = _page(sim, max_lag)
+    page = _page(sim, max_lag)
     temporary = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
         try:

@@ -23,7 +23,7 @@ _TICK_SECONDS = [
     *(digit * 10.0**power for power in range(-5, 1) for digit in (1, 2, 5)),
     *(unit * count for unit in (1, 60) for count in (10, 15, 30, 60, 120)),
     300,
-    *(3600 * hours for hours in (3, 6, 12, 24)),
+    *(3600 * hours for hours in (3, 4, 6, 12, 24)),
 ]
 
 
@@ -136,7 +136,7 @@ class _Labels(Formatter):
         decimals = 0 if gap > 0.99 else 3 if gap > 0.00099 else 5
         half_digit = datetime.timedelta(seconds=0.5 * 10**-decimals)
         moments = [dates.num2date(value, self._zone) + half_digit for value in values]
-        if gap > 22 * 3600:
+        if gap > 3 * 86_400 or (gap > 3600 and all(each.hour == each.minute == 0 for each in moments)):
             lines = [(f"{each.day} {each:%b}", f"{each:%Y}") for each in moments]
         else:
             length = 5 if gap > 59 else 9 + decimals if decimals else 8
