@@ -8,11 +8,10 @@ import polars as pl
 
 import replay
 
-MAX_LAG_MS = 400
+MAX_LAG_MS = 1000
 OPTIONS: dict[str, Any] = {
-    "target_cycle": "50ms",
     "start": "2024-03-01 09:28",
-    "end": "2024-03-01 09:50",
+    "end": "2024-03-01 10:00",
     "progress": False,
 }
 PREDICTIONS, BISECTIONS = 3, 5

@@ -160,6 +160,12 @@ def test_noise_is_not_taken_for_a_trend(market, seed):
     assert noisy.capacity().max_speed == pytest.approx(exact.capacity().max_speed, rel=0.15)
 
 
+def test_the_verdict_owns_up_to_a_noisy_run(market):
+    rng = np.random.default_rng(0)
+    noisy = with_cost(lambda rows, _: 200_000 * rows * rng.lognormal(0, 0.35), market[0])
+    assert "scatter by" in str(noisy.capacity())
+
+
 def assert_refused(capacity, advice):
     assert (capacity.max_speed, capacity.keeps_up, capacity.rows_per_second) == (None, None, None)
     assert capacity.sustains(1) is None

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
 
@@ -27,6 +28,10 @@ def sweep(frame: "pd.DataFrame | pl.DataFrame", ax: Axes | None = None) -> Axes:
         label = format_duration(target)
         ax.annotate(label, (rows, rate), (0, 7), textcoords="offset points", ha="center", fontsize="small")
     ax.set(xscale="log", xlabel="Rows per cycle")
+    # Whole powers of ten, so that a narrow sweep has ticks too.
+    low, high = np.log10(ax.get_xlim())
+    ax.update_datalim([(10 ** np.floor(low), 0), (10 ** np.ceil(high), 0)], updatey=False)
+    ax.autoscale(axis="x")
     from_zero(ax)
     in_counts(ax.xaxis)
     in_counts(ax.yaxis)

@@ -21,6 +21,7 @@ _NOTABLE_REACH, _FURTHEST_REACH = 12, 40
 """That batch as a multiple of the largest measured. The default settings alone make it 5 to 9."""
 _BETTER_FIT = 0.6
 """Another law of cost is believed if it leaves at most this share of the scatter."""
+_NOTABLE_SCATTER = 0.2
 _SLOWER = 1.2
 
 
@@ -168,6 +169,10 @@ def _judge(run: _MeasuredRun, model: PacedModel, max_lag_ns: int) -> Capacity:
     if not weakness and (run.cycles_with_rows < _FEW_CYCLES or reach > _NOTABLE_REACH):
         beyond = f", scaled to batches {reach:.0f} times the largest measured" if reach >= 2 else ""
         notes.append(f"The figures are rough: they rest on {run.cycles_with_rows:,} cycles{beyond}.")
+    if speed < math.inf and run.fit.scatter > _NOTABLE_SCATTER:
+        notes.append(
+            f"Cycle times scatter by {run.fit.scatter:.0%}. If the machine was busy, measure on a quiet one."
+        )
     rate = None if weakness else model.steady_rows_per_second(max_lag_ns)
     return replace(verdict, max_speed=speed, rows_per_second=rate, notes=tuple(notes))
 
