@@ -57,6 +57,8 @@ class Loop:
             start = self.settings.window(self.log.zone)[0]
             if start is not None:
                 self._load_history(start - 1)
+            for feed in self.feeds:
+                feed.waited_ns = feed.wait_left_ns = 0  # the run's own time has not begun
             self._rows_left = [feed.rows_left for feed in self.feeds]
             self._cycle_rows = np.zeros(len(self.feeds), np.int64)
             self.log.rows_at_start = [feed.recording.rows - feed.rows_left for feed in self.feeds]
@@ -173,7 +175,11 @@ class Loop:
         self.profile.record(log.cycles + 1, clock.now, nanos, elapsed)
         lag = NO_LAG
         if clock.pacer is not None:
-            lag = min(max(elapsed - clock.pacer.due_at(self._oldest_ns), 0), MAX_NANOS) if total else 0
+            lag = (
+                min(max(elapsed - clock.pacer.due_at(max(self._oldest_ns, clock.origin)), 0), MAX_NANOS)
+                if total
+                else 0
+            )
         self.is_in_cycle = self.is_computed = self.is_planned = False
         step = eta = 0
         try:

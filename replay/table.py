@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+import polars as pl
+
 from replay.engine.formulas import Call, Formula, compile_call, compile_condition, parse_names
 from replay.engine.node import Node
 from replay.engine.operators.aggregate import Aggregate, whole_rows
@@ -220,6 +222,7 @@ class Table(Snapshots):
     def subscribe(self, fn: Callable[[Any], object], *, format: Format = "polars") -> "Table":
         """Call `fn` with the rows added or changed, in each cycle that has any. Returns this table."""
         convert, call = converter(format), partial(self._query.interrupts.guarded, fn)
+        convert(pl.DataFrame(schema=self.schema))  # so that no cycle is charged for importing pandas
         self._query.attach(
             Subscriber(_label("subscribe", name_of(fn)), self._node, lambda frame: call(convert(frame)))
         )

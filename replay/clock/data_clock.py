@@ -114,15 +114,20 @@ class DataClock:
 
     def eta(self, elapsed: int) -> int:
         """The wall time left, from the rows that remain."""
-        parts, row_nanos, rows_left, span = self.cost.parts, 0.0, 0, self.end - self._base
-        for number, table in enumerate(self._tables, 1):
+        parts, span, between = self.cost.parts, self.end - self._base, elapsed - self._cycle_nanos
+        row_nanos = 0.0
+        rows_left = waits = number = 0
+        for table in self._tables:
+            number += 1
             row_nanos += parts[number] * table.rows_left
             rows_left += table.rows_left
+            waits += table.wait_left_ns
+            between -= table.waited_ns
         if self.pacer is not None:
-            return int(min(max(span / self.pacer.speed, row_nanos), MAX_NANOS))
-        cycles = self.rule.cycles_left(span, row_nanos, rows_left, self._rows / self._cycles)
-        # Time between cycles (reading, spilling, drawing) grows with the rows or with the cycles.
-        between = max(elapsed - self._cycle_nanos, 0) * min(
-            cycles / self._cycles, rows_left / (self._rows or 1)
-        )
-        return int(min(row_nanos + max(cycles, 1) * parts[0] + between, MAX_NANOS))
+            nanos = max(span / self.pacer.speed, row_nanos + waits)
+        else:
+            cycles = self.rule.cycles_left(span, row_nanos, rows_left, self._rows / self._cycles)
+            nanos = row_nanos + waits + parts[0] * (cycles if cycles > 1 else 1)
+            if between > 0:  # planning, spilling and drawing grow with the rows or with the cycles
+                nanos += between * min(cycles / self._cycles, rows_left / (self._rows or 1))
+        return int(nanos) if nanos < MAX_NANOS else MAX_NANOS

@@ -61,18 +61,23 @@ class Batch:
     def column(self, name: str) -> Column:
         if self.block is None or name in self.added:
             return self.added[name]
-        return self.block.column(name).slice(self.start, self.stop)
+        return (self.block.columns.get(name) or self.block.column(name)).slice(self.start, self.stop)
 
     def times(self, name: str) -> Array:
         """A datetime column's ticks, in its own unit."""
         if self.block is None or name in self.added:
             return self.added[name].values  # type: ignore[union-attr]
-        return self.block.column(name).values[self.start : self.stop]  # type: ignore[union-attr]
+        column = self.block.columns.get(name) or self.block.column(name)
+        return column.values[self.start : self.stop]  # type: ignore[union-attr]
 
     def codes(self, reader: "KeyReader") -> Array:
         """Each row's key, as a small integer."""
         block = self.block
-        if block is not None and reader in block.codes and reader.names.isdisjoint(self.added):
+        if (
+            block is not None
+            and reader in block.codes
+            and (not self.added or reader.names.isdisjoint(self.added))
+        ):
             return block.codes[reader][self.start : self.stop]
         return reader.encode(self)
 

@@ -10,7 +10,8 @@ from enum import IntEnum
 import numpy as np
 import polars as pl
 
-from replay.engine.batch import Batch, concat_batches
+from replay.engine.batch import Batch
+from replay.engine.column import concat_columns
 from replay.engine.jit import NO_INTS, Array, first_positions
 from replay.engine.slots import Slots
 from replay.engine.store import RowStore
@@ -72,12 +73,13 @@ class Change:
         return Change(self.rows.take(rows, names), self.ids_at(rows), final)
 
 
-def concat_changes(changes: Sequence[Change]) -> Change:
+def concat_changes(changes: Sequence[Change], names: Collection[str]) -> Change:
     """One change from several that concern different ids."""
     if len(changes) == 1:
         return changes[0]
+    columns = {name: concat_columns([change.rows.column(name) for change in changes]) for name in names}
     return Change(
-        concat_batches([change.rows for change in changes]),
+        Batch.of_columns(columns, sum(change.rows.length for change in changes)),
         np.concatenate([change.ids for change in changes]),
         np.concatenate([change.final for change in changes]),
         np.concatenate([change.removed for change in changes]),

@@ -57,10 +57,17 @@ def _arrow_array(arrow_type: pa.DataType, values: Array, valid: Array) -> pa.Arr
     return pa.Array.from_buffers(arrow_type, len(values), [bitmap, pa.py_buffer(values)])
 
 
-@kernel(*[(reads(carrier), POSITIONS, writes(carrier)) for carrier in CARRIERS])
+@kernel(*[(reads(carrier), POSITIONS, writes(carrier)) for carrier in (*CARRIERS, np.bool_)])
 def _take(values: Array, rows: Array, out: Array) -> None:
     for position in range(len(rows)):
         out[position] = values[np.uint32(rows[position])]
+
+
+def take(values: Array, rows: Array) -> Array:
+    """Like `values[rows]`, without widening the positions first."""
+    taken = allocate(len(rows), values.dtype)
+    _take(values, rows, taken)
+    return taken
 
 
 class FlatColumn:
@@ -80,9 +87,8 @@ class FlatColumn:
         )
 
     def take(self, rows: Array) -> "FlatColumn":
-        values = allocate(len(rows), self.values.dtype)
-        _take(self.values, rows, values)
-        return FlatColumn(self.arrow_type, values, self.valid[rows] if len(self.valid) else ALL_VALID)
+        valid = take(self.valid, rows) if len(self.valid) else ALL_VALID
+        return FlatColumn(self.arrow_type, take(self.values, rows), valid)
 
     def series(self, name: str = "") -> pl.Series:
         return pl.Series(name, _arrow_array(self.arrow_type, self.values, self.valid))

@@ -1,5 +1,6 @@
 """A hash table that numbers distinct values, and keeps its numbers from one batch to the next."""
 
+from functools import partial
 from typing import Any
 
 import numba
@@ -22,13 +23,17 @@ from replay.engine.jit import (
     mixed,
     writes,
 )
+from replay.engine.parallel import SHARED_FROM_ROWS, in_parts
 
 NULL_CODE = 1
 """Codes start here, which leaves 0 to mean "no row" in the arrays that they index."""
 
 _INLINE_BYTES = 12
 _VIEW = np.dtype(np.complex128)
-_CODES_USED, _TEXT_USED = 0, 1
+_CODES_USED, _TEXT_USED, _ANY_MISSING = range(3)
+_ADD, _LOOK_UP, _FILL_IN = range(3)
+"""Modes: add unknown values; give them 0, which threads can do side by side; add those that were given 0."""
+_LEARNT_FROM_ROWS = 100_000
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
@@ -46,11 +51,24 @@ def _text_word(address: int, length: int, index: int) -> Any:
 
 
 @kernel(
-    (INTS, INT, MASK, INTS, writes(np.int32), writes(np.int64, 2), *[writes(np.int64)] * 3, writes(np.int32))
+    (
+        INT,
+        INT,
+        INT,
+        INTS,
+        MASK,
+        INTS,
+        writes(np.int32),
+        writes(np.int64, 2),
+        *[writes(np.int64)] * 3,
+        writes(np.int32),
+    )
 )
 def _encode(
-    words: Array,
     first_row: int,
+    stop_row: int,
+    mode: int,
+    words: Array,
     valid: Array,
     buffers: Array,
     slots: Array,
@@ -63,11 +81,13 @@ def _encode(
     """Encode rows of one word, or of two (an Arrow string view). Stops at a row that needs more room."""
     is_view = len(words) > len(codes)
     slot_mask = len(slots) - 1
-    for row in range(first_row, len(codes)):
+    for row in range(np.uint64(first_row), np.uint64(stop_row)):
+        if mode == _FILL_IN and codes[row]:
+            continue
         if not is_valid(valid, row):
             codes[row] = NULL_CODE
             continue
-        low, high = (words[2 * row], words[2 * row + 1]) if is_view else (words[row], 0)
+        low, high = (words[row + row], words[row + row + np.uint64(1)]) if is_view else (words[row], 0)
         length = low & 0xFFFFFFFF
         address = text_words = 0
         if is_view and length > _INLINE_BYTES:
@@ -80,9 +100,12 @@ def _encode(
         while True:
             code = np.uint32(slots[np.uint64(slot)])
             if code == 0:
+                if mode == _LOOK_UP:
+                    used[_ANY_MISSING] = 1
+                    break
                 code = np.uint32(used[_CODES_USED])
                 if code == len(keys) or used[_TEXT_USED] + text_words > len(text):
-                    return row
+                    return np.int64(row)  # type: ignore[return-value]
                 slots[slot], keys[code, 0], keys[code, 1], text_start[code] = (
                     code,
                     low,
@@ -102,7 +125,7 @@ def _encode(
                     break
             slot = (slot + 1) & slot_mask
         codes[row] = code
-    return len(codes)
+    return stop_row
 
 
 @kernel((writes(np.int64, 2), INT, writes(np.int32)))
@@ -121,7 +144,7 @@ class Dictionary:
         self._keys = np.zeros((256, 2), np.int64)
         self._text_start = np.zeros(256, np.int64)
         self._text = np.zeros(256, np.int64)
-        self._used = np.array([NULL_CODE + 1, 0], np.int64)
+        self._used = np.array([NULL_CODE + 1, 0, 0], np.int64)
         self._slots = self._empty_slots()
         self.size = NULL_CODE + 1
         """One more than the highest code."""
@@ -139,14 +162,26 @@ class Dictionary:
 
     def _encode(self, words: Array, length: int, valid: Array, buffers: Array) -> Array:
         codes = allocate(length, np.int32)
-        row = 0
-        while True:
-            state = self._slots, self._keys, self._text_start, self._text, self._used
-            row = _encode(words, row, valid, buffers, *state, codes)
-            self.size = self._used.item(_CODES_USED)
-            if row == length:
-                return codes
-            self._grow()
+
+        def run(start: int, stop: int, mode: int) -> None:
+            while True:
+                state = self._slots, self._keys, self._text_start, self._text, self._used
+                start = _encode(start, stop, mode, words, valid, buffers, *state, codes)
+                self.size = self._used.item(_CODES_USED)
+                if start == stop:
+                    return
+                self._grow()
+
+        if length < _LEARNT_FROM_ROWS + SHARED_FROM_ROWS:
+            run(0, length, _ADD)
+            return codes
+        # The first rows hold nearly all the keys, which leaves the rest little but looking up.
+        run(0, _LEARNT_FROM_ROWS, _ADD)
+        self._used[_ANY_MISSING] = 0
+        in_parts(partial(run, mode=_LOOK_UP), _LEARNT_FROM_ROWS, length)
+        if self._used[_ANY_MISSING]:
+            run(_LEARNT_FROM_ROWS, length, _FILL_IN)
+        return codes
 
     def _grow(self) -> None:
         if self.size < len(self._keys):

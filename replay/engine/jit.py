@@ -12,12 +12,16 @@ import numba
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+from llvmlite import ir
+from numba.core import cgutils
 
 Array: TypeAlias = npt.NDArray[Any]
 Kernel: TypeAlias = Callable[..., Any]
 
 INT, FLOAT, FLAG = numba.int64, numba.float64, numba.boolean
 _POOLED_FROM_ROWS = 2048
+# Kernels allocate nothing, so they need none of the reference counting that would slow their loops.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def reads(dtype: npt.DTypeLike, dimensions: int = 1) -> Any:
@@ -37,7 +41,7 @@ ALL_VALID = np.empty(0, np.bool_)
 
 def kernel(*signatures: tuple[Any, ...]) -> Callable[[Kernel], Kernel]:
     def compile_kernel(function: Kernel) -> Kernel:
-        dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy")(function)
+        dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
         with suppress(RuntimeError):  # with no folder to write to, every process compiles for itself
             dispatcher.enable_caching()
         for signature in signatures:
@@ -50,14 +54,29 @@ def kernel(*signatures: tuple[Any, ...]) -> Callable[[Kernel], Kernel]:
 
 def inlined(function: Kernel) -> Kernel:
     """A helper that only kernels call."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")(
-        function
-    )  # type: ignore[no-any-return]
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)  # type: ignore[no-any-return]
 
 
 @inlined
 def is_valid(valid: Array, row: int) -> bool:
     return len(valid) == 0 or valid[row]
+
+
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def prefetch(_typing_context: Any, array: Any, row: Any) -> Any:
+    """Start loading a row of an array that a later turn of the loop will need. Any row number is safe."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        loaded = context.make_array(array)(context, builder, arguments[0])
+        offset = builder.mul(
+            context.cast(builder, arguments[1], row, INT), builder.extract_value(loaded.strides, 0)
+        )
+        address = builder.gep(builder.bitcast(loaded.data, cgutils.voidptr_t), [offset])
+        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # to read, keep, as data
+
+    return numba.void(array, row), generate
 
 
 def allocate(length: int, dtype: npt.DTypeLike) -> Array:

@@ -9,6 +9,7 @@ from itertools import count
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from replay.engine.batch import Batch
 from replay.engine.jit import Array, first_positions
@@ -50,14 +51,20 @@ class Order:
         signed_ids = -ids if self.ids_descend else ids
         if not self.keys:
             return np.argsort(signed_ids, kind="stable")[:limit].astype(np.int32)
-        columns = [rows.series(key.column) for key in self.keys]
+        keys, columns = list(self.keys), [rows.series(key.column) for key in self.keys]
+        # A stable sort by fewer columns is faster, and rows mostly come in the order of their ids.
+        is_in_id_order = limit is None and bool((signed_ids[1:] > signed_ids[:-1]).all())
+        if not is_in_id_order:
+            keys.append(SortKey("id"))
+            columns.append(pl.Series("id", pa.array(signed_ids)))
         ranked = (
-            pl.DataFrame([*columns, pl.Series("id", signed_ids), pl.Series("row", first_positions(len(ids)))])
+            pl.DataFrame([*columns, pl.Series("row", pa.array(first_positions(len(ids))))])
             .lazy()
             .sort(
-                [*(key.column for key in self.keys), "id"],
-                descending=[*(key.descending for key in self.keys), False],
-                nulls_last=[*(key.nulls_last for key in self.keys), False],
+                [key.column for key in keys],
+                descending=[key.descending for key in keys],
+                nulls_last=[key.nulls_last for key in keys],
+                maintain_order=is_in_id_order,
             )
         )
         return (

@@ -24,13 +24,14 @@ from replay.engine.jit import (
     reads,
     writes,
 )
+from replay.engine.parallel import SHARED_FROM_ROWS, in_parts
 
 NOTHING = ~0
 _SPARE_ROWS = 4096
 
 
 @kernel(*[(POSITIONS, reads(carrier), reads(carrier), writes(carrier)) for carrier in (*CARRIERS, np.bool_)])
-def _pick(picks: Array, fresh: Array, stored: Array, out: Array) -> None:
+def _pick_into(picks: Array, fresh: Array, stored: Array, out: Array) -> None:
     if len(fresh) == 0:
         fresh = stored
     for position in range(len(picks)):
@@ -48,17 +49,28 @@ def _put(slots: Array, rows: Array, values: Array, valid: Array, stored: Array, 
         stored_valid[slot] = is_valid(valid, row)
 
 
+def _pick(picks: Array, fresh: Array, stored: Array) -> Array:
+    out = allocate(len(picks), stored.dtype)
+    if len(picks) < SHARED_FROM_ROWS:
+        _pick_into(picks, fresh, stored, out)
+    else:
+        _pick_in_parts(picks, fresh, stored, out)
+    return out
+
+
+def _pick_in_parts(picks: Array, fresh: Array, stored: Array, out: Array) -> None:
+    in_parts(lambda start, stop: _pick_into(picks[start:stop], fresh, stored, out[start:stop]), 0, len(picks))
+
+
 def pick_between(picks: Array, first: Column, second: Column) -> Column:
     """Picks of `row` from the first column and `~row` from the second, which must have rows."""
     if isinstance(first, BoxedColumn) or isinstance(second, BoxedColumn):
         head = first.series()
         rows = np.where(picks < 0, len(head) + ~picks, picks)
         return BoxedColumn(gather(pl.concat([head, second.series()], rechunk=True), rows))
-    values, valid = allocate(len(picks), first.values.dtype), ALL_VALID
-    _pick(picks, first.values, second.values, values)
+    values, valid = _pick(picks, first.values, second.values), ALL_VALID
     if len(first.valid) or len(second.valid):
-        valid = allocate(len(picks), np.bool_)
-        _pick(picks, first.mask(), second.mask(), valid)
+        valid = _pick(picks, first.mask(), second.mask())
     return FlatColumn(first.arrow_type, values, valid)
 
 
@@ -81,11 +93,9 @@ class ColumnStore:
         """The picked values. `found` says which picks name a value, if the caller knows it already."""
         if self._heap is not None or isinstance(fresh, BoxedColumn):
             return BoxedColumn(self._boxed().pick(picks, fresh))
-        values = allocate(len(picks), self._values.dtype)
-        _pick(picks, self._values if fresh is None else fresh.values, self._values, values)
+        values = _pick(picks, self._values if fresh is None else fresh.values, self._values)
         if found is None or self._has_nulls or (fresh is not None and len(fresh.valid)):
-            found = allocate(len(picks), np.bool_)
-            _pick(picks, ALL_VALID if fresh is None else fresh.mask(), self._valid, found)
+            found = _pick(picks, ALL_VALID if fresh is None else fresh.mask(), self._valid)
             found = ALL_VALID if found.all() else found
         return FlatColumn(self._arrow_type, values, found)
 
@@ -157,9 +167,10 @@ class RowStore:
             for store in self.columns.values():
                 store.reserve(self.capacity)
 
-    def take(self, slots: Array, names: Iterable[str] | None = None) -> Batch:
-        picks, stores = ~slots, self.columns
-        taken = {name: stores[name].pick(picks) for name in (stores if names is None else names)}
+    def take(self, slots: Array, names: Iterable[str] | None = None, *, or_null: bool = False) -> Batch:
+        """The rows in these slots, which must have been put, unless `or_null`."""
+        picks, stores, found = ~slots, self.columns, None if or_null else ALL_VALID
+        taken = {name: stores[name].pick(picks, None, found) for name in (stores if names is None else names)}
         return Batch.of_columns(taken, len(slots))
 
     def put(self, slots: Array, batch: Batch, rows: Array) -> None:

@@ -45,7 +45,7 @@ class Outlet(Step):
         delivered.discard(change.removed)
         ids = change.ids
         slots = delivered.slots.find(ids)
-        before, differs = delivered.store.take(slots), slots == 0
+        before, differs = delivered.store.take(slots, or_null=True), slots == 0
         for name in delivered.store.columns:
             if not differs.all():
                 differs |= before.series(name).ne_missing(change.rows.series(name)).to_numpy()

@@ -28,6 +28,7 @@ class BatchFunction:
             interrupts,
         )
         self._through_pandas = format == "pandas"
+        self._convert(pl.DataFrame(schema=given))  # so that no cycle is charged for importing pandas
 
     def __call__(self, frame: pl.DataFrame) -> pl.DataFrame:
         batch = self._convert(frame)

@@ -62,8 +62,8 @@ class Feed:
         """The time of the next row to be released."""
         self.known_through = -MAX_NANOS - 1
         """All rows up to this time have been read."""
-        self.waited_ns = 0
-        """Time spent waiting for files."""
+        self.waited_ns = self.wait_left_ns = 0
+        """Time spent waiting for files, and how much more that suggests."""
         self.bytes_read = 0
         self._now = now
         self._readers: list[KeyReader] = []
@@ -112,6 +112,7 @@ class Feed:
             )
         block.encode(self._readers)
         self._append(block)
+        self.wait_left_ns = self.waited_ns * self._unread // (self.recording.rows - self._unread)
 
     def _append(self, block: _TimedBlock) -> None:
         first = (self._unread - self.recording.rows) % self.sample_stride

@@ -24,6 +24,7 @@ from replay.engine.jit import (
     inlined,
     is_valid,
     kernel,
+    reads,
     writes,
 )
 from replay.engine.keys import KeyReaders
@@ -100,6 +101,20 @@ def _extreme(state: Array, groups: Array, values: Array, valid: Array, largest: 
             state[group, 0], state[group, 1] = 1, values[row]
 
 
+@kernel((reads(np.int64, 2), POSITIONS, writes(np.int64, 2)))
+def _by_field(state: Array, groups: Array, fields: Array) -> None:
+    for field in range(len(fields)):
+        for position in range(len(groups)):
+            fields[field, position] = state[np.uint32(groups[position]), field]
+
+
+@kernel((INT_STATE, POSITIONS))
+def _clear(state: Array, groups: Array) -> None:
+    for group in groups:
+        for field in range(state.shape[1]):
+            state[np.uint32(group), field] = 0
+
+
 def overflow_error(output: str, dtype: object) -> QueryError:
     return QueryError(
         f"The sum in {output!r} does not fit {dtype}. Cast the column to a float or a wider type first."
@@ -140,10 +155,16 @@ class Accumulator:
         self.state[groups] = saved
 
     def clear(self, groups: Array) -> None:
-        self.state[groups] = 0
+        _clear(self.state.view(np.int64), groups)
 
     def state_bytes(self) -> int:
         return self.state.nbytes
+
+    def _fields(self, groups: Array) -> Array:
+        """The groups' state, one array per field."""
+        fields = np.empty((self.state.shape[1], len(groups)), np.int64)
+        _by_field(self.state.view(np.int64), groups, fields)
+        return fields.view(self.number)
 
     def _read(self, rows: Batch) -> tuple[Array, Array]:
         column = rows.column(self.inputs[0])
@@ -155,7 +176,7 @@ class Count(Accumulator):
         _count(self.state, groups, rows.column(self.inputs[0]).valid if self.inputs else ALL_VALID)
 
     def finish(self, groups: Array) -> Column:
-        return column_of_numbers(self.dtype, self.state.take(groups, axis=0)[:, 0])
+        return column_of_numbers(self.dtype, self._fields(groups)[0])
 
 
 class ExactSum(Count):
@@ -163,10 +184,10 @@ class ExactSum(Count):
         _sum_exactly(self.state, groups, *self._read(rows))
 
     def finish(self, groups: Array) -> Column:
-        state = self.state.take(groups, axis=0)
-        if np.count_nonzero(state[:, 1]):
+        total, carried = self._fields(groups)
+        if np.count_nonzero(carried):
             raise overflow_error(self.call.output, self.dtype)
-        return column_of_numbers(self.dtype, state[:, 0])
+        return column_of_numbers(self.dtype, total)
 
 
 class RealSum(Accumulator):
@@ -182,7 +203,7 @@ class RealSum(Accumulator):
         _sum(self.state, groups, values, valid, weights)
 
     def finish(self, groups: Array) -> Column:
-        count, total, weight = self.state.take(groups, axis=0).T
+        count, total, weight = self._fields(groups)
         if self.call.function == "sum":
             return column_of_numbers(self.dtype, total)
         with np.errstate(all="ignore"):
@@ -196,7 +217,7 @@ class Spread(Accumulator):
         _spread(self.state, groups, *self._read(rows))
 
     def finish(self, groups: Array) -> Column:
-        count, _, squares, _ = self.state.take(groups, axis=0).T
+        count, _, squares, _ = self._fields(groups)
         variance = squares / np.maximum(count - 1, 1)
         return column_of_numbers(
             self.dtype, np.sqrt(variance) if self.call.function == "std" else variance, count > 1
@@ -208,7 +229,7 @@ class Extreme(Accumulator):
         _extreme(self.state, groups, *self._read(rows), self.call.function == "max")
 
     def finish(self, groups: Array) -> Column:
-        seen, best = self.state.take(groups, axis=0).T
+        seen, best = self._fields(groups)
         return column_of_numbers(self.dtype, best, seen > 0)
 
 

@@ -12,11 +12,12 @@ import polars as pl
 
 from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind
+from replay.engine.column import Column, take
 from replay.engine.formulas import Call
 from replay.engine.groups import GroupedRows, GroupFinder
 from replay.engine.inputs import Inputs, require_function, require_new
 from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, grown, positions
-from replay.engine.keys import KeyReaders
+from replay.engine.keys import Key, KeyReaders
 from replay.engine.node import Node, Tick
 from replay.engine.operators.accumulators import Accumulator, accumulator
 from replay.engine.store import RowStore
@@ -35,16 +36,22 @@ def whole_rows(parent: Node, by: Sequence[str], function: str) -> list[Call]:
 
 class Aggregate(Node):
     def __init__(
-        self, label: str, parent: Node, calls: Sequence[Call], by: Sequence[str], readers: KeyReaders
+        self,
+        label: str,
+        parent: Node,
+        calls: Sequence[Call],
+        by: Sequence[str],
+        readers: KeyReaders,
+        leading: Sequence[Key] = (),
     ) -> None:
+        """`leading` are columns before the keys, whose values a subclass gives."""
         super().__init__(label, parent)
         self._keys = readers.for_groups([parent.require(name) for name in by])
         self._inputs = Inputs(parent)
         self._firsts: dict[str, str] = {}
         self._lasts: dict[str, str] = {}
         self._accumulators: dict[str, Accumulator] = {}
-        self.schema = {}
-        self._add_leading_columns()
+        self.schema = dict(leading)
         for name in by:
             self._add_copy(self._firsts, name, self._inputs.column(name))
         for call in calls:
@@ -81,8 +88,8 @@ class Aggregate(Node):
         self._appended = 0
         parent.encode_ahead(self._keys)
 
-    def _add_leading_columns(self) -> None:
-        """Add the columns that stand before the keys."""
+    def _leading_columns(self, groups: Array) -> dict[str, Column]:
+        return {}
 
     def _add_copy(self, copies: dict[str, str], name: str, source: str) -> None:
         require_new(name, self.schema)
@@ -103,11 +110,11 @@ class Aggregate(Node):
         assert change is not None
         rows, groups = self._inputs.added_to(change.rows), change.rows.codes(self._keys)
         self._reserve(self._keys.space.size)
-        touched = self._take_in(change, rows, groups)
+        touched, lasts = self._take_in(change, rows, groups)
         if self.kind is Kind.APPENDS:
             self._appended += len(touched)
             return Change(self._rows(touched), self._appended - len(touched)) if len(touched) else None
-        _, rows, ids, removed = self._results(touched)
+        _, rows, ids, removed = self._results(touched, lasts)
         return Change(rows, ids, False, removed)
 
     def _reserve(self, size: int) -> None:
@@ -120,30 +127,32 @@ class Aggregate(Node):
         for each in self._accumulators.values():
             each.fold(groups, rows)
 
-    def _take_in(self, change: Change, rows: Batch, groups: Array) -> Array:
-        """Apply a change whose rows are in `groups`, and return the groups whose results it may alter."""
+    def _take_in(self, change: Change, rows: Batch, groups: Array) -> tuple[Array, Batch | None]:
+        """Apply a change whose rows are in `groups`.
+
+        Returns the groups whose results it may alter, and their last values if these are the change's.
+        """
         size = len(self._ids)
         if self._held is not None:
             left = self._held.apply(change, rows, groups, size)
             final = positions(change.final)
             self._fold(groups[final], rows.take(final, self._inputs.schema))
-            return self._finder.ends(np.concatenate([groups, left]), size)[0]
+            return self._finder.ends(np.concatenate([groups, left]), size)[0], None
         touched, first, last = self._finder.ends(groups, size)
-        new = (self._ids.take(touched) == NO_ID).nonzero()[0]
+        new = (take(self._ids, touched) == NO_ID).nonzero()[0]
         new_groups = NO_POSITIONS
         if len(new):
             new_groups, first = touched[new], first[new]
             self._ids[new_groups] = change.ids_at(first)
             self._first_store.put(new_groups, rows, first)
-        self._last_store.put(touched, rows, last)
         self._fold(groups, rows)
-        return new_groups if self.kind is Kind.APPENDS else touched
+        return new_groups if self.kind is Kind.APPENDS else touched, rows.take(last, self._last_store.columns)
 
-    def _results(self, touched: Array) -> tuple[Array, Batch, Array, Array]:
+    def _results(self, touched: Array, lasts: Batch | None = None) -> tuple[Array, Batch, Array, Array]:
         """Those of the groups that have rows, their results and ids, and the ids that are no more."""
         held, size = self._held, len(self._ids)
         if held is None:
-            return touched, self._rows(touched), self._ids.take(touched), NO_INTS
+            return touched, self._rows(touched, lasts), take(self._ids, touched), NO_INTS
         slots = held.members(touched)
         members, group_of, is_final = held.rows.store.take(slots), held.group_of[slots], held.is_final[slots]
         groups, first, last = self._finder.ends(group_of, size)
@@ -165,17 +174,14 @@ class Aggregate(Node):
         held.drop(np.delete(slots[is_final], np.concatenate([first, last])))
         return groups, rows, ids, old_ids[(old_ids != NO_ID) & ~np.isin(old_ids, ids)]
 
-    def _rows(self, groups: Array) -> Batch:
-        firsts, lasts = self._first_store.take(groups).added, self._last_store.take(groups).added
-        columns = {
-            name: firsts[self._firsts[name]]
-            if name in self._firsts
-            else lasts[self._lasts[name]]
-            if name in self._lasts
-            else self._accumulators[name].finish(groups)
-            for name in self.schema
-        }
-        return Batch.of_columns(columns, len(groups))
+    def _rows(self, groups: Array, lasts: Batch | None = None) -> Batch:
+        firsts = self._first_store.take(groups)
+        lasts = lasts or self._last_store.take(groups)
+        columns = {name: firsts.column(source) for name, source in self._firsts.items()}
+        columns |= {name: lasts.column(source) for name, source in self._lasts.items()}
+        columns |= {name: each.finish(groups) for name, each in self._accumulators.items()}
+        columns |= self._leading_columns(groups)
+        return Batch.of_columns({name: columns[name] for name in self.schema}, len(groups))
 
     def state_bytes(self) -> int:
         return super().state_bytes() + sum(each.state_bytes() for each in self._accumulators.values())

@@ -8,7 +8,7 @@ import polars as pl
 
 from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind
-from replay.engine.column import column_of, column_of_numbers
+from replay.engine.column import Column, column_of, column_of_numbers, take
 from replay.engine.dictionary import Dictionary
 from replay.engine.formulas import Call, bucket_end
 from replay.engine.jit import (
@@ -18,7 +18,9 @@ from replay.engine.jit import (
     NO_INTS,
     NO_POSITIONS,
     Array,
+    POSITIONS,
     allocate,
+    first_positions,
     grown,
     is_valid,
     kernel,
@@ -28,7 +30,6 @@ from replay.engine.keys import KeyReaders
 from replay.engine.node import Node, Tick
 from replay.engine.operators.aggregate import NO_ID, Aggregate
 from replay.engine.operators.asof_match import nanos_per_tick
-from replay.engine.order import hidden_name
 from replay.engine.slots import Slots
 from replay.engine.sorted_index import HIGHEST
 from replay.times.durations import NANOS_PER_SECOND
@@ -54,6 +55,49 @@ def _run_starts(ticks: Array, valid: Array, grain: int, starts: Array) -> int:
     return count
 
 
+@kernel(
+    (
+        POSITIONS,
+        POSITIONS,
+        INTS,
+        POSITIONS,
+        writes(np.int32),
+        writes(np.int32),
+        writes(np.int64),
+        writes(np.int64),
+    )
+)
+def _pair_up(
+    codes: Array,
+    buckets: Array,
+    run_ends: Array,
+    run_lengths: Array,
+    latest: Array,
+    places: Array,
+    pairs: Array,
+    ends: Array,
+) -> int:
+    """List (bucket, key) pairs, once for each stretch of one bucket, and give each row its place in the list."""
+    count = row = stretch_start = 0
+    for run in range(len(buckets)):
+        if run and buckets[run] != buckets[run - 1]:
+            stretch_start = count
+        for _ in range(run_lengths[run]):
+            code = np.uint32(codes[np.uint64(row)])
+            is_new = latest[code] <= stretch_start
+            pairs[np.uint64(count)], ends[np.uint64(count)] = (
+                np.int64(buckets[run]) << 32 | code,
+                run_ends[run],
+            )
+            count += is_new
+            place = count if is_new else latest[code]
+            latest[code], places[np.uint64(row)] = place, place - 1
+            row += 1
+    for place in range(count):
+        latest[pairs[place] & 0xFFFFFFFF] = 0
+    return count
+
+
 class Bars(Aggregate):
     runs_every_cycle = True
 
@@ -68,9 +112,8 @@ class Bars(Aggregate):
         readers: KeyReaders,
     ) -> None:
         self._time, self._time_type = parent.require_time(time, "bars")
-        self._end_column = hidden_name()
         self._bucket_end = bucket_end(pl.col("time"), self._time_type, period_ns)
-        super().__init__(label, parent, calls, by, readers)
+        super().__init__(label, parent, calls, by, readers, [(self._time, self._time_type)])
         self._closes = parent.follows_clock(self._time)
         self.kind, self.time_column = Kind.SETTLES, self._time
         self.clocks = frozenset([self._time] if self._closes else [])
@@ -80,18 +123,22 @@ class Bars(Aggregate):
         self._known_bucket = (0, 0)
         self._bucket_codes = Dictionary()
         self._open = Slots()
+        self._latest = NO_POSITIONS
         self._end_of = self._ids_open_at_start = NO_INTS
         self._earliest_end = _NO_END
 
-    def _add_leading_columns(self) -> None:
-        self._inputs.schema[self._end_column] = self._time_type
-        self._add_copy(self._firsts, self._time, self._end_column)
+    def _leading_columns(self, groups: Array) -> dict[str, Column]:
+        ends = take(self._end_of, groups)
+        return {self._time: column_of_numbers(self._time_type, ends, ends != _NO_END)}
 
     def step(self, tick: Tick) -> Change | None:
         change, touched = self.inputs[0].change, NO_POSITIONS
         if change is not None:
-            rows, groups = self._grouped(change.rows)
-            touched = self._take_in(change, rows, groups)
+            touched, lasts = self._take_in(
+                change, self._inputs.added_to(change.rows), self._bars_of(change.rows)
+            )
+            if lasts is not None and self._lasts:  # a bar may close in a cycle that brings it no row
+                self._last_store.put(touched, lasts, first_positions(len(touched)))
         closed_through = self.frontier(tick) // self._nanos_per_tick if self._closes else -HIGHEST
         if tick.is_last:
             closed_through = _NO_END
@@ -119,19 +166,20 @@ class Bars(Aggregate):
             ]
         return result
 
-    def _grouped(self, rows: Batch) -> tuple[Batch, Array]:
-        """The rows with their bucket's end beside them, and the open bar that each belongs to."""
+    def _bars_of(self, rows: Batch) -> Array:
+        """The open bar that each row belongs to."""
         run_ends, run_lengths = self._bucket_runs(rows)
-        buckets = self._bucket_codes.encode_integers(run_ends).astype(np.int64) << 32
-        keys = allocate(rows.length, np.int64)
-        np.bitwise_or(buckets.repeat(run_lengths), rows.codes(self._keys), out=keys)
-        groups, ends = self._open.assign(keys), run_ends.repeat(run_lengths)
+        codes, buckets = rows.codes(self._keys), self._bucket_codes.encode_integers(run_ends)
+        self._latest = grown(self._latest, self._keys.space.size)
+        places = allocate(rows.length, np.int32)
+        pairs, ends = allocate(2 * rows.length, np.int64).reshape(2, -1)
+        count = _pair_up(codes, buckets, run_ends, run_lengths, self._latest, places, pairs, ends)
+        groups = self._open.assign(pairs[:count])
         self._reserve(self._open.capacity)
         self._end_of = grown(self._end_of, self._open.capacity)
-        self._end_of[groups] = ends
+        self._end_of[groups] = ends[:count]
         self._earliest_end = int(run_ends.min(initial=self._earliest_end))
-        column = column_of_numbers(self._time_type, ends, rows.column(self._time).valid)
-        return self._inputs.added_to(rows).beside({self._end_column: column}), groups
+        return take(groups, places)
 
     def _bucket_runs(self, rows: Batch) -> tuple[Array, Array]:
         """The bucket end and the length of each run of rows. Zone rules are slow, so each run is one lookup."""

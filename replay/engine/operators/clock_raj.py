@@ -107,7 +107,7 @@ class ClockRaj(Node):
             self._wait(left, positions(waits), left_times, left_codes)
             changes.append(Change(self._joined(left.rows, picks, right), left.ids, ~waits))
         self._by_time.earliest(self._waiting.slots.find)  # lets go of those that were answered
-        return concat_changes(changes) if changes else None
+        return concat_changes(changes, self.schema) if changes else None
 
     def _expired_through(self, tick: Tick) -> int:
         """The latest left time for which no match can come any more."""

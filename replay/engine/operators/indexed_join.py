@@ -122,7 +122,7 @@ class IndexedJoin(Node):
             final[changed],
         )
         self._matched[slots] = matched
-        joined = right.rows.store.take(matched, self._spec.joins.values())
+        joined = right.rows.store.take(matched, self._spec.joins.values(), or_null=True)
         rows = left.rows.store.take(slots).beside(
             {new: joined.column(old) for new, old in self._spec.joins.items()}
         )

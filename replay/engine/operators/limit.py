@@ -4,8 +4,9 @@ import numpy as np
 
 from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind, RowsById
-from replay.engine.jit import NO_INTS, Array, grown
+from replay.engine.jit import NO_INTS, Array, grown, positions
 from replay.engine.node import Node, Tick
+from replay.engine.operators.accumulators import fits_int64
 from replay.errors import QueryError
 
 
@@ -71,13 +72,29 @@ class Best(Node):
         self._is_final = np.zeros(0, np.bool_)
         self._member_ids = NO_INTS
         self._prune_at = 2 * rows
+        self._cut: Array | None = None
+        """The last member's first sort value, which lets most new rows be turned away unranked."""
+        keys = self._ranking.keys
+        if keys:
+            ties_lose = len(keys) == 1 and not self._ranking.ids_descend
+            below, above = (np.less_equal, np.greater_equal) if ties_lose else (np.less, np.greater)
+            self._misses_cut = below if keys[0].descending else above
 
-    def step(self, tick: Tick) -> Change:
+    def step(self, tick: Tick) -> Change | None:
         change = self.inputs[0].change
         assert change is not None
         candidates, before = self._candidates, self._member_ids
         if self.parents[0].kind is Kind.APPENDS:
-            change = change.take(self._ranking.arrange(change.rows, change.ids, self._size), self.schema)
+            if self._cut is not None:
+                values = change.rows.column(self._ranking.keys[0].column)
+                hopeful = positions(
+                    ~self._misses_cut(values.numbers(self._cut.dtype.type), self._cut) | ~values.mask()
+                )
+                if not len(hopeful):
+                    return None
+                change = change.take(hopeful, self.schema)
+            if change.rows.length > self._size:
+                change = change.take(self._ranking.arrange(change.rows, change.ids, self._size), self.schema)
         ids = change.ids
         candidates.discard(change.removed)
         slots = candidates.put(ids, change.rows)
@@ -93,7 +110,15 @@ class Best(Node):
         is_put = ~np.isin(after, before) | np.isin(after, ids)
         rows = candidates.store.take(members[is_put])
         self._prune()
+        self._note_cut(members)
         return Change(rows, after[is_put], False, before[~np.isin(before, after)])
+
+    def _note_cut(self, members: Array) -> None:
+        if self.parents[0].kind is Kind.APPENDS and len(members) == self._size > 0:
+            name = self._ranking.keys[0].column
+            dtype, last = self.schema[name], self._candidates.store.take(members[-1:], [name]).column(name)
+            is_plain = (dtype.is_float() or fits_int64(dtype)) and last.mask().all()
+            self._cut = last.numbers(np.float64 if dtype.is_float() else np.int64) if is_plain else None
 
     def _best(self, slots: Array) -> Array:
         ranks = self._candidates.store.take(slots, self.hidden)

@@ -7,6 +7,7 @@ import polars as pl
 
 from replay.engine.batch import Batch
 from replay.engine.change import Change
+from replay.engine.column import take
 from replay.engine.groups import GroupFinder
 from replay.engine.jit import ALL_VALID, grown, positions
 from replay.engine.node import Node, RowKeeping, Tick
@@ -59,7 +60,7 @@ class LookupJoin(RowKeeping):
         codes, size = change.rows.codes(self._keys), self._keys.space.size
         self._store.reserve(size)
         self._is_known = grown(self._is_known, size)
-        picks, found = ~codes, self._is_known.take(codes)
+        picks, found = ~codes, take(self._is_known, codes)
         found = ALL_VALID if found.all() else found
         added = {name: store.pick(picks, None, found) for name, store in self._store.columns.items()}
         return change.with_rows(change.rows.beside(added))

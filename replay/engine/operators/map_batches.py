@@ -11,6 +11,8 @@ from replay.engine.jit import NO_POSITIONS, Array
 from replay.engine.node import Node, Tick
 from replay.errors import QueryError
 
+_ALIKE = ({pl.Categorical, pl.Enum}, {pl.Date, pl.Datetime})
+
 
 def _described(schema: Mapping[str, pl.DataType]) -> str:
     return "{" + ", ".join(f"{name}: {dtype}" for name, dtype in schema.items()) + "}"
@@ -23,11 +25,7 @@ def _converted(series: pl.Series, dtype: pl.DataType) -> pl.Series | None:
     if series.null_count() == len(series):
         return pl.Series(series.name, dtype=dtype).clear(len(series))
     kinds = {each.base_type() for each in (series.dtype, dtype)}
-    if (
-        (series.dtype.is_numeric() and dtype.is_numeric())
-        or kinds <= {pl.Categorical, pl.Enum}
-        or len(kinds) == 1
-    ):
+    if (series.dtype.is_numeric() and dtype.is_numeric()) or kinds in _ALIKE or len(kinds) == 1:
         try:
             converted = series.cast(dtype)
             return converted if converted.cast(series.dtype).equals(series) else None
@@ -54,6 +52,7 @@ class MapBatches(Node):
         super().__init__(label, parent)
         self._function = function
         self._output = schema
+        self._names, self._dtypes = schema.names(), schema.dtypes()
         self._converts = converts
         self.schema = dict(schema) | parent.hidden
         time = parent.time_column or ""
@@ -104,7 +103,7 @@ class MapBatches(Node):
 
     def _called(self, given: pl.DataFrame) -> pl.DataFrame:
         result = self._function(given.clone())
-        if result.schema == self._output:
+        if result.columns == self._names and result.dtypes == self._dtypes:
             return result
         if not result.height:
             return pl.DataFrame(schema=self._output)
@@ -124,6 +123,8 @@ class MapBatches(Node):
 
     def _check_clock(self, given: Batch, result: Batch, kept: Array) -> None:
         for name in self.clocks if result.length else ():
+            if result.length == given.length and result.series(name).equals(given.series(name)):
+                continue
             column = result.column(name)
             before, after = given.times(name), column.numbers(np.int64)
             if self._needs_row_identity:

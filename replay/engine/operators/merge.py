@@ -94,7 +94,7 @@ class Merge(Node):
     def step(self, tick: Tick) -> Change:
         changes = [(number, source.change) for number, source in enumerate(self.inputs) if source.change]
         if self.kind is not Kind.APPENDS:
-            return concat_changes([self._ranked(number, change) for number, change in changes])
+            return concat_changes([self._ranked(number, change) for number, change in changes], self.schema)
         rows = self._interleaved([self._aligned(number, change.rows) for number, change in changes])
         self._merged += rows.length
         return Change(rows, self._merged - rows.length)

@@ -26,6 +26,7 @@ from replay.engine.jit import (
     inlined,
     is_valid,
     kernel,
+    prefetch,
     writes,
 )
 from replay.engine.operators.accumulators import FLOAT_STATE, INT_STATE, carry, overflow_error
@@ -38,6 +39,7 @@ _BASE, _SIZE, _HEAD, _MIDDLE, _TAIL, _NEWER_COUNT, _NEWER_FIRST, _NEWER_SECOND =
 _TIME, _COUNT, _FIRST, _SECOND = range(4)
 _TOP, _OVERFLOW = range(2)
 _FIRST_RING_SIZE = 4
+_AHEAD = 6
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
@@ -112,6 +114,12 @@ def _roll(
     """The `_values` arrays view the same memory in the values' type. Stops at a row that needs more arena."""
     zero = _like(key_values[0, 0], 0)
     for row in range(first_row, len(codes)):
+        if row + 2 * _AHEAD < len(codes):  # the windows of many keys outgrow the cache
+            prefetch(keys, codes[row + 2 * _AHEAD])
+            code = np.uint32(codes[row + _AHEAD])
+            base, wrap = keys[code, _BASE], keys[code, _SIZE] - 1
+            for position in (keys[code, _HEAD], keys[code, _HEAD] + 2, keys[code, _TAIL]):
+                prefetch(arena, base + (position & wrap))
         code = np.uint32(codes[row])
         if keys[code, _TAIL] - keys[code, _HEAD] == keys[code, _SIZE]:
             size = max(2 * keys[code, _SIZE], _FIRST_RING_SIZE)

@@ -194,7 +194,7 @@ class UpdateBy(Node):
             )
         if not changes:
             return None
-        result = concat_changes(changes)
+        result = concat_changes(changes, self.schema)
         result.removed = removed
         return result
 

@@ -1,0 +1,13 @@
+"""`python -m benchmarks [SECTION [CASE...]]` prints the tables of docs/benchmarks.md."""
+
+import importlib
+import sys
+
+SECTIONS = ("asof", "operators", "wide", "overheads", "streaming", "capacity", "play")
+
+if __name__ == "__main__":
+    if sys.argv[1:2] and sys.argv[1] not in SECTIONS:
+        sys.exit(f"The sections are: {', '.join(SECTIONS)}.")
+    for section in sys.argv[1:2] or SECTIONS:
+        print(f"\n## {section}")
+        importlib.import_module(f"benchmarks.{section}").main(*sys.argv[2:])
