@@ -9,25 +9,17 @@ import polars as pl
 import replay
 
 MAX_LAG_MS = 1000
-OPTIONS: dict[str, Any] = {
-    "start": "2024-03-01 09:28",
-    "end": "2024-03-01 10:00",
-    "progress": False,
-}
+OPTIONS: dict[str, Any] = {"start": "2024-03-01 09:28", "end": "2024-03-01 10:00", "progress": False}
 PREDICTIONS, BISECTIONS = 3, 5
 
 
 def describe_quotes(batch: pd.DataFrame) -> None:
     mid = (batch["Bid"] + batch["Ask"]) / 2
-    batch = batch.assign(
-        Mid=mid, Edge=(batch["Price"] - mid).abs(), Second=batch["Timestamp"].dt.strftime("%X")
-    )
+    batch = batch.assign(Mid=mid, Edge=(batch["Price"] - mid).abs(), Second=batch["Timestamp"].dt.strftime("%X"))
     batch.groupby(["Sym", "Second"]).agg(Edge=("Edge", "mean"), High=("Mid", "max"), Quotes=("Mid", "size"))
 
 
-def replayed(
-    market: tuple[pl.DataFrame, pl.DataFrame], speed: float | None = None
-) -> replay.AutoTuningSimulation:
+def replayed(market: tuple[pl.DataFrame, pl.DataFrame], speed: float | None = None) -> replay.AutoTuningSimulation:
     sim = replay.AutoTuningSimulation(speed=speed, **OPTIONS)
     quotes, trades = map(sim.add_table, market)
     quotes.aj(trades, "Sym,Timestamp", "Price").subscribe(describe_quotes, format="pandas")

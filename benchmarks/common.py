@@ -74,9 +74,7 @@ def seconds(value):
 
 
 def times_faster(ours, theirs):
-    return (
-        "" if theirs is None else f"{theirs / ours:.1f}×" if theirs / ours >= 2 else f"{theirs / ours:.2f}×"
-    )
+    return "" if theirs is None else f"{theirs / ours:.1f}×" if theirs / ours >= 2 else f"{theirs / ours:.2f}×"
 
 
 def row(*cells):

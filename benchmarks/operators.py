@@ -22,9 +22,7 @@ def with_mid(batch):
 
 def jobs(quotes, trades):
     def job(name, query, loop, *, frames=(quotes,), sort_by=(), in_beavers=None):
-        peers = {"polars": loop} | (
-            {"beavers": in_beavers} if in_beavers and beavers_dags.IS_INSTALLED else {}
-        )
+        peers = {"polars": loop} | ({"beavers": in_beavers} if in_beavers and beavers_dags.IS_INSTALLED else {})
         return Job(name, frames, query, peers, list(sort_by))
 
     def running(name, formula):
@@ -90,10 +88,4 @@ def main(*names):
             ours, peers = job.time(cycles)
             others = peers["polars"], engine.get((job.name, cycles)), peers.get("beavers")
             fastest = min(each for each in others if each)
-            row(
-                f"`{job.name}`",
-                f"{cycles:,}",
-                seconds(ours),
-                *map(seconds, others),
-                times_faster(ours, fastest),
-            )
+            row(f"`{job.name}`", f"{cycles:,}", seconds(ours), *map(seconds, others), times_faster(ours, fastest))

@@ -3,15 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from replay.errors import (
-    FormulaError,
-    OutputError,
-    QueryError,
-    ReplayError,
-    SettingError,
-    SourceError,
-    StateError,
-)
+from replay.errors import FormulaError, OutputError, QueryError, ReplayError, SettingError, SourceError, StateError
 
 if TYPE_CHECKING:
     from replay import plot, testing

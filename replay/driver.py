@@ -114,9 +114,7 @@ class Driver:
             self._rest(flush=False)
         self._tell_observers()
         with self._changed:
-            while self.is_paused and not (
-                self._is_stopping or self._interrupts.is_pending or self.loop.is_finished
-            ):
+            while self.is_paused and not (self._is_stopping or self._interrupts.is_pending or self.loop.is_finished):
                 self._changed.wait(_POLL_SECONDS)
 
     def _turn(self, *, leave_open: bool = False) -> int:

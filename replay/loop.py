@@ -45,9 +45,7 @@ class Loop:
 
     @property
     def is_unsettled(self) -> bool:
-        return bool(
-            self.query.data.undelivered or self._statistics_are_owed or self.query.statistics.undelivered
-        )
+        return bool(self.query.data.undelivered or self._statistics_are_owed or self.query.statistics.undelivered)
 
     def prepare(self) -> DataClock:
         """All that comes before the first cycle and is charged to none."""
@@ -82,9 +80,7 @@ class Loop:
             # Starting after rows that are years early keeps every step within its bounds.
             times = sorted(time for feed in self.feeds for time in feed.times_ahead(_MOST_STRAY_ROWS))
             gaps = pairwise(times[: min(_MOST_STRAY_ROWS, len(times) // 2 + 1)])
-            strays = [
-                (early, late) for early, late in gaps if is_stray_gap(late - early, settings.bounds.longest)
-            ]
+            strays = [(early, late) for early, late in gaps if is_stray_gap(late - early, settings.bounds.longest)]
             origin = strays[-1][1] if strays and settings.tuning != "event" else origin
         if firsts and last is not None and last >= origin and any(each.passes_end for each in recordings):
             last = end
@@ -114,9 +110,7 @@ class Loop:
         tick.is_history = True
         while tick.clock < through or self.query.data.graph.is_half_run:
             if not self.query.data.graph.is_half_run:
-                upcoming = min(
-                    [feed.next_ns for feed in self.feeds if feed.next_ns is not None], default=through
-                )
+                upcoming = min([feed.next_ns for feed in self.feeds if feed.next_ns is not None], default=through)
                 known = min([feed.read_toward(through) for feed in self.feeds], default=through)
                 self._read_through(min(through, max(known, upcoming)))
                 tick.clock = min(through, max(known, upcoming))
@@ -176,9 +170,7 @@ class Loop:
         lag = NO_LAG
         if clock.pacer is not None:
             lag = (
-                min(max(elapsed - clock.pacer.due_at(max(self._oldest_ns, clock.origin)), 0), MAX_NANOS)
-                if total
-                else 0
+                min(max(elapsed - clock.pacer.due_at(max(self._oldest_ns, clock.origin)), 0), MAX_NANOS) if total else 0
             )
         self.is_in_cycle = self.is_computed = self.is_planned = False
         step = eta = 0
@@ -188,9 +180,7 @@ class Loop:
                 step, eta = min(clock.planned - clock.now, MAX_NANOS), clock.eta(elapsed)
         finally:
             with self.query.snapshots:
-                log.values.extend(
-                    (self.timer.time_ns(), clock.now, nanos, step, eta, elapsed, lag, *rows_left)
-                )
+                log.values.extend((self.timer.time_ns(), clock.now, nanos, step, eta, elapsed, lag, *rows_left))
                 log.cycles, log.is_complete = log.cycles + 1, is_last
             self._statistics_are_owed = self.query.statistics.has_work
         if self._statistics_are_owed:

@@ -49,11 +49,7 @@ class Stage:
                         started = ended
         for outlet in self.outlets:
             outlet.last_nanos = 0
-            if (
-                (change := outlet.node.producer.change) is not None
-                and not tick.is_history
-                and not outlet.is_idle()
-            ):
+            if (change := outlet.node.producer.change) is not None and not tick.is_history and not outlet.is_idle():
                 self.undelivered.append((outlet, change))
 
     def deliver(self) -> None:
@@ -164,9 +160,7 @@ class Query:
     def output_path(self, name: str | os.PathLike[str]) -> Path:
         path = Path(name).expanduser().resolve()
         if path in self._sink_paths:
-            raise OutputError(
-                f"{path} is being written by another sink of this simulation. Choose another name."
-            )
+            raise OutputError(f"{path} is being written by another sink of this simulation. Choose another name.")
         _require_apart(self._source_paths, [path])
         return path
 

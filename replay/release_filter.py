@@ -36,9 +36,7 @@ class _CountedRows:
         times = np.arange(0, rows * _NANOS_PER_ROW, _NANOS_PER_ROW)
         clock = pl.DataFrame({"Row": times}).cast(pl.Datetime("ns"))
         first, last = (int(times[0]), int(times[-1])) if rows else (None, None)
-        recording = Recording(
-            _NAME, clock.schema, "Row", lambda: iter([clock]), rows, first, last, in_memory=True
-        )
+        recording = Recording(_NAME, clock.schema, "Row", lambda: iter([clock]), rows, first, last, in_memory=True)
         self.feed = Feed(recording, timer.monotonic_ns)
 
     def release(self, time_ns: int) -> Batch | None:
@@ -76,9 +74,7 @@ class AutoTuningIncrementalReleaseFilter:
     ) -> None:
         initial_size = whole_number(initial_size, "initial_size", 0)
         initial_release = whole_number(initial_release, "initial_release", 1)
-        target = positive_duration(target_cycle, "target_cycle") * positive_number(
-            target_factor, "target_factor"
-        )
+        target = positive_duration(target_cycle, "target_cycle") * positive_number(target_factor, "target_factor")
         frame = read_whole(source)
         first_step = np.timedelta64(min(initial_release, frame.height + 1) * _NANOS_PER_ROW - 1, "ns")
         self._sim = sim = AutoTuningSimulation(
@@ -137,6 +133,4 @@ class AutoTuningIncrementalReleaseFilter:
     def __repr__(self) -> str:
         summary = self._sim.summary()
         rate = f", {summary.rows_per_second:,.0f} rows a second" if summary.wall_nanos else ""
-        return (
-            f"<AutoTuningIncrementalReleaseFilter: {summary.rows:,} rows in {summary.cycles:,} cycles{rate}>"
-        )
+        return f"<AutoTuningIncrementalReleaseFilter: {summary.rows:,} rows in {summary.cycles:,} cycles{rate}>"

@@ -58,9 +58,7 @@ def sample_market(
     is_trade = np.zeros(rows, np.bool_)
     is_trade[rng.choice(rows, trades, replace=False)] = True
     # Only quotes move the price, so that a trade lies on the quote before it.
-    moves = (
-        rng.standard_normal(rows) * (_DAILY_VOLATILITY / np.sqrt(np.maximum(counts, 1)))[symbol] * ~is_trade
-    )
+    moves = rng.standard_normal(rows) * (_DAILY_VOLATILITY / np.sqrt(np.maximum(counts, 1)))[symbol] * ~is_trade
     opening = np.clip(rng.lognormal(4, 0.8, symbols), 2, None)
 
     events = pl.DataFrame(
@@ -75,9 +73,7 @@ def sample_market(
         }
     )
     cents = (pl.col("opening") * pl.col("move").cum_sum().over("symbol").exp() * 100).floor()
-    events = events.with_columns(
-        bid=cents, ask=cents + pl.col("spread").forward_fill().over("symbol").fill_null(1)
-    )
+    events = events.with_columns(bid=cents, ask=cents + pl.col("spread").forward_fill().over("symbol").fill_null(1))
 
     def dollars(cents: pl.Series) -> pl.Series:
         return pl.Series(cents.to_numpy() / 100)  # polars would multiply by 0.01, which leaves stray digits

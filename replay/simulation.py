@@ -76,9 +76,7 @@ class AutoTuningSimulation:
     ) -> None:
         self.settings = Settings(
             target_cycle_ns=positive_duration(target_cycle, "target_cycle"),
-            bounds=step_bounds(
-                positive_duration(min_step, "min_step"), positive_duration(max_step, "max_step")
-            ),
+            bounds=step_bounds(positive_duration(min_step, "min_step"), positive_duration(max_step, "max_step")),
             tuning=tuning,
             speed=None if speed is None else positive_number(speed, "speed"),
             start=start,
@@ -171,15 +169,11 @@ class AutoTuningSimulation:
             self._statistics.describe()
             feed = Feed(recording, loop.timer.monotonic_ns)
             loop.feeds.append(feed)
-            node = SourceNode(
-                recording.name, recording.schema, recording.time_column, feed.release, feed.encode_ahead
-            )
+            node = SourceNode(recording.name, recording.schema, recording.time_column, feed.release, feed.encode_ahead)
             history = self._query.add(node, [])
         history.is_shared, history.reread = recording.in_memory, Rereader(recording)
         if recording.dropped_rows:
-            self.logger.warning(
-                "Dropped %d rows of %r with a null time.", recording.dropped_rows, recording.name
-            )
+            self.logger.warning("Dropped %d rows of %r with a null time.", recording.dropped_rows, recording.name)
         return Table(self._query, node, history)
 
     def set_minimum_step_nanos(self, nanos: int) -> Self:

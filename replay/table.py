@@ -55,18 +55,14 @@ class Table(Snapshots):
     def _derived(self, build: Callable[[], Node], *others: "Table") -> "Table":
         for other in others:
             if not isinstance(other, Table):
-                raise QueryError(
-                    f"Expected a live table, but got {type(other).__name__}. Add it with add_table first."
-                )
+                raise QueryError(f"Expected a live table, but got {type(other).__name__}. Add it with add_table first.")
             if other._query is not self._query:
                 raise QueryError(
                     "These tables belong to different simulations. Add both to one, so they share a clock."
                 )
         with self._query.between_cycles():
             node = build()
-            return Table(
-                self._query, node, self._query.add(node, [each._history for each in (self, *others)])
-            )
+            return Table(self._query, node, self._query.add(node, [each._history for each in (self, *others)]))
 
     def _calls(self, formulas: Formulas, params: Params) -> list[Call]:
         return [compile_call(each, self._node.visible, params) for each in _flattened([formulas])]
@@ -90,12 +86,7 @@ class Table(Snapshots):
         return self._derived(lambda: Update(label, self._node, flat, params, keep_others=False))
 
     def aj(
-        self,
-        right: "Table",
-        on: Names,
-        joins: Names | None = None,
-        *,
-        tolerance: Duration | float | None = None,
+        self, right: "Table", on: Names, joins: Names | None = None, *, tolerance: Duration | float | None = None
     ) -> "Table":
         """Give each row the last right row at or before its time, as in `aj(quotes, "Sym,Timestamp", "Bid,Ask")`.
 
@@ -105,12 +96,7 @@ class Table(Snapshots):
         return self._join(_label("aj", on), right, on, joins, False, tolerance)
 
     def raj(
-        self,
-        right: "Table",
-        on: Names,
-        joins: Names | None = None,
-        *,
-        tolerance: Duration | float | None = None,
+        self, right: "Table", on: Names, joins: Names | None = None, *, tolerance: Duration | float | None = None
     ) -> "Table":
         """Give each row the first right row at or after its time. It shows nulls until that row is released."""
         return self._join(_label("raj", on), right, on, joins, True, tolerance)
@@ -126,13 +112,7 @@ class Table(Snapshots):
         return self._derived(lambda: LookupJoin(label, self._node, frame, spec))
 
     def _join(
-        self,
-        label: str,
-        right: "Table",
-        on: Names,
-        joins: Names | None,
-        forward: bool | None,
-        tolerance: object,
+        self, label: str, right: "Table", on: Names, joins: Names | None, forward: bool | None, tolerance: object
     ) -> "Table":
         def build() -> Node:
             sides = self._node, right._node
@@ -154,9 +134,7 @@ class Table(Snapshots):
         return self._aggregated(_label("agg_by", aggs, by), self._calls(aggs, params), by)
 
     def _aggregated(self, label: str, calls: list[Call], by: Names | None) -> "Table":
-        return self._derived(
-            lambda: Aggregate(label, self._node, calls, self._names(by), self._query.readers)
-        )
+        return self._derived(lambda: Aggregate(label, self._node, calls, self._names(by), self._query.readers))
 
     def bars(
         self,
@@ -170,9 +148,7 @@ class Table(Snapshots):
         """Aggregates per key and bucket `[start, end)`. The time column holds `end`."""
         label, calls = _label("bars", period, aggs, by), self._calls(aggs, params)
         period_ns, keys = positive_duration(period, "period"), self._names(by)
-        return self._derived(
-            lambda: Bars(label, self._node, period_ns, calls, keys, time, self._query.readers)
-        )
+        return self._derived(lambda: Bars(label, self._node, period_ns, calls, keys, time, self._query.readers))
 
     def update_by(
         self, ops: Formulas, by: Names | None = None, *, time: str | None = None, params: Params = None
@@ -223,9 +199,7 @@ class Table(Snapshots):
         """Call `fn` with the rows added or changed, in each cycle that has any. Returns this table."""
         convert, call = converter(format), partial(self._query.interrupts.guarded, fn)
         convert(pl.DataFrame(schema=self.schema))  # so that no cycle is charged for importing pandas
-        self._query.attach(
-            Subscriber(_label("subscribe", name_of(fn)), self._node, lambda frame: call(convert(frame)))
-        )
+        self._query.attach(Subscriber(_label("subscribe", name_of(fn)), self._node, lambda frame: call(convert(frame))))
         return self
 
     def write_parquet(self, path: PathName) -> "Table":

@@ -41,21 +41,14 @@ def _differs(actual: pl.Series, expected: pl.Series, rtol: float, atol: float) -
     differs = actual.ne_missing(expected)
     if actual.dtype.is_float():
         is_close = (
-            expected.is_finite()
-            & ((actual - expected).abs() <= atol + rtol * expected.abs())
-            & actual.is_finite()
+            expected.is_finite() & ((actual - expected).abs() <= atol + rtol * expected.abs()) & actual.is_finite()
         )
         return differs & ~is_close.fill_null(False)
     return differs
 
 
 def assert_same_rows(
-    actual: pl.DataFrame,
-    expected: pl.DataFrame,
-    context: str = "",
-    *,
-    rtol: float = 1e-9,
-    atol: float = 1e-12,
+    actual: pl.DataFrame, expected: pl.DataFrame, context: str = "", *, rtol: float = 1e-9, atol: float = 1e-12
 ) -> None:
     """Fail, showing the rows around the first difference, unless the frames differ by rounding alone."""
     if list(actual.schema.items()) != list(expected.schema.items()):
@@ -69,12 +62,10 @@ def assert_same_rows(
     if firsts:
         column = min(firsts, key=firsts.__getitem__)
         row = firsts[column]
-        problem = f"Row {row} differs first, in {column!r}: got {actual[row, column]!r}, expected {expected[row, column]!r}."
+        values = f"got {actual[row, column]!r}, expected {expected[row, column]!r}"
+        problem = f"Row {row} differs first, in {column!r}: {values}."
     elif actual.height != expected.height:
-        row, problem = (
-            shared,
-            f"Row {shared} differs first: got {actual.height} rows, expected {expected.height}.",
-        )
+        row, problem = (shared, f"Row {shared} differs first: got {actual.height} rows, expected {expected.height}.")
     else:
         return
     got, wanted = (frame.with_row_index("(row)").slice(max(row - 2, 0), 5) for frame in (actual, expected))
@@ -114,9 +105,7 @@ def assert_step_invariant(
     whole.run()
     origin, zone = whole._loop.log.origin, whole._loop.log.zone
     span = whole._query.tick.clock - origin
-    sizes = (
-        [span // count + 1 for count in _CYCLE_COUNTS] if steps is None else list(map(duration_nanos, steps))
-    )
+    sizes = [span // count + 1 for count in _CYCLE_COUNTS] if steps is None else list(map(duration_nanos, steps))
     for step_ns in sizes:
         sim, tables = build(step_ns)
         checked_every = max(span // step_ns // (_CHECKPOINTS + 1), 1)

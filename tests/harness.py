@@ -37,9 +37,7 @@ def random_table(rng, prefix, rows=None, unit="ns"):
             [sometimes(math.nan if rng.random() < 0.04 else rng.randrange(64) / 4) for _ in range(rows)],
             dtype=pl.Float64,
         ),
-        f"{prefix}Text": pl.Series(
-            [sometimes("x" * rng.choice([1, 2, 3, 20])) for _ in range(rows)], dtype=pl.String
-        ),
+        f"{prefix}Text": pl.Series([sometimes("x" * rng.choice([1, 2, 3, 20])) for _ in range(rows)], dtype=pl.String),
         f"{prefix}Sent": pl.Series(
             [sometimes(START + (int(second) + rng.randrange(-6, 4)) * SECOND, 0.05) for second in seconds],
             dtype=pl.Int64,
@@ -57,13 +55,10 @@ def joined(left, right, keys, joins, as_of=None, *, forward=False, strict=False,
 
     def plain(frame, names):
         physical = [
-            pl.col(name).dt.epoch("ns") if frame.schema[name] == pl.Datetime else pl.col(name)
-            for name in names
+            pl.col(name).dt.epoch("ns") if frame.schema[name] == pl.Datetime else pl.col(name) for name in names
         ]
         return (
-            frame.select(each.alias(str(n)) for n, each in enumerate(physical)).rows()
-            if names
-            else [()] * len(frame)
+            frame.select(each.alias(str(n)) for n, each in enumerate(physical)).rows() if names else [()] * len(frame)
         )
 
     right_rows = list(zip(plain(right, keys), plain(right, as_of[1:] if as_of else []), strict=True))
@@ -74,9 +69,7 @@ def joined(left, right, keys, joins, as_of=None, *, forward=False, strict=False,
             if other_key != key or (as_of and (_is_missing(value[0]) or _is_missing(other[0]))):
                 continue
             distance = 0 if not as_of else (other[0] - value[0] if forward else value[0] - other[0])
-            if (distance > 0 or (distance == 0 and not strict)) and (
-                tolerance is None or distance <= tolerance
-            ):
+            if (distance > 0 or (distance == 0 and not strict)) and (tolerance is None or distance <= tolerance):
                 candidates.append((distance, row if forward else -row, row))
         picks.append(min(candidates)[2] if candidates else None)
     index = pl.Series(picks, dtype=pl.UInt32)
@@ -89,9 +82,7 @@ def aggregate(function, column=None, weight=None):
         both = value.is_not_null() & pl.col(weight).is_not_null()
         return pl.when(both.any()).then((value * pl.col(weight)).sum() / pl.col(weight).filter(both).sum())
     if function in ("count", "count_distinct"):
-        return (value.n_unique() if function != "count" else value.count() if column else pl.len()).cast(
-            pl.Int64
-        )
+        return (value.n_unique() if function != "count" else value.count() if column else pl.len()).cast(pl.Int64)
     return getattr(value, {"avg": "mean"}.get(function, function))()
 
 
@@ -104,9 +95,7 @@ def _ema(values, times, decay):
     results = []
     for value, time in zip(values, times, strict=True):
         if value is not None:
-            kept = (
-                0 if average is None else math.exp(-((time - last) if isinstance(decay, int) else 1) / decay)
-            )
+            kept = 0 if average is None else math.exp(-((time - last) if isinstance(decay, int) else 1) / decay)
             average, last = value if average is None else kept * average + (1 - kept) * value, time
         results.append(None if value is None else average)
     return results
@@ -115,11 +104,7 @@ def _ema(values, times, decay):
 def windowed(group, function, column, length, time):
     """One `update_by` function over one group. `length` is a number of rows or a timedelta."""
     values = group[column]
-    simple = {
-        "fill": values.forward_fill,
-        "lag": lambda: values.shift(length),
-        "delta": lambda: values.diff(length),
-    }
+    simple = {"fill": values.forward_fill, "lag": lambda: values.shift(length), "delta": lambda: values.diff(length)}
     if function in simple or function.startswith("cum_"):
         return simple[function]() if function in simple else getattr(values, function)()
     is_timed = isinstance(length, timedelta)
@@ -127,14 +112,10 @@ def windowed(group, function, column, length, time):
     width = int(length.total_seconds()) * SECOND if is_timed else length
     if function == "ema":
         order = [
-            row
-            for row in np.argsort(times.fill_null(0).to_numpy(), kind="stable").tolist()
-            if times[row] is not None
+            row for row in np.argsort(times.fill_null(0).to_numpy(), kind="stable").tolist() if times[row] is not None
         ]
         found = _ema(values.gather(order), times.gather(order), width if is_timed else float(width))
-        return pl.Series(
-            [dict(zip(order, found, strict=True)).get(row) for row in range(len(group))], dtype=pl.Float64
-        )
+        return pl.Series([dict(zip(order, found, strict=True)).get(row) for row in range(len(group))], dtype=pl.Float64)
     name = function.removeprefix("rolling_")
     result = aggregate(name, "value")
     if name in ("min", "max") and values.dtype.is_float():  # unlike its aggregates, polars' windows keep NaN
@@ -142,15 +123,11 @@ def windowed(group, function, column, length, time):
     rows = pl.DataFrame({"row": range(len(group)), "now": times}, schema={"row": pl.Int64, "now": pl.Int64})
     pairs = rows.join(pl.DataFrame({"then": times, "value": values}), how="cross")
     windows = pairs.filter(pl.col("then").is_between(pl.col("now") - width, "now", closed="right"))
-    return rows.join(windows.group_by("row").agg(out=result), on="row", how="left", maintain_order="left")[
-        "out"
-    ]
+    return rows.join(windows.group_by("row").agg(out=result), on="row", how="left", maintain_order="left")["out"]
 
 
 def _call(name, function, *arguments):
-    spelt = [
-        f"'{int(each.total_seconds())}s'" if isinstance(each, timedelta) else str(each) for each in arguments
-    ]
+    spelt = [f"'{int(each.total_seconds())}s'" if isinstance(each, timedelta) else str(each) for each in arguments]
     return f"{name}={function}({', '.join(spelt)})"
 
 
@@ -234,29 +211,15 @@ class Both:
             ]
             return pl.concat(parts).sort("_row").drop("_row", "_all")
 
-        return self.then(
-            "update_by", batch, [_call(name, *call) for name, call in ops.items()], by, time=time
-        )
+        return self.then("update_by", batch, [_call(name, *call) for name, call in ops.items()], by, time=time)
 
-    def aj(
-        self,
-        right,
-        keys,
-        joins,
-        as_of=("Timestamp", "Timestamp"),
-        *,
-        forward=False,
-        strict=False,
-        tolerance=None,
-    ):
+    def aj(self, right, keys, joins, as_of=("Timestamp", "Timestamp"), *, forward=False, strict=False, tolerance=None):
         is_time = self.table.schema[as_of[0]] == pl.Datetime
         scaled = tolerance * SECOND if is_time and tolerance is not None else tolerance
         match = as_of[0] + ("<" if forward else ">") + ("" if strict else "=") + as_of[1]
 
         def batch(frame):
-            return joined(
-                frame, right.expected(), keys, joins, as_of, forward=forward, strict=strict, tolerance=scaled
-            )
+            return joined(frame, right.expected(), keys, joins, as_of, forward=forward, strict=strict, tolerance=scaled)
 
         return self.then(
             "raj" if forward else "aj",
@@ -275,9 +238,7 @@ class Both:
 
     def merge(self, *others):
         def batch():
-            return pl.concat([each.expected() for each in (self, *others)]).sort(
-                "Timestamp", maintain_order=True
-            )
+            return pl.concat([each.expected() for each in (self, *others)]).sort("Timestamp", maintain_order=True)
 
         table = replay.merge(self.table, *(each.table for each in others))
         return Both(self.run, table, batch, f"merge({self}, {', '.join(map(repr, others))})")
@@ -286,9 +247,7 @@ class Both:
 class Run:
     def __init__(self, seed, **options):
         self.rng = random.Random(seed)
-        self.sim = replay.AutoTuningSimulation(
-            timer=ManualTimer(), memory_budget=self.rng.choice([0, None]), **options
-        )
+        self.sim = replay.AutoTuningSimulation(timer=ManualTimer(), memory_budget=self.rng.choice([0, None]), **options)
         self.tables, self.clock = [], -1
 
     def source(self, frame, name):
@@ -310,9 +269,7 @@ class Run:
     def compare(self):
         for each in self.tables:
             actual = each.table.to_polars()
-            assert_same_rows(
-                actual, each.expected(), f"{each} at {(self.clock - START) / SECOND} s: ", atol=1e-7
-            )
+            assert_same_rows(actual, each.expected(), f"{each} at {(self.clock - START) / SECOND} s: ", atol=1e-7)
             assert len(each.table) == actual.height
 
 

@@ -10,9 +10,7 @@ SECOND = 10**9
 
 def at(*seconds, zone="UTC", **columns):
     """A frame with a row at each of these seconds after 1970."""
-    times = pl.Series([round(each * SECOND) for each in seconds], dtype=pl.Int64).cast(
-        pl.Datetime("ns", zone)
-    )
+    times = pl.Series([round(each * SECOND) for each in seconds], dtype=pl.Int64).cast(pl.Datetime("ns", zone))
     return pl.DataFrame({"Timestamp": times, **columns})
 
 
@@ -33,6 +31,4 @@ def collected(table, column):
 
 
 def clock_seconds(sim):
-    return [
-        nanos / SECOND for nanos in sim.get_statistics_table().to_polars()["DataTimestamp"].dt.epoch("ns")
-    ]
+    return [nanos / SECOND for nanos in sim.get_statistics_table().to_polars()["DataTimestamp"].dt.epoch("ns")]

@@ -32,8 +32,7 @@ def assert_predicts_paced_runs(build, below=0.97, above=1.03, max_lag=SECOND):
 )
 def test_the_predicted_speed_holds_on_real_equities(shared_data, per_row, fixed):
     tables = [
-        pl.read_parquet(shared_data / "us-equities" / name, columns=["Timestamp"])
-        for name in ("quotes", "trades")
+        pl.read_parquet(shared_data / "us-equities" / name, columns=["Timestamp"]) for name in ("quotes", "trades")
     ]
     capacity = assert_predicts_paced_runs(lambda **more: costed(tables, per_row, fixed, **more), 0.9, 1.15)
     assert capacity.keeps_up
@@ -51,9 +50,7 @@ def test_the_predicted_speed_holds_on_real_equities(shared_data, per_row, fixed)
     ids=str,
 )
 def test_the_predicted_speed_holds_on_the_sample_market(market, options):
-    assert_predicts_paced_runs(
-        lambda **more: costed(market, [200_000, 500_000], MS, **options, **more), 0.9, 1.15
-    )
+    assert_predicts_paced_runs(lambda **more: costed(market, [200_000, 500_000], MS, **options, **more), 0.9, 1.15)
 
 
 def test_the_busiest_stretch_is_the_open(market):
@@ -76,9 +73,7 @@ def test_sampled_arrivals_and_files_give_the_same_answer(market, monkeypatch, tm
 def test_time_between_cycles_counts(market):
     def build(**more):
         sim = costed(market, [200_000, 500_000], **more)
-        drawing = SimpleNamespace(
-            cycle_ended=lambda: sim._loop.timer.advance(150 * MS), run_rested=lambda: None
-        )
+        drawing = SimpleNamespace(cycle_ended=lambda: sim._loop.timer.advance(150 * MS), run_rested=lambda: None)
         sim._driver.observers.append(drawing)
         return sim
 
@@ -93,16 +88,12 @@ def test_skipped_gaps_bring_bursts_together():
 
 def test_a_stray_timestamp_changes_nothing():
     rows = evenly(20_000, first=10**18)
-    clean, stray = (
-        costed([each], [500_000]).run().capacity() for each in (rows, pl.concat([evenly(1), rows]))
-    )
+    clean, stray = (costed([each], [500_000]).run().capacity() for each in (rows, pl.concat([evenly(1), rows])))
     assert stray.max_speed == pytest.approx(clean.max_speed, rel=0.01)
 
 
 def test_an_even_feed_is_sustained_up_to_its_rows_per_second():
-    capacity = assert_predicts_paced_runs(
-        lambda **more: costed([evenly(200_000)], [500_000], 20 * MS, **more)
-    )
+    capacity = assert_predicts_paced_runs(lambda **more: costed([evenly(200_000)], [500_000], 20 * MS, **more))
     # Cycles of 500 ms, of which 480 ms go to 960 rows.
     assert capacity.rows_per_second == pytest.approx(1920, rel=0.01)
     assert capacity.max_speed == pytest.approx(1.92, rel=0.01)
@@ -129,9 +120,7 @@ def test_a_fast_query_gets_a_verdict_from_its_few_cycles(market):
     sim = costed(market, [3000, 8000]).run()
     assert sim.summary().cycles < 40
     # The whole day takes little more than this lag, which therefore rises only slowly with speed.
-    capacity = assert_predicts_paced_runs(
-        lambda **more: costed(market, [3000, 8000], **more), 0.9, 1.5, 300 * MS
-    )
+    capacity = assert_predicts_paced_runs(lambda **more: costed(market, [3000, 8000], **more), 0.9, 1.5, 300 * MS)
     assert "rough" in str(capacity)
     assert sim.capacity("1s").max_speed == math.inf
     assert "at any speed" in str(sim.capacity("1s"))

@@ -78,9 +78,7 @@ def test_the_flags_default_as_the_simulation_does():
 
 
 def test_the_demo_ends_in_a_verdict():
-    assert re.search(
-        r"Rows: +120,000.*\n\n(Keeps up|No estimate)", cli("demo --quotes 100000").stdout, re.DOTALL
-    )
+    assert re.search(r"Rows: +120,000.*\n\n(Keeps up|No estimate)", cli("demo --quotes 100000").stdout, re.DOTALL)
 
 
 def test_json_is_all_that_goes_to_standard_output(slow_query):
@@ -130,8 +128,7 @@ def test_a_query_imports_its_neighbours_and_skips_its_main_block():
     Path("job").mkdir()
     Path("job/neighbour_of_query.py").write_text("PATH = 'quotes.parquet'")
     Path("job/q.py").write_text(
-        "from neighbour_of_query import PATH\ndef query(sim): sim.add_table(PATH)\n"
-        "if __name__ == '__main__': 1 / 0"
+        "from neighbour_of_query import PATH\ndef query(sim): sim.add_table(PATH)\nif __name__ == '__main__': 1 / 0"
     )
     assert "50,000" in cli("run job/q.py").stdout
 

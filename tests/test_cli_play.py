@@ -59,9 +59,7 @@ def test_rows_come_by_time_then_table_then_row(piece_bytes, monkeypatch):
         frame.write_parquet(f"{name}.parquet")
         expected += [(time, name, row) for row, time in enumerate(millis)]
     lines = played("a.parquet b.parquet c.parquet d.parquet")
-    assert [(line["table"], line["row"][line["table"]]) for line in lines] == [
-        each[1:] for each in sorted(expected)
-    ]
+    assert [(line["table"], line["row"][line["table"]]) for line in lines] == [each[1:] for each in sorted(expected)]
 
 
 def test_values_and_awkward_names_survive():

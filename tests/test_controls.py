@@ -240,9 +240,7 @@ def test_other_threads_control_the_run_and_read_whole_snapshots(seed):
             failures.append(error)
 
     sim.start()
-    threads = [
-        threading.Thread(target=meddle, args=[random.Random(f"{seed} {n}")], daemon=True) for n in range(3)
-    ]
+    threads = [threading.Thread(target=meddle, args=[random.Random(f"{seed} {n}")], daemon=True) for n in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -24,9 +24,7 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 START_NS = 1591003800 * 10**9
 EXPECTED = pl.DataFrame(
     {
-        "Timestamp": pl.Series(
-            [START_NS + 1, START_NS + 10**9, START_NS + 2 * 10**9], dtype=pl.Datetime("ns")
-        ),
+        "Timestamp": pl.Series([START_NS + 1, START_NS + 10**9, START_NS + 2 * 10**9], dtype=pl.Datetime("ns")),
         "Sym": ["NA", "Aé", "IBM"],
         "Account": ["007", "12", "13"],
         "Price": [10.5, 1011.25, 12.0],
@@ -174,9 +172,7 @@ def test_column_types(saved, values, expected):
     assert_frame_equal(replayed(saved(one_column(values)))[["Value"]], expected.to_frame("Value"))
 
 
-@pytest.mark.parametrize(
-    ("value", "with_point", "with_comma"), [("1,234", 1234, 1.234), ("1.234", 1.234, 1234)]
-)
+@pytest.mark.parametrize(("value", "with_point", "with_comma"), [("1,234", 1234, 1.234), ("1.234", 1.234, 1234)])
 def test_a_mark_that_reads_both_ways_is_not_guessed(saved, value, with_point, with_comma):
     path = saved(one_column([value], ";"))
     with pytest.raises(SourceError, match="decimal_separator"):
@@ -231,6 +227,4 @@ def test_a_header_alone_is_an_empty_table(saved):
 
 
 def test_a_table_without_times_under_a_title(saved):
-    assert read_whole(saved("Sectors\nSym,Sector\nNA,Banks\n")).to_dicts() == [
-        {"Sym": "NA", "Sector": "Banks"}
-    ]
+    assert read_whole(saved("Sectors\nSym,Sector\nNA,Banks\n")).to_dicts() == [{"Sym": "NA", "Sector": "Banks"}]

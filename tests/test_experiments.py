@@ -24,9 +24,7 @@ def test_a_sweep_shows_larger_batches_paying_less_overhead(swept):
 
 def test_the_sweep_chart_has_a_labelled_point_per_run(swept):
     ax = replay.plot.sweep(swept)
-    assert (
-        ax.get_lines()[0].get_xydata().tolist() == swept[["BatchRows", "RowsPerSecond"]].to_numpy().tolist()
-    )
+    assert ax.get_lines()[0].get_xydata().tolist() == swept[["BatchRows", "RowsPerSecond"]].to_numpy().tolist()
     assert [text.get_text() for text in ax.texts] == ["10 ms", "50 ms", "200 ms"]
     assert replay.plot.sweep(swept, ax) is ax
 

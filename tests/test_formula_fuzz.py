@@ -22,9 +22,7 @@ LEAVES = [f"[{name}]" for name in SCHEMA] + [
     *("0", "-1", "2.5", "1e999", "9223372036854775807", "null", "true", "`A`", "``", "MINUTE", "p"),
     *("'1m'", "'-1ns'", "'1d'", "'09:30'", "'2024-03-01'", "'9999-12-31T23:59:59.999999999 ET'"),
 ]
-SHAPES = [
-    f"(# {symbol} #)" for symbol in ["+", "-", "*", "/", "%", "==", "<", "&&", "|", "in", "icase not in"]
-]
+SHAPES = [f"(# {symbol} #)" for symbol in ["+", "-", "*", "/", "%", "==", "<", "&&", "|", "in", "icase not in"]]
 SHAPES += ["-#", "!#", "(int) #", "(String) #", "(# ? # : #)", "(# in #, #)", "#.substring(#, #)", "abs(#)"]
 SHAPES += ["round(#, #)", "min(#, #)", "upperBin(#, #)", "lowerBin(#, #, #)", "year(#, #)", "clamp(#, #, #)"]
 
@@ -39,9 +37,7 @@ def random_formula(rng, depth):
 def mutate(rng, text):
     for _ in range(rng.choice([0, 0, 1, 3])):
         at = rng.randrange(len(text) + 1)
-        text = (
-            text[:at] + rng.choice(["", *"()[]`'\",.=<-+:9eTP \n\0é²٣\ud800"]) + text[at + rng.randrange(2) :]
-        )
+        text = text[:at] + rng.choice(["", *"()[]`'\",.=<-+:9eTP \n\0é²٣\ud800"]) + text[at + rng.randrange(2) :]
     return text
 
 

@@ -34,9 +34,7 @@ def test_known_names_are_taken_whole(name):
     assert parse_pairs(name, known=[name]) == [Pair(name, "", name)]
 
 
-@pytest.mark.parametrize(
-    "spec", ["a,,b", ",a", "a,", "a=", "=a", "a= ", "a=b=c", "a!=b", "a=>b", 5, ["a", 5]]
-)
+@pytest.mark.parametrize("spec", ["a,,b", ",a", "a,", "a=", "=a", "a= ", "a=b=c", "a!=b", "a=>b", 5, ["a", 5]])
 def test_malformed_pairs(spec):
     with pytest.raises(FormulaError):
         parse_pairs(spec)

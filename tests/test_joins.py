@@ -30,9 +30,7 @@ def test_the_answers_that_pandas_expects(shared_data, step, suffix, answer, on, 
     trades, quotes = (sim.add_table(folder / f"{name}{suffix}.csv", "time") for name in ("trades", "quotes"))
     joined = trades.aj(quotes, on, tolerance=tolerance)
     sim.run()
-    expected = pl.read_csv(folder / f"{answer}.csv").with_columns(
-        pl.col("time").str.to_datetime("%Y%m%d %H:%M:%S%.f")
-    )
+    expected = pl.read_csv(folder / f"{answer}.csv").with_columns(pl.col("time").str.to_datetime("%Y%m%d %H:%M:%S%.f"))
     assert_same_rows(joined.to_polars(), expected.cast(dict(joined.schema)))
 
 
@@ -41,9 +39,7 @@ def real_join(shared_data, request):
     paths = [shared_data / "us-equities" / name for name in request.param]
     left, right = (pd.read_parquet(path) for path in paths)
     right = right.rename(columns={"Exchange": "Where"}).assign(When=right["Timestamp"])
-    joins = [
-        {"Where": "Where=Exchange", "When": "When=Timestamp"}.get(name, name) for name in right.columns[2:]
-    ]
+    joins = [{"Where": "Where=Exchange", "When": "When=Timestamp"}.get(name, name) for name in right.columns[2:]]
     return paths, joins, pl.from_pandas(pd.merge_asof(left, right, on="Timestamp", by="Sym"))
 
 
@@ -161,5 +157,5 @@ def test_natural_join_refuses_a_repeated_key():
     with pytest.raises(replay.QueryError, match="several for Sym='B'"):
         table.natural_join(pd.DataFrame({"Sym": ["A", "B", "B"], "Lot": [1, 2, 3]}), "Sym")
     table.natural_join(table, "Sym", "Other=N")
-    with pytest.raises(replay.QueryError, match="several for Sym='A'.*last_by"):
+    with pytest.raises(replay.QueryError, match=r"several for Sym='A'.*last_by"):
         sim.run()

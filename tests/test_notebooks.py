@@ -11,9 +11,7 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 
 
 def executed(notebook, folder, **variables):
-    environment = {
-        name: value for name, value in os.environ.items() if name not in ("REPLAY_DATA", "MPLBACKEND")
-    }
+    environment = {name: value for name, value in os.environ.items() if name not in ("REPLAY_DATA", "MPLBACKEND")}
     environment |= {"IPYTHONDIR": str(folder), **variables}
     return NotebookClient(notebook, timeout=300).execute(cwd=str(folder), env=environment)
 
@@ -24,10 +22,7 @@ def outputs(notebook):
 
 def pictures(notebook):
     """The number in each cell."""
-    return [
-        sum("image/png" in output.get("data", {}) for output in cell.get("outputs", []))
-        for cell in notebook.cells
-    ]
+    return [sum("image/png" in output.get("data", {}) for output in cell.get("outputs", [])) for cell in notebook.cells]
 
 
 @each_notebook
@@ -71,6 +66,4 @@ def test_a_notebook_gets_a_progress_bar_and_shows_each_figure_and_panel_once(tmp
     assert "100%|" in "".join(output.text for output in notebook.cells[1].outputs if output.name == "stdout")
     assert pictures(notebook)[2:5] == [1, 1, 1]
     for cell in notebook.cells[5:]:
-        assert ["application/vnd.jupyter.widget-view+json" in output.data for output in cell.outputs] == [
-            True
-        ]
+        assert ["application/vnd.jupyter.widget-view+json" in output.data for output in cell.outputs] == [True]

@@ -19,9 +19,7 @@ FIVE_SECONDS = timedelta(seconds=5)
 AGGREGATES = {
     "N": ("count",),
     "Weighted": ("wavg", "LReal", "LInt"),
-    **{
-        f"{name}_text": (name, "LText") for name in ["min", "max", "first", "last", "count", "count_distinct"]
-    },
+    **{f"{name}_text": (name, "LText") for name in ["min", "max", "first", "last", "count", "count_distinct"]},
     **{
         f"{name}_{column}": (name, column)
         for name in ["sum", "min", "max", "avg", "var", "std", "first", "last", "count_distinct"]
@@ -40,9 +38,7 @@ RUNNING = {
     },
 }
 ROLLING = ["rolling_sum", "rolling_avg", "rolling_min", "rolling_max", "rolling_count", "rolling_std"]
-DIRECTORY = pl.DataFrame(
-    {"Sym": ["B", None, "D", "Z"], "Name": ["Beta", "Nobody", "x" * 30, None], "Lot": range(4)}
-)
+DIRECTORY = pl.DataFrame({"Sym": ["B", None, "D", "Z"], "Name": ["Beta", "Nobody", "x" * 30, None], "Lot": range(4)})
 
 
 def without_small(frame):
@@ -79,13 +75,9 @@ QUERIES = {
     "aj of bars": lambda left, right: left.aj(right.bars(4, {"N": ("count",)}, ["Sym"]), ["Sym"], {"N": "N"}),
     "aj of a sorted table": lambda left, right: left.aj(right.sort("RReal"), ["Venue"], PAYLOAD),
     "raj": lambda left, right: left.aj(right, ["Sym"], PAYLOAD, forward=True),
-    "raj strictly": lambda left, right: left.aj(
-        right, ["Sym"], PAYLOAD, forward=True, strict=True, tolerance=3
-    ),
+    "raj strictly": lambda left, right: left.aj(right, ["Sym"], PAYLOAD, forward=True, strict=True, tolerance=3),
     "raj off the clock": lambda left, right: left.aj(right, [], PAYLOAD, SENT, forward=True, strict=True),
-    "raj of raj": lambda left, right: waiting(left, right).aj(
-        right, ["Venue"], PAYLOAD, forward=True, tolerance=2
-    ),
+    "raj of raj": lambda left, right: waiting(left, right).aj(right, ["Venue"], PAYLOAD, forward=True, tolerance=2),
     "natural_join of a frame": lambda left, right: left.natural_join(
         DIRECTORY, ["Sym"], {"Name": "Name", "Lot": "Lot"}
     ),
@@ -108,10 +100,16 @@ QUERIES = {
     "bars of raj": lambda left, right: waiting(left, right).bars(10, AGGREGATES, ["Next"]),
     "update_by": lambda left, right: left.update_by(RUNNING, ["Sym"]),
     "update_by of raj": lambda left, right: waiting(left, right).update_by(RUNNING, ["Venue"]),
-    "update_by of reverse": lambda left, right: left.reverse().update_by(RUNNING, ["Venue"]),
-    "rolling by time": lambda left, right: left.update_by(
-        {n: (n, "LReal", FIVE_SECONDS) for n in ROLLING}, ["Venue"]
+    "update_by of a revised join": lambda left, right: (
+        left.aj(right, ["Sym"], PAYLOAD, SENT)
+        .where(pl.col("RInt").ne_missing(0))
+        .update_by(RUNNING | {"Sum": ("rolling_sum", "RInt", FIVE_SECONDS)}, [])
     ),
+    "bars of a revised join": lambda left, right: (
+        left.aj(right, [], PAYLOAD, SENT).where(pl.col("RInt") > 0).bars(60, AGGREGATES, [])
+    ),
+    "update_by of reverse": lambda left, right: left.reverse().update_by(RUNNING, ["Venue"]),
+    "rolling by time": lambda left, right: left.update_by({n: (n, "LReal", FIVE_SECONDS) for n in ROLLING}, ["Venue"]),
     "rolling by rows": lambda left, right: left.update_by({n: (n, "LInt", 6) for n in ROLLING}, []),
     "rolling off the clock": lambda left, right: left.update_by(
         {"S": ("rolling_sum", "LInt", FIVE_SECONDS)}, [], "LSent"
@@ -142,10 +140,7 @@ def random_step(rng, table, sources, names, depth):
 
     def as_of():
         right = other()
-        times = [
-            [name for name, dtype in each.table.schema.items() if dtype == pl.Datetime]
-            for each in (table, right)
-        ]
+        times = [[name for name, dtype in each.table.schema.items() if dtype == pl.Datetime] for each in (table, right)]
         if not all(times):
             return table
         match = tuple(each[0] if rng.random() < 0.7 else rng.choice(each) for each in times)
@@ -155,9 +150,7 @@ def random_step(rng, table, sources, names, depth):
             "strict": rng.random() < 0.3,
             "tolerance": rng.choice([None, None, 3]),
         }
-        return table.aj(
-            right, [key for key in keys if key in right.table.schema], {new: payload}, match, **options
-        )
+        return table.aj(right, [key for key in keys if key in right.table.schema], {new: payload}, match, **options)
 
     def natural_join():
         right = other()

@@ -163,9 +163,7 @@ def test_formulas_see_earlier_ones_and_never_the_hidden_columns():
     assert found.rows() == [(11, 22, 1), (12, 24, 1)]
     found = result(
         frame,
-        lambda table: (
-            table.sort("A").view(pl.selectors.integer() * -1).where(pl.all_horizontal(pl.all() < 0))
-        ),
+        lambda table: table.sort("A").view(pl.selectors.integer() * -1).where(pl.all_horizontal(pl.all() < 0)),
     )
     assert found.rows() == [(-1,), (-2,)]
     assert result(frame, lambda table: table.view("One=1")).height == 2
@@ -205,9 +203,7 @@ def test_a_frame_that_a_function_keeps_and_changes_later_stays_as_it_was_returne
         scratch.iloc[0, 0] += 1
         return scratch
 
-    found = result(
-        counting(4), lambda table: table.map_batches(reuse, format="pandas", schema={"N": pl.Int64})
-    )
+    found = result(counting(4), lambda table: table.map_batches(reuse, format="pandas", schema={"N": pl.Int64}))
     assert found["N"].to_list() == [1, 2, 3]
 
 
@@ -226,17 +222,13 @@ def test_a_changed_output_schema_is_a_clear_error():
     def fickle(batch):
         return batch.cast({"N": pl.String}) if 2 in batch["N"] else batch
 
-    with pytest.raises(
-        replay.QueryError, match=r"(?s)schema changed.*N: Int64.*N: String.*map_batches\(fickle\)"
-    ):
+    with pytest.raises(replay.QueryError, match=r"(?s)schema changed.*N: Int64.*N: String.*map_batches\(fickle\)"):
         result(counting(4), lambda table: table.map_batches(fickle))
 
 
 def test_a_function_that_moves_times_must_say_so_before_a_join():
     def shifted(table, **options):
-        later = table.map_batches(
-            lambda batch: batch.with_columns(pl.col("Timestamp").dt.offset_by("2s")), **options
-        )
+        later = table.map_batches(lambda batch: batch.with_columns(pl.col("Timestamp").dt.offset_by("2s")), **options)
         return later.aj(table, "Timestamp", "Then=N")
 
     with pytest.raises(replay.QueryError, match="keeps_time=False"):
@@ -288,9 +280,7 @@ def test_a_bad_query_fails_when_it_is_built(query, message):
 )
 def test_the_step_check_finds_code_that_reads_other_rows(depends_on_batch):
     def query(expression):
-        return lambda sim: sim.add_table(counting(100)).map_batches(
-            lambda batch: batch.with_columns(X=expression)
-        )
+        return lambda sim: sim.add_table(counting(100)).map_batches(lambda batch: batch.with_columns(X=expression))
 
     assert_step_invariant(query(pl.col("N") * 2))
     with pytest.raises(AssertionError, match=r"With steps of .* Row \d+ differs first, in 'X'"):

@@ -13,9 +13,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-sync_api = pytest.importorskip(
-    "playwright.sync_api", reason="playwright is missing: install the browser extra"
-)
+sync_api = pytest.importorskip("playwright.sync_api", reason="playwright is missing: install the browser extra")
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 OFFLINE = [
@@ -107,9 +105,7 @@ def page(notebook_url):
 def photograph(page, panel, folder):
     for theme in ("dark", "light"):
         page.emulate_media(color_scheme=theme)
-        sync_api.expect(page.locator("body")).to_have_attribute(
-            "data-jp-theme-name", f"JupyterLab {theme.title()}"
-        )
+        sync_api.expect(page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme.title()}")
         page.wait_for_selector("#jupyterlab-splash", state="detached")
         panel.screenshot(path=Path(folder) / f"panel-{theme}.png")
 

@@ -66,8 +66,7 @@ def test_the_overview_has_six_charts_with_the_runs_settings_and_changes_nothing_
     settings = dict(dict.items(matplotlib.rcParams))
     figure = rendered(sim.plot())
     legends = {
-        ax.get_title("left"): texts(ax.get_legend().get_texts()) if ax.get_legend() else []
-        for ax in figure.axes
+        ax.get_title("left"): texts(ax.get_legend().get_texts()) if ax.get_legend() else [] for ax in figure.axes
     }
     assert legends == {
         "Cycle time": ["target 100 ms"],

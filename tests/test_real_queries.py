@@ -27,11 +27,7 @@ def batch_costs(shared_data):
     bars = costs.group_by(end, "Sym", maintain_order=True).agg(
         Vwap=(price * size).sum() / size.sum(), Volume=size.sum(), Markout=pl.col("Markout").mean()
     )
-    ranking = (
-        bars.group_by("Sym")
-        .agg(pl.col("Volume").sum(), pl.col("Markout").mean())
-        .sort("Volume", descending=True)
-    )
+    ranking = bars.group_by("Sym").agg(pl.col("Volume").sum(), pl.col("Markout").mean()).sort("Volume", descending=True)
     return costs, bars, ranking
 
 
@@ -39,9 +35,7 @@ def batch_costs(shared_data):
 def test_transaction_cost_analysis(shared_data, batch_costs, step):
     sim = stepping(step) if step else replay.AutoTuningSimulation()
     quotes, trades = (sim.add_table(shared_data / "us-equities" / name) for name in ("quotes", "trades"))
-    mids = quotes.update_by(["Bid=fill(Bid)", "Ask=fill(Ask)"], "Sym").view(
-        "Timestamp", "Sym", "Mid=(Bid + Ask)/2"
-    )
+    mids = quotes.update_by(["Bid=fill(Bid)", "Ask=fill(Ask)"], "Sym").view("Timestamp", "Sym", "Mid=(Bid + Ask)/2")
     costs = (
         trades.aj(mids, "Sym,Timestamp")
         .update("Spread=2*abs(Price - Mid)", "Later=Timestamp + '5s'")
@@ -49,9 +43,7 @@ def test_transaction_cost_analysis(shared_data, batch_costs, step):
         .update("Markout=(Price >= Mid ? 1 : -1) * (MidLater - Price)")
     )
     bars = costs.bars("1m", ["Vwap=wavg(Price, Size)", "Volume=sum(Size)", "Markout=avg(Markout)"], "Sym")
-    ranking = bars.agg_by(["Volume=sum(Volume)", "Markout=avg(Markout)"], "Sym").sort(
-        "Volume", descending=True
-    )
+    ranking = bars.agg_by(["Volume=sum(Volume)", "Markout=avg(Markout)"], "Sym").sort("Volume", descending=True)
     delivered = []
     bars.subscribe(delivered.append)
     sim.run()
@@ -69,11 +61,7 @@ def test_replay_by_receive_time_and_join_on_exchange_time(shared_data, step):
     )
     joined = trades.aj(quotes, "symbol,timestamp", "bid_price,ask_price")
     for _ in sim.cycles():
-        right = (
-            quotes.to_polars()
-            .sort("timestamp", maintain_order=True)
-            .select("timestamp", "bid_price", "ask_price")
-        )
+        right = quotes.to_polars().sort("timestamp", maintain_order=True).select("timestamp", "bid_price", "ask_price")
         left = trades.to_polars().with_row_index().sort("timestamp", maintain_order=True)
         assert joined.to_polars().equals(left.join_asof(right, on="timestamp").sort("index").drop("index"))
     assert len(quotes) == 9999

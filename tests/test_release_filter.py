@@ -83,9 +83,7 @@ def test_it_carries_on_after_a_subscriber_fails():
     assert len(release.run().table) == 50
 
 
-@pytest.mark.parametrize(
-    "option", [{"initial_size": -1}, {"initial_release": 0}, {"target_factor": 0}], ids=str
-)
+@pytest.mark.parametrize("option", [{"initial_size": -1}, {"initial_release": 0}, {"target_factor": 0}], ids=str)
 def test_bad_options_are_named(option):
     with pytest.raises(replay.SettingError, match=next(iter(option))):
         ReleaseFilter(numbers(3), **option)

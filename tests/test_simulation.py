@@ -66,9 +66,7 @@ def test_the_statistics_are_a_live_table_like_any_other():
 
 
 @pytest.mark.parametrize("seconds", [(), (7,), (7, 7, 7)])
-@pytest.mark.parametrize(
-    "options", [{}, {"tuning": "ratio"}, {"tuning": "event"}, {"speed": 3}, {"skip_gaps": True}]
-)
+@pytest.mark.parametrize("options", [{}, {"tuning": "ratio"}, {"tuning": "event"}, {"speed": 3}, {"skip_gaps": True}])
 def test_empty_tables_single_rows_and_equal_times_take_one_cycle(seconds, options):
     sim = replay.AutoTuningSimulation(timer=ManualTimer(), **options)
     table = sim.add_table(at(*seconds))
@@ -86,9 +84,7 @@ def test_a_simulation_with_no_tables_finishes():
 def test_tables_in_different_units_and_zones_share_one_clock():
     sim = replay.AutoTuningSimulation(tuning="event")
     fine = sim.add_table(at(1, 1.000000001, 1.001, zone="Asia/Tokyo", Fine=[1, 2, 3]))
-    coarse = at(1, 1.001, zone="Europe/Paris", Coarse=[1, 2]).with_columns(
-        pl.col("Timestamp").dt.cast_time_unit("ms")
-    )
+    coarse = at(1, 1.001, zone="Europe/Paris", Coarse=[1, 2]).with_columns(pl.col("Timestamp").dt.cast_time_unit("ms"))
     joined = fine.aj(sim.add_table(coarse), "Timestamp>Timestamp")
     sim.run()
     assert sim.get_statistics_table().to_polars()["RowsReleased"].to_list() == [[1, 1], [2, 1], [3, 2]]
@@ -126,8 +122,7 @@ def test_the_body_of_a_cycles_loop_is_cycle_time_and_sees_the_cycles_rows():
         seen.append((cycle.time, cycle.rows(table)["N"].to_list(), len(table)))
         timer.advance(7)
     assert seen == [
-        (pd.Timestamp(n, unit="s", tz="UTC"), *rest)
-        for n, rest in [(1, ([1, 2], 2)), (2, ([], 2)), (3, ([3], 3))]
+        (pd.Timestamp(n, unit="s", tz="UTC"), *rest) for n, rest in [(1, ([1, 2], 2)), (2, ([], 2)), (3, ([3], 3))]
     ]
     assert sim.statistics["CycleNanos"].tolist() == [7, 7, 7]
 
@@ -273,7 +268,7 @@ def test_bad_options_are_refused(options, message):
 def test_bad_calls_fail_where_they_are_made():
     sim = stepping()
     table = sim.add_table(counting(3), name="zoned")
-    with pytest.raises(replay.SourceError, match="'naive' have no zone.*tz='UTC'"):
+    with pytest.raises(replay.SourceError, match=r"'naive' have no zone.*tz='UTC'"):
         sim.add_table(at(1, zone=None), name="naive")
     with pytest.raises(replay.SettingError, match="above the maximum"):
         sim.set_minimum_step_nanos(2 * SECOND)

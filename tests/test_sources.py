@@ -122,9 +122,7 @@ def test_every_kind_of_source_keeps_every_type(kind, tmp_path):
 
 
 def test_a_duckdb_relation():
-    relation = duckdb.sql(
-        "SELECT make_timestamp_ns(3 - range) AS Timestamp, range AS N, 1 AS X FROM range(3)"
-    )
+    relation = duckdb.sql("SELECT make_timestamp_ns(3 - range) AS Timestamp, range AS N, 1 AS X FROM range(3)")
     frame = replayed(relation, columns=["N"])
     assert frame.with_columns(pl.col("Timestamp").dt.epoch("ns")).rows() == [(1, 2), (2, 1), (3, 0)]
 
@@ -169,8 +167,7 @@ def test_a_sorted_polars_frame_is_not_copied():
     [kept] = opened(frame).frames()
     for name in frame.columns:
         addresses = [
-            [chunk.to_arrow().buffers()[1].address for chunk in holder[name].get_chunks()]
-            for holder in (frame, kept)
+            [chunk.to_arrow().buffers()[1].address for chunk in holder[name].get_chunks()] for holder in (frame, kept)
         ]
         assert addresses[0] == addresses[1]
 
@@ -200,9 +197,7 @@ def test_any_split_into_files_replays_as_one_stable_sort(seed, tmp_path, small_f
         for index, file in enumerate(files)
     ]
     start, end = (START_NS + 2, START_NS + 150) if seed % 4 < 2 else (0, 2 * START_NS)
-    expected = stably_sorted(
-        pl.concat(files).filter(pl.col("Timestamp").dt.epoch("ns").is_between(start, end))
-    )
+    expected = stably_sorted(pl.concat(files).filter(pl.col("Timestamp").dt.epoch("ns").is_between(start, end)))
     for source in paths, pl.concat(files):
         assert_frame_equal(replayed(source, on_null="drop", window=lambda _: (start, end)), expected)
 
@@ -301,9 +296,7 @@ def test_harmless_differences_between_files(tmp_path):
     second = ticks([1]).with_columns(Note=pl.lit("late"), Price=2.5)
     written(first.fill_nan(None), tmp_path / "a.parquet")
     written(second, tmp_path / "b.parquet")
-    expected = ticks([0, 1]).with_columns(
-        Price=pl.Series([1, 2.5], strict=False), Note=pl.Series([None, "late"])
-    )
+    expected = ticks([0, 1]).with_columns(Price=pl.Series([1, 2.5], strict=False), Note=pl.Series([None, "late"]))
     assert_frame_equal(replayed(tmp_path).drop("Row"), expected.drop("Row"))
 
 

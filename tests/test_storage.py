@@ -180,11 +180,7 @@ def test_a_trace_records_only_while_its_level_is_on(tmp_path, caplog):
     logger = logging.getLogger("traced")
     logger.setLevel(logging.WARNING)
     sim = stepping(logger=logger)
-    table = (
-        sim.add_table(counting(6))
-        .trace(tmp_path / "on.csv", level=logging.INFO)
-        .trace(tmp_path / "off.parquet")
-    )
+    table = sim.add_table(counting(6)).trace(tmp_path / "on.csv", level=logging.INFO).trace(tmp_path / "off.parquet")
     table.trace(level=logging.INFO)
     for cycle in sim.cycles():
         logger.setLevel(logging.INFO if cycle.index in (0, 2) else logging.WARNING)

@@ -22,9 +22,7 @@ def market():
 @pytest.fixture(scope="module")
 def real_market(shared_data):
     folder = shared_data / "us-equities"
-    return [
-        pl.read_parquet(folder / name / "*.parquet", columns=["Timestamp"]) for name in ("quotes", "trades")
-    ]
+    return [pl.read_parquet(folder / name / "*.parquet", columns=["Timestamp"]) for name in ("quotes", "trades")]
 
 
 def replayed(sources, cost, seed=0, **options):
@@ -69,9 +67,7 @@ def test_lookahead_does_not_overshoot_at_the_open_where_the_ratio_rule_does(mark
 
 @pytest.mark.parametrize("seed", range(3))
 def test_one_table_may_cost_far_more_per_row(real_market, seed):
-    statistics = replayed(
-        real_market, lambda cycle, quotes, trades: 2 * MS + US * quotes + 100 * US * trades, seed
-    )
+    statistics = replayed(real_market, lambda cycle, quotes, trades: 2 * MS + US * quotes + 100 * US * trades, seed)
     assert statistics["CycleNanos"].max() <= 1.5 * TARGET
     assert share_near_target(statistics) >= 0.95
     assert eta_error(statistics) <= 0.05
@@ -79,9 +75,7 @@ def test_one_table_may_cost_far_more_per_row(real_market, seed):
 
 def test_a_costly_table_that_starts_late_is_approached_with_care(market):
     quotes, trades = market[0], market[1].slice(100_000, 20_000)
-    statistics = replayed(
-        [quotes, trades], lambda cycle, quotes, trades: 2 * MS + 5 * US * quotes + 400 * US * trades
-    )
+    statistics = replayed([quotes, trades], lambda cycle, quotes, trades: 2 * MS + 5 * US * quotes + 400 * US * trades)
     assert statistics["CycleNanos"].max() <= 1.5 * TARGET
 
 
@@ -99,9 +93,7 @@ def test_a_cost_that_changes_is_learnt_within_a_few_cycles(real_market, factor, 
 
 @pytest.mark.parametrize("slow_cycle", [0, 1, 5, 60])
 def test_one_slow_cycle_is_taken_for_what_it_is(real_market, slow_cycle):
-    statistics = replayed(
-        real_market, lambda cycle, *rows: steady(cycle, *rows) + 3000 * MS * (cycle == slow_cycle)
-    )
+    statistics = replayed(real_market, lambda cycle, *rows: steady(cycle, *rows) + 3000 * MS * (cycle == slow_cycle))
     others = statistics[slow_cycle + 1 :]
     assert others["CycleNanos"].max() <= 1.5 * TARGET
     assert share_near_target(others) >= 0.95

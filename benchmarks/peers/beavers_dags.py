@@ -1,5 +1,6 @@
-"""The operators that beavers has, fed with the same batches. Its own replay driver would only add time."""
+"""The operators that beavers has, fed with the same batches."""
 
+import bisect
 import importlib.util
 import itertools
 
@@ -29,10 +30,29 @@ def last_by(batches):
 
 
 def where(batches):
-    return _run(
-        batches, lambda dag, source: dag.pl.filter_stream(source, pl.col("BidSize") > 500), keeps_all=True
-    )
+    return _run(batches, lambda dag, source: dag.pl.filter_stream(source, pl.col("BidSize") > 500), keeps_all=True)
 
 
-def subscribe(batches, function):
-    return _run(batches, lambda dag, source: dag.state(function).map(source), keeps_all=False)
+def replayed(frame, function):
+    """One cycle per distinct time, through beavers' replay driver."""
+    import beavers
+    import pandas as pd
+    from beavers.replay import ReplayContext, ReplayDriver
+
+    nanos = frame["Timestamp"].to_physical().to_list()
+
+    class Source:
+        position = 0
+
+        def read_to(self, timestamp):
+            start, self.position = self.position, bisect.bisect_right(nanos, timestamp.value, self.position)
+            return frame.slice(start, self.position - start)
+
+        def get_next(self):
+            return pd.Timestamp(nanos[self.position] if self.position < len(nanos) else nanos[-1] + 1, tz="UTC")
+
+    dag = beavers.Dag()
+    dag.state(function).map(dag.pl.source_df(frame.schema, "rows"))
+    first, last = (pd.Timestamp(each, tz="UTC") for each in (nanos[0], nanos[-1]))
+    ReplayDriver.create(dag, ReplayContext(first, last, pd.Timedelta(1)), {"rows": lambda _: Source()}, {}).run()
+    assert dag.get_cycle_id() >= len(nanos)

@@ -21,13 +21,7 @@ def timings(quotes, trades, jobs):
                 frame.to_arrow(), Path(folder, f"{name}.parquet"), data_page_version="1.0", compression="zstd"
             )
         # -P keeps this folder off the path, where this file would hide the real package.
-        worker = [
-            python,
-            "-P",
-            str(Path(__file__).with_name("deephaven_worker.py")),
-            folder,
-            json.dumps(jobs),
-        ]
+        worker = [python, "-P", str(Path(__file__).with_name("deephaven_worker.py")), folder, json.dumps(jobs)]
         ended = subprocess.run(worker, capture_output=True, text=True)
         if ended.returncode:
             raise RuntimeError(f"Deephaven failed:\n{ended.stdout[-2000:]}{ended.stderr[-4000:]}")

@@ -30,9 +30,7 @@ def queries():
         "last_by": lambda q, t: q().last_by("Sym"),
         "first_by": lambda q, t: q().first_by("Sym"),
         "agg_by": lambda q, t: q().agg_by(totals, "Sym"),
-        "bars": lambda q, t: (
-            q().update_view("End=upperBin(Timestamp, MINUTE)").agg_by(totals, ["End", "Sym"])
-        ),
+        "bars": lambda q, t: q().update_view("End=upperBin(Timestamp, MINUTE)").agg_by(totals, ["End", "Sym"]),
         "fill": lambda q, t: q().update_by(updateby.forward_fill("Filled=Bid"), "Sym"),
         "cum_sum": lambda q, t: q().update_by(updateby.cum_sum("Total=BidSize"), "Sym"),
         "ema": lambda q, t: q().update_by(updateby.ema_time("Timestamp", "PT10S", "Ema=Bid"), "Sym"),

@@ -78,9 +78,7 @@ def bars(batches):
     still_open, parts = None, []
     for batch in batches:
         totals = (
-            _after(still_open, batch.group_by(end, "Sym").agg(**PARTIAL))
-            .group_by("Timestamp", "Sym")
-            .agg(COMBINED)
+            _after(still_open, batch.group_by(end, "Sym").agg(**PARTIAL)).group_by("Timestamp", "Sym").agg(COMBINED)
         )
         is_open = totals["Timestamp"] == totals["Timestamp"].max()
         still_open = totals.filter(is_open)
@@ -106,9 +104,7 @@ def _carrying(name, source, expression):
 
 fill = _carrying("Filled", "Bid", pl.Expr.forward_fill)
 cum_sum = _carrying("Total", "BidSize", pl.Expr.cum_sum)
-ema = _carrying(
-    "Ema", "Bid", lambda value: value.ewm_mean_by("Timestamp", half_life=f"{round(1e10 * math.log(2))}ns")
-)
+ema = _carrying("Ema", "Bid", lambda value: value.ewm_mean_by("Timestamp", half_life=f"{round(1e10 * math.log(2))}ns"))
 
 
 def rolling_sum(batches):

@@ -12,9 +12,7 @@ _QUOTES_PER_TRADE = 5
 
 
 @click.command()
-@click.option(
-    "--quotes", type=click.IntRange(min=1), default=3_000_000, show_default=True, help="The size of the day."
-)
+@click.option("--quotes", type=click.IntRange(min=1), default=3_000_000, show_default=True, help="The size of the day.")
 @report_option
 @progress_option
 def demo(quotes: int, report: Path | None, progress: bool | None) -> None:
@@ -27,10 +25,7 @@ def demo(quotes: int, report: Path | None, progress: bool | None) -> None:
     click.echo(f"Making up a trading day of {quotes:,} quotes and {trades:,} trades.")
     quote_rows, trade_rows = sample_market(quotes, trades)
     sim = AutoTuningSimulation(target_cycle=_TARGET_CYCLE, max_step="10m", progress=progress)
-    live_quotes, live_trades = (
-        sim.add_table(quote_rows, name="quotes"),
-        sim.add_table(trade_rows, name="trades"),
-    )
+    live_quotes, live_trades = (sim.add_table(quote_rows, name="quotes"), sim.add_table(trade_rows, name="trades"))
     joined = live_quotes.aj(live_trades, "Sym,Timestamp", "Price,Size")
     live_trades.bars("1m", ["Vwap=wavg(Price, Size)", "Volume=sum(Size)"], "Sym")
     click.echo("Joining each quote to its symbol's last trade, and building one-minute bars.")

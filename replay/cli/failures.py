@@ -46,11 +46,7 @@ def located(error: BaseException, file: Path) -> Failure:
     """An error of a query, with the line of its file that led to it."""
     is_ours = isinstance(error, ReplayError)
     message = str(error) if is_ours else f"{type(error).__name__}: {error}"
-    lines = [
-        line
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_code.co_filename == str(file)
-    ]
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == str(file)]
     if isinstance(error, SyntaxError) and error.filename == str(file) and error.lineno:
         message, lines = f"{type(error).__name__}: {error.msg}", [error.lineno]
     if not lines:

@@ -42,18 +42,14 @@ def speed_option(flag: str, help: str) -> Option:
 
 
 def duration_option(flag: str, default: str, help: str) -> Option:
-    return click.option(
-        flag, metavar="DURATION", default=default, show_default=True, callback=_duration, help=help
-    )
+    return click.option(flag, metavar="DURATION", default=default, show_default=True, callback=_duration, help=help)
 
 
 def output_option(flag: str, help: str) -> Option:
     return click.option(flag, type=click.Path(dir_okay=False, path_type=Path), callback=_writable, help=help)
 
 
-start_option = click.option(
-    "--start", metavar="TIME", help="The first time to replay, such as '2024-03-01 09:30'."
-)
+start_option = click.option("--start", metavar="TIME", help="The first time to replay, such as '2024-03-01 09:30'.")
 end_option = click.option("--end", metavar="TIME", help="The last time to replay.")
 skip_gaps_option = click.option("--skip-gaps", is_flag=True, help="Jump over stretches with no rows.")
 progress_option = click.option(

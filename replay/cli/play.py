@@ -18,9 +18,7 @@ from replay.errors import SettingError, SourceError
 if TYPE_CHECKING:
     from replay.sources.recording import Recording
 
-_KEYWORD = re.compile(
-    r"\b(ts_column|unit|format|tz|date|on_null|ambiguous|nonexistent|columns|reader_options)="
-)
+_KEYWORD = re.compile(r"\b(ts_column|unit|format|tz|date|on_null|ambiguous|nonexistent|columns|reader_options)=")
 
 
 def _per_file(flag: str, help: str, **more: Any) -> options.Option:

@@ -48,10 +48,7 @@ def write_lines(
 
 
 def _encoded(tag: str, recording: Recording) -> Iterator[_Lines]:
-    columns = [
-        _writable(pl.nth(number), name, dtype)
-        for number, (name, dtype) in enumerate(recording.schema.items())
-    ]
+    columns = [_writable(pl.nth(number), name, dtype) for number, (name, dtype) in enumerate(recording.schema.items())]
     for frame in recording.frames():
         piece_rows = max(int(frame.height * _PIECE_BYTES / max(frame.estimated_size(), 1)), 1)
         for piece in frame.iter_slices(piece_rows):

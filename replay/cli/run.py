@@ -40,18 +40,12 @@ if TYPE_CHECKING:
 @options.end_option
 @click.option("--history/--no-history", default=True, show_default=True, help="Load the rows before --start.")
 @options.skip_gaps_option
-@click.option(
-    "--keep-rows", type=click.IntRange(min=0), metavar="N", help="Keep only each table's last N rows."
-)
-@click.option(
-    "--memory-budget", type=click.IntRange(min=0), metavar="BYTES", help="Spill results beyond this to disk."
-)
+@click.option("--keep-rows", type=click.IntRange(min=0), metavar="N", help="Keep only each table's last N rows.")
+@click.option("--memory-budget", type=click.IntRange(min=0), metavar="BYTES", help="Spill results beyond this to disk.")
 @options.progress_option
 @options.duration_option("--max-lag", "1s", "The lag that still counts as keeping up.")
 @options.speed_option("--require-speed", "Fail unless the query sustains N times real time.")
-@options.output_option(
-    "--stats", "Write one row per cycle: as CSV if FILE ends in .csv, otherwise as Parquet."
-)
+@options.output_option("--stats", "Write one row per cycle: as CSV if FILE ends in .csv, otherwise as Parquet.")
 @options.report_option
 @click.option("--json", "as_json", is_flag=True, help="Print the summary, verdict and profile as JSON.")
 @click.option("--traceback", is_flag=True, help="Show the whole traceback if the query fails.")
@@ -149,8 +143,7 @@ def _require(capacity: "Capacity", speed: float) -> None:
     sustains = capacity.sustains(speed)
     if sustains is None:
         raise Failure(
-            f"This run cannot tell whether the query sustains {speed:,.12g}×. {capacity.reason}",
-            Exit.NO_ESTIMATE,
+            f"This run cannot tell whether the query sustains {speed:,.12g}×. {capacity.reason}", Exit.NO_ESTIMATE
         )
     if not sustains:
         raise Failure(f"The query does not sustain {speed:,.12g}× real time.", Exit.TOO_SLOW)

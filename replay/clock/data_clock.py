@@ -67,18 +67,14 @@ class DataClock:
         else:
             step = self.rule.step(base, self.end - base)
         if self._looks_for_gaps and not isinstance(self.rule, Event):
-            upcoming = min(
-                [table.next_ns for table in self._tables if table.next_ns is not None], default=self.end
-            )
+            upcoming = min([table.next_ns for table in self._tables if table.next_ns is not None], default=self.end)
             if upcoming > base + step and (self._skip_gaps or self._is_stray(upcoming - base)):
                 base = upcoming
                 step = 0 if pacer else self.rule.step(base, self.end - base)
         self._base, self.planned = base, min(base + step, self.end)
 
     def _is_stray(self, gap_ns: int) -> bool:
-        return is_stray_gap(
-            gap_ns, self.pacer.speed * self.pacer.period_ns if self.pacer else self.rule.bounds.longest
-        )
+        return is_stray_gap(gap_ns, self.pacer.speed * self.pacer.period_ns if self.pacer else self.rule.bounds.longest)
 
     def wait_ns(self) -> int:
         """How long until the next cycle may begin."""
@@ -116,9 +112,8 @@ class DataClock:
         """The wall time left, from the rows that remain."""
         parts, span, between = self.cost.parts, self.end - self._base, elapsed - self._cycle_nanos
         row_nanos = 0.0
-        rows_left = waits = number = 0
-        for table in self._tables:
-            number += 1
+        rows_left = waits = 0
+        for number, table in enumerate(self._tables, 1):
             row_nanos += parts[number] * table.rows_left
             rows_left += table.rows_left
             waits += table.wait_left_ns

@@ -49,20 +49,9 @@ class Rule:
     """Steps by the shortest step. The other rules do so too until they have a cycle to learn from."""
 
     def __init__(
-        self,
-        tables: Sequence[Upcoming],
-        cost: CostModel,
-        bounds: StepBounds,
-        target_ns: int,
-        logger: logging.Logger,
+        self, tables: Sequence[Upcoming], cost: CostModel, bounds: StepBounds, target_ns: int, logger: logging.Logger
     ) -> None:
-        self.tables, self.cost, self.bounds, self.target_ns, self.logger = (
-            tables,
-            cost,
-            bounds,
-            target_ns,
-            logger,
-        )
+        self.tables, self.cost, self.bounds, self.target_ns, self.logger = (tables, cost, bounds, target_ns, logger)
         self.last_step = self.last_nanos = self.last_rows = 0
 
     def step(self, clock: int, longest: int) -> int:
@@ -90,10 +79,7 @@ class Ratio(Rule):
 class Event(Rule):
     def step(self, clock: int, longest: int) -> int:
         return (
-            min(
-                [table.next_ns for table in self.tables if table.next_ns is not None], default=clock + longest
-            )
-            - clock
+            min([table.next_ns for table in self.tables if table.next_ns is not None], default=clock + longest) - clock
         )
 
     def cycles_left(self, span: int, row_nanos: float, rows_left: int, rows_per_cycle: float) -> float:
@@ -118,9 +104,7 @@ class Lookahead(Rule):
             rows = [table.rows_through(clock + step) for table in self.tables]
             expected = sum(map(mul, rows, cost.parts[1:]))
             in_doubt = (expected + cost.doubt(rows) / 2) / _OVERSHOOT_IN_DOUBT
-            return max(
-                max(expected, in_doubt) / budget, sum(rows) / most_total_rows, *map(truediv, rows, most_rows)
-            )
+            return max(max(expected, in_doubt) / budget, sum(rows) / most_total_rows, *map(truediv, rows, most_rows))
 
         if load(high) <= 1:
             return high
@@ -155,9 +139,7 @@ class Lookahead(Rule):
             return False
         if was_probe:
             self._since_probe = 0
-            self._slow_probes = (
-                self._slow_probes + 1 if self.last_nanos >= _FIXED_SHARE * self.target_ns else 0
-            )
+            self._slow_probes = self._slow_probes + 1 if self.last_nanos >= _FIXED_SHARE * self.target_ns else 0
         self._since_probe += 1
         if self._slow_probes >= _PROBES and not self._has_warned:
             self._has_warned = True

@@ -26,9 +26,7 @@ _BY_TITLE: dict[str, Any] = {
 }
 _LEGEND_CHARACTERS = 50
 _BUCKETS = 1000
-_ROUND_SECONDS = np.array(
-    [*10.0 ** np.arange(-9, 2), 60, 600, 3600, 6 * 3600, *86_400 * 10.0 ** np.arange(6)]
-)
+_ROUND_SECONDS = np.array([*10.0 ** np.arange(-9, 2), 60, 600, 3600, 6 * 3600, *86_400 * 10.0 ** np.arange(6)])
 
 
 def png(figure: Figure, dpi: float = 100) -> bytes:
@@ -96,9 +94,7 @@ class _RoundDurations(Locator):
         if self.axis.get_scale() == "log" and len(inside) > 2:
             return list(inside[:: len(inside) // 9 + 1])
         unit = max((each for each in (60, 3600, 86_400) if high > 3 * each), default=1)
-        return [
-            unit * tick for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low / unit, high / unit)
-        ]
+        return [unit * tick for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low / unit, high / unit)]
 
 
 def in_durations(axis: Axis) -> None:

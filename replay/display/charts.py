@@ -35,11 +35,7 @@ def _mark(ax: Axes, name: str, duration: Duration | None, style: Literal["--", "
 
 
 def cycle_time(
-    statistics: Statistics,
-    ax: Axes | None = None,
-    *,
-    target: Duration | None = None,
-    label: str | None = None,
+    statistics: Statistics, ax: Axes | None = None, *, target: Duration | None = None, label: str | None = None
 ) -> Axes:
     """How long each cycle took, against the `target`. `label` names the line, to set runs side by side."""
     cycles, ax = Cycles.of(statistics), chart(ax, "Cycle time")
@@ -110,9 +106,7 @@ def progress(statistics: Statistics, ax: Axes | None = None, *, names: Sequence[
     tables = len(fractions[0])
     names = [f"table {number + 1}" for number in range(tables)] if names is None else names
     if isinstance(names, str) or len(names) != tables:
-        raise SettingError(
-            f"names must be a list with a name for each of the {tables} tables, not {names!r}."
-        )
+        raise SettingError(f"names must be a list with a name for each of the {tables} tables, not {names!r}.")
     for number, name in enumerate(names):
         shares = fractions.list.get(number).to_numpy()
         cycles.draw(ax, shares, name, start=0 if cycles.is_from_first_row and shares[0] < 1 else shares[0])
@@ -171,11 +165,7 @@ def cycle_cost(statistics: Statistics, ax: Axes | None = None) -> Axes:
 
 
 def lag(
-    statistics: Statistics,
-    ax: Axes | None = None,
-    *,
-    max_lag: Duration | None = None,
-    label: str | None = None,
+    statistics: Statistics, ax: Axes | None = None, *, max_lag: Duration | None = None, label: str | None = None
 ) -> Axes:
     """How late each cycle's oldest row was done, in a paced run."""
     cycles, ax = Cycles.of(statistics), chart(ax, "Lag")
@@ -213,9 +203,7 @@ def arrival_rate(
     return ax
 
 
-def time_by_operator(
-    profile: "pd.DataFrame | pl.DataFrame", ax: Axes | None = None, *, most: int = 12
-) -> Axes:
+def time_by_operator(profile: "pd.DataFrame | pl.DataFrame", ax: Axes | None = None, *, most: int = 12) -> Axes:
     """The time in each of the `most` slowest operators and subscribers. It takes `sim.profile()`."""
     for column in ("Label", "Nanos", "Share"):
         require_column(column, profile.columns, "This is not sim.profile(): it", SettingError)

@@ -44,9 +44,7 @@ def _released(table: TableProgress) -> str:
 def simulation_text(sim: AutoTuningSimulation) -> str:
     status = status_of(sim)
     lines = [*status.figures.items(), *((table.name, _released(table)) for table in status.tables)]
-    return "\n".join(
-        [f"AutoTuningSimulation: {status.state}", *(f"  {name}: {value}" for name, value in lines)]
-    )
+    return "\n".join([f"AutoTuningSimulation: {status.state}", *(f"  {name}: {value}" for name, value in lines)])
 
 
 def status_html(status: Status) -> str:

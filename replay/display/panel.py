@@ -75,9 +75,7 @@ class Panel(Redrawing):
         self.pause_button = self._button("Pause", "pause", sim.pause)
         self.resume_button = self._button("Resume", "play", self._resume)
         self.step_button = self._button("Step", "step-forward", sim.step)
-        self.speed_menu = ipywidgets.Dropdown(
-            options=_speed_options(_UNPACED), value=_UNPACED, description="Speed"
-        )
+        self.speed_menu = ipywidgets.Dropdown(options=_speed_options(_UNPACED), value=_UNPACED, description="Speed")
         self.body = ipywidgets.HTML()
         controls = ipywidgets.HBox([self.pause_button, self.resume_button, self.step_button, self.speed_menu])
         self.widget = ipywidgets.VBox([controls, self.body])
@@ -140,9 +138,7 @@ class Panel(Redrawing):
         if failure is None:
             return ""
         message = "".join(traceback.format_exception_only(failure)).strip()
-        return markup.text(
-            "pre", message, "border-left:3px solid #d9534f;padding:4px 10px;white-space:pre-wrap"
-        )
+        return markup.text("pre", message, "border-left:3px solid #d9534f;padding:4px 10px;white-space:pre-wrap")
 
     def close(self) -> None:
         """Remove the panel. The run goes on."""

@@ -83,9 +83,7 @@ def _page(sim: AutoTuningSimulation, max_lag: Duration) -> str:
 def _verdict(capacity: Capacity) -> str:
     headline, *details = capacity.lines()
     colour = {True: "#2e9e5b", False: "#d9534f", None: "#888"}[capacity.keeps_up]
-    lines = markup.text("b", headline, "font-size:18px") + "".join(
-        markup.text("div", each) for each in details
-    )
+    lines = markup.text("b", headline, "font-size:18px") + "".join(markup.text("div", each) for each in details)
     return f'<div style="border-left:4px solid {colour};padding:4px 14px;margin:12px 0">{lines}</div>'
 
 
@@ -135,9 +133,7 @@ def _query(sim: AutoTuningSimulation) -> str:
         place = markup.text("small", f"{PurePath(origin.file).name}:{origin.line}", "opacity:.7")
         described = f"{step.label}: {step.path}" if isinstance(step, Node) else step.label
         lines.setdefault(code + place, []).append(markup.text("li", described))
-    listing = "".join(
-        f'{line}<ul style="margin:2px 0 10px">{"".join(steps)}</ul>' for line, steps in lines.items()
-    )
+    listing = "".join(f'{line}<ul style="margin:2px 0 10px">{"".join(steps)}</ul>' for line, steps in lines.items())
     recordings = [feed.recording for feed in sim._loop.feeds]
     sources = [(each.name, f"{each.rows:,}", each.time_column, len(each.schema)) for each in recordings]
     return listing + markup.grid(["Table", "Rows", "Time column", "Columns"], sources, [False, True] * 2)
@@ -147,9 +143,7 @@ def _settings(sim: AutoTuningSimulation) -> str:
     settings = dict(vars(sim.settings))
     target, bounds = settings.pop("target_cycle_ns"), settings.pop("bounds")
     durations = {"target_cycle": target, "min_step": bounds.shortest, "max_step": bounds.longest}
-    return markup.pairs(
-        [*((name, format_duration(each)) for name, each in durations.items()), *settings.items()]
-    )
+    return markup.pairs([*((name, format_duration(each)) for name, each in durations.items()), *settings.items()])
 
 
 def _processor() -> str:

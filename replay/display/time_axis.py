@@ -110,9 +110,7 @@ class _Ticks(Locator):
             candidates = [tick for stretch in stretches for tick in self._round_times(*stretch, period)]
         ticks: list[float] = []
         for tick in candidates:
-            if low <= tick <= high and not (
-                ticks and np.ptp(axis.place(np.array([ticks[-1], tick]))) < 0.8 * gap
-            ):
+            if low <= tick <= high and not (ticks and np.ptp(axis.place(np.array([ticks[-1], tick]))) < 0.8 * gap):
                 ticks.append(tick)
         return ticks
 

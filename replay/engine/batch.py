@@ -73,11 +73,7 @@ class Batch:
     def codes(self, reader: "KeyReader") -> Array:
         """Each row's key, as a small integer."""
         block = self.block
-        if (
-            block is not None
-            and reader in block.codes
-            and (not self.added or reader.names.isdisjoint(self.added))
-        ):
+        if block is not None and reader in block.codes and (not self.added or reader.names.isdisjoint(self.added)):
             return block.codes[reader][self.start : self.stop]
         return reader.encode(self)
 
@@ -118,8 +114,7 @@ def concat_batches(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return first
     if all(
-        one.block is other.block and (one.block is None or one.stop == other.start)
-        for one, other in pairwise(batches)
+        one.block is other.block and (one.block is None or one.stop == other.start) for one, other in pairwise(batches)
     ):
         added = {name: concat_columns([batch.added[name] for batch in batches]) for name in first.added}
         if first.block is None:

@@ -33,9 +33,7 @@ class Change:
 
     __slots__ = ("_final", "_ids", "removed", "rows")
 
-    def __init__(
-        self, rows: Batch, ids: Array | int, final: Array | bool = True, removed: Array = NO_INTS
-    ) -> None:
+    def __init__(self, rows: Batch, ids: Array | int, final: Array | bool = True, removed: Array = NO_INTS) -> None:
         """`ids` may be the first of consecutive ids, and `final` one flag for all rows."""
         self.rows = rows
         self._ids = ids
@@ -65,7 +63,7 @@ class Change:
         return Change(rows, self._ids, self._final, self.removed)
 
     def ids_at(self, rows: Array) -> Array:
-        return rows + np.int64(self._ids) if isinstance(self._ids, int) else self._ids[rows]  # type: ignore[no-any-return]
+        return rows + np.int64(self._ids) if isinstance(self._ids, int) else self._ids[rows]
 
     def take(self, rows: Array, names: Collection[str]) -> "Change":
         """Some of the rows that this change puts."""

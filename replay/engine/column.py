@@ -37,10 +37,7 @@ def flat_layout(dtype: pl.DataType) -> tuple[pa.DataType, np.dtype[Any]] | None:
     """The Arrow type and the carrier of a type whose values have one width, or None."""
     if dtype in (pl.String, pl.Binary):
         return to_arrow(pl.Series(dtype=dtype)).type, np.dtype(np.complex128)
-    if (dtype.is_integer() or dtype.is_float() or dtype.is_temporal()) and dtype not in (
-        pl.Int128,
-        pl.UInt128,
-    ):
+    if (dtype.is_integer() or dtype.is_float() or dtype.is_temporal()) and dtype not in (pl.Int128, pl.UInt128):
         arrow_type = to_arrow(pl.Series(dtype=dtype)).type
         return arrow_type, _CARRIER_OF_WIDTH[arrow_type.byte_width]
     return None
@@ -82,9 +79,7 @@ class FlatColumn:
 
     def slice(self, start: int, stop: int) -> "FlatColumn":
         valid = self.valid
-        return FlatColumn(
-            self.arrow_type, self.values[start:stop], valid[start:stop] if len(valid) else valid
-        )
+        return FlatColumn(self.arrow_type, self.values[start:stop], valid[start:stop] if len(valid) else valid)
 
     def take(self, rows: Array) -> "FlatColumn":
         valid = take(self.valid, rows) if len(self.valid) else ALL_VALID

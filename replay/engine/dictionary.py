@@ -51,18 +51,7 @@ def _text_word(address: int, length: int, index: int) -> Any:
 
 
 @kernel(
-    (
-        INT,
-        INT,
-        INT,
-        INTS,
-        MASK,
-        INTS,
-        writes(np.int32),
-        writes(np.int64, 2),
-        *[writes(np.int64)] * 3,
-        writes(np.int32),
-    )
+    (INT, INT, INT, INTS, MASK, INTS, writes(np.int32), writes(np.int64, 2), *[writes(np.int64)] * 3, writes(np.int32))
 )
 def _encode(
     first_row: int,
@@ -106,12 +95,7 @@ def _encode(
                 code = np.uint32(used[_CODES_USED])
                 if code == len(keys) or used[_TEXT_USED] + text_words > len(text):
                     return np.int64(row)  # type: ignore[return-value]
-                slots[slot], keys[code, 0], keys[code, 1], text_start[code] = (
-                    code,
-                    low,
-                    high,
-                    used[_TEXT_USED],
-                )
+                slots[slot], keys[code, 0], keys[code, 1], text_start[code] = (code, low, high, used[_TEXT_USED])
                 for index in range(text_words):
                     text[used[_TEXT_USED] + index] = _text_word(address, length, index)
                 used[_CODES_USED] += 1

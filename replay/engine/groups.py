@@ -7,9 +7,11 @@ import polars as pl
 
 from replay.engine.batch import Batch
 from replay.engine.change import Change, RowsById
-from replay.engine.jit import POSITIONS, Array, allocate, grown, kernel, writes
+from replay.engine.jit import NO_POSITIONS, POSITIONS, Array, allocate, grown, kernel, writes
 from replay.engine.order import Order
 from replay.engine.sorted_index import SortedIndex
+
+_FIRST_REACH = 2
 
 
 @kernel((POSITIONS, writes(np.int32), writes(np.int32, 2)))
@@ -60,7 +62,7 @@ class GroupedRows:
         capacity = self.rows.slots.capacity
         self.group_of, self.is_final = grown(self.group_of, capacity), grown(self.is_final, capacity)
         self.group_of[slots], self.is_final[slots] = groups, change.final
-        self._index.insert(groups, ids, ids, slots)
+        self._list(self._index, slots)
         return left
 
     def members(self, groups: Array) -> Array:
@@ -68,12 +70,77 @@ class GroupedRows:
         slots = self._index.members(groups)
         if self._order.is_by_arrival:
             return slots
-        return slots[self._order.arrange(self.rows.store.take(slots), self.rows.slots.ids[slots])]  # type: ignore[no-any-return]
+        return slots[self._order.arrange(self.rows.store.take(slots), self.rows.slots.ids[slots])]
 
     def drop(self, slots: Array) -> None:
-        ids = self.rows.slots.ids[slots]
-        self._index.remove(self.group_of[slots], ids, ids)
+        self._unlist(self._index, slots)
         self.rows.slots.release(slots)
+
+    def retire(self, slots: Array) -> None:
+        """Take final rows out of their groups' members."""
+        self.drop(slots)
+
+    def _unlist(self, index: SortedIndex, slots: Array) -> None:
+        ids = self.rows.slots.ids[slots]
+        index.remove(self.group_of[slots], ids, ids)
+
+    def _list(self, index: SortedIndex, slots: Array) -> None:
+        ids = self.rows.slots.ids[slots]
+        index.insert(self.group_of[slots], ids, ids, slots)
 
     def state_bytes(self) -> int:
         return self.rows.state_bytes() + self._index.state_bytes() + self.group_of.nbytes
+
+
+class AgingRows(GroupedRows):
+    """For a table whose rows are never final, though in practice only its latest rows change.
+
+    A group's older rows are taken for final, but kept. If one changes after all, the group starts again, and
+    from then on waits twice as long. So a cycle's work follows how far back changes reach, not the history.
+    """
+
+    def __init__(self, schema: Mapping[str, pl.DataType], order: Order) -> None:
+        super().__init__(schema, order)
+        self._retired = SortedIndex()
+        self._reach = np.zeros(0, np.int64)
+
+    def reopen(self, change: Change, size: int, others: Array = NO_POSITIONS) -> Array:
+        """Open all rows again in `others` and in the groups where a row taken for final changes. Returns the groups."""
+        self._retired.reserve(size)
+        self._reach = grown(self._reach, size, _FIRST_REACH)
+        old = self.rows.find(np.concatenate([change.removed, change.ids]))
+        groups = np.union1d(self.group_of[old[self.is_final[old]]], others)
+        if len(groups):
+            slots = self._retired.members(groups)
+            self._unlist(self._retired, slots)
+            self._list(self._index, slots)
+            self.is_final[self._index.members(groups)] = False
+            self._reach[groups] = np.minimum(2 * self._reach[groups], np.iinfo(np.int32).max)
+        return groups
+
+    def age(self, groups: Array, time: str | None = None) -> Array:
+        """Take the older rows of these groups for final, and return their slots.
+
+        With `time`, only where the rows are in order of that column, and never between two equal times.
+        """
+        groups = groups[self._index.sizes(groups) > 2 * self._reach[groups]]
+        slots, sizes = self._index.members(groups), self._index.sizes(groups)
+        first_kept = np.repeat(sizes.cumsum() - self._reach[groups], sizes)
+        is_old = (np.arange(len(slots)) < first_kept) & ~self.is_final[slots]
+        if time is not None and len(slots):
+            rows, starts = self.rows.store.take(slots, [time]), sizes.cumsum() - sizes
+            times = rows.times(time)
+            follows = times >= np.roll(times, 1)
+            follows[starts] = True
+            is_in_order = np.logical_and.reduceat(follows & rows.column(time).mask(), starts)
+            is_old &= np.repeat(is_in_order, sizes) & (times < times[first_kept])
+        slots = slots[is_old]
+        self.is_final[slots] = True
+        return slots
+
+    def retire(self, slots: Array) -> None:
+        self._unlist(self._index, slots)
+        self._list(self._retired, slots)
+
+    def state_bytes(self) -> int:
+        return super().state_bytes() + self._retired.state_bytes()

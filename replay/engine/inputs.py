@@ -57,9 +57,7 @@ class Inputs:
             name = hidden_name()
             self._computed.append(argument.alias(name))
             self._computed_names.append(name)
-            self.schema[name] = (
-                pl.DataFrame(schema=self._parent.visible).with_columns(self._computed[-1])[name].dtype
-            )
+            self.schema[name] = pl.DataFrame(schema=self._parent.visible).with_columns(self._computed[-1])[name].dtype
         else:
             self.column(name)
         return name, self.schema[name]

@@ -68,9 +68,7 @@ def prefetch(_typing_context: Any, array: Any, row: Any) -> Any:
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         loaded = context.make_array(array)(context, builder, arguments[0])
-        offset = builder.mul(
-            context.cast(builder, arguments[1], row, INT), builder.extract_value(loaded.strides, 0)
-        )
+        offset = builder.mul(context.cast(builder, arguments[1], row, INT), builder.extract_value(loaded.strides, 0))
         address = builder.gep(builder.bitcast(loaded.data, cgutils.voidptr_t), [offset])
         function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
@@ -108,8 +106,6 @@ def first_positions(length: int) -> Array:
 @inlined
 def mixed(low: int, high: int) -> int:
     """A hash of two words, whose low bits depend on all of theirs."""
-    bits = (np.uint64(low) ^ (np.uint64(high) * np.uint64(0xC2B2AE3D27D4EB4F))) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    bits = (np.uint64(low) ^ (np.uint64(high) * np.uint64(0xC2B2AE3D27D4EB4F))) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
     return np.int64(bits >> np.uint64(32))  # type: ignore[return-value]

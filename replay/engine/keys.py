@@ -126,9 +126,7 @@ def _normalised(column: pl.Expr, dtype: pl.DataType, other: pl.DataType) -> list
         if list(dtype.to_schema()) != list(other.to_schema()):
             return None
         parts = [column.is_null().cast(pl.Int8)]
-        for (name, field), other_field in zip(
-            pl.Schema(dtype).items(), pl.Schema(other).values(), strict=True
-        ):
+        for (name, field), other_field in zip(pl.Schema(dtype).items(), pl.Schema(other).values(), strict=True):
             field_parts = _normalised(column.struct.field(name), field, other_field)
             if field_parts is None:
                 return None

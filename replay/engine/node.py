@@ -143,9 +143,7 @@ class Node(Step):
             )
         _, dtype = self.require(column)
         if not isinstance(dtype, pl.Datetime):
-            raise QueryError(
-                f"{operation} needs a datetime column, but {column!r} is {dtype}. Name one with time=."
-            )
+            raise QueryError(f"{operation} needs a datetime column, but {column!r} is {dtype}. Name one with time=.")
         return column, dtype
 
 

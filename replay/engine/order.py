@@ -41,9 +41,7 @@ class Order:
         return not self.keys and not self.ids_descend
 
     def reversed(self) -> "Order":
-        keys = (
-            replace(key, descending=not key.descending, nulls_last=not key.nulls_last) for key in self.keys
-        )
+        keys = (replace(key, descending=not key.descending, nulls_last=not key.nulls_last) for key in self.keys)
         return Order(tuple(keys), not self.ids_descend)
 
     def arrange(self, rows: Batch, ids: Array, limit: int | None = None) -> Array:
@@ -67,6 +65,4 @@ class Order:
                 maintain_order=is_in_id_order,
             )
         )
-        return (
-            (ranked if limit is None else ranked.head(limit)).select("row").collect().to_series().to_numpy()
-        )
+        return (ranked if limit is None else ranked.head(limit)).select("row").collect().to_series().to_numpy()

@@ -25,9 +25,7 @@ def _find(table: Array, ids: Array, wanted: Array, slots: Array) -> None:
 
 
 @kernel((*_MAP, *_POOL, INTS, writes(np.int32)))
-def _assign(
-    table: Array, ids: Array, in_use: Array, free: Array, counts: Array, wanted: Array, slots: Array
-) -> None:
+def _assign(table: Array, ids: Array, in_use: Array, free: Array, counts: Array, wanted: Array, slots: Array) -> None:
     for position in range(len(wanted)):
         bucket = _bucket_of(table, ids, wanted[position])
         if table[bucket] == 0:

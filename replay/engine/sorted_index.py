@@ -49,14 +49,7 @@ def _count_pending(groups: Array, codes: Array) -> int:
 
 @kernel((*_MUTABLE, INT, POSITIONS, INTS, INTS, POSITIONS, writes(np.int64)))
 def _insert(
-    groups: Array,
-    entries: Array,
-    top: int,
-    codes: Array,
-    values: Array,
-    ties: Array,
-    slots: Array,
-    ends: Array,
+    groups: Array, entries: Array, top: int, codes: Array, values: Array, ties: Array, slots: Array, ends: Array
 ) -> None:
     """Merge sorted entries in from the back, so that only those that they displace are moved."""
     for code in codes:
@@ -85,9 +78,7 @@ def _remove(groups: Array, entries: Array, codes: Array, values: Array, ties: Ar
     """Blank the entries, then close the gaps from whichever end of the group is nearer."""
     for position in range(len(codes)):
         code = codes[position]
-        found = _first_from(
-            entries, groups[code, _START], groups[code, _STOP], values[position], ties[position]
-        )
+        found = _first_from(entries, groups[code, _START], groups[code, _STOP], values[position], ties[position])
         entries[found, _SLOT] = 0
         is_first = groups[code, _PENDING] == 0
         edges[code] = found if is_first else min(edges[code], found)
@@ -98,9 +89,7 @@ def _remove(groups: Array, entries: Array, codes: Array, values: Array, ties: Ar
             continue
         groups[code, _PENDING] = 0
         from_front = highest - groups[code, _START] < groups[code, _STOP] - lowest
-        target, end, step = (
-            (highest, groups[code, _START] - 1, -1) if from_front else (lowest, groups[code, _STOP], 1)
-        )
+        target, end, step = (highest, groups[code, _START] - 1, -1) if from_front else (lowest, groups[code, _STOP], 1)
         for source in range(target, end, step):
             if entries[source, _SLOT]:
                 _move(entries, source, target)
@@ -110,14 +99,7 @@ def _remove(groups: Array, entries: Array, codes: Array, values: Array, ties: Ar
 
 @kernel((*_FROZEN, POSITIONS, INTS, FLAG, FLAG, writes(np.int32), writes(np.int64)))
 def _nearest(
-    groups: Array,
-    entries: Array,
-    codes: Array,
-    values: Array,
-    forward: bool,
-    strict: bool,
-    slots: Array,
-    found: Array,
+    groups: Array, entries: Array, codes: Array, values: Array, forward: bool, strict: bool, slots: Array, found: Array
 ) -> None:
     for position in range(len(codes)):
         start, stop = groups[codes[position], _START], groups[codes[position], _STOP]
@@ -130,9 +112,7 @@ def _nearest(
 
 
 @kernel((*_FROZEN, POSITIONS, INTS, INTS, writes(np.int64), writes(np.int64)))
-def _spans(
-    groups: Array, entries: Array, codes: Array, lows: Array, highs: Array, starts: Array, stops: Array
-) -> None:
+def _spans(groups: Array, entries: Array, codes: Array, lows: Array, highs: Array, starts: Array, stops: Array) -> None:
     for position in range(len(codes)):
         start, stop = groups[codes[position], _START], groups[codes[position], _STOP]
         starts[position] = _first_from(entries, start, stop, lows[position], LOWEST)
@@ -196,10 +176,10 @@ class SortedIndex:
         return self._slots_at(_ranges(self._groups[codes, _START], self._groups[codes, _STOP]))
 
     def sizes(self, codes: Array) -> Array:
-        return self._groups[codes, _STOP] - self._groups[codes, _START]
+        return np.subtract(self._groups[codes, _STOP], self._groups[codes, _START])  # type: ignore[no-any-return]
 
     def _slots_at(self, places: Array) -> Array:
-        return self._entries[places, _SLOT].astype(np.int32)
+        return np.asarray(self._entries[places, _SLOT], np.int32)
 
     def state_bytes(self) -> int:
         return self._groups.nbytes + self._scratch.nbytes + self._entries.nbytes

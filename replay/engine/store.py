@@ -78,8 +78,9 @@ class ColumnStore:
     """One value per slot: in an array while the values are flat, in a polars heap once one is not."""
 
     def __init__(self, dtype: pl.DataType) -> None:
-        self._arrow_type, carrier = flat_layout(dtype) or (None, np.dtype(np.int8))
-        self._values = np.zeros(1, carrier)
+        layout = flat_layout(dtype)
+        self._arrow_type = layout[0] if layout else None
+        self._values: Array = np.zeros(1, layout[1] if layout else np.int8)
         self._valid = np.zeros(1, np.bool_)
         self._has_nulls = False
         self._heap = _Heap(pl.Series([None], dtype=dtype)) if self._arrow_type is None else None

@@ -139,9 +139,7 @@ def _judge(run: _MeasuredRun, model: PacedModel, max_lag_ns: int) -> Capacity:
     # One batch of all the rows costs no more than the cycles that shared them, however poor the fit.
     is_plainly_unlimited = speed == math.inf and model.period_ns + 2 * run.total_nanos <= max_lag_ns
     if weakness and not is_plainly_unlimited:
-        safe = model.slowed(2).highest_speed(
-            lambda each: is_within(each) and run.reach(each.largest_batch) <= 1
-        )
+        safe = model.slowed(2).highest_speed(lambda each: is_within(each) and run.reach(each.largest_batch) <= 1)
         safe = min(safe, model.all_at_once)
         return Capacity(max_lag_ns, keeps_up=safe >= 1 or None, reason=weakness, safe_speed=safe or None)
 
@@ -149,8 +147,7 @@ def _judge(run: _MeasuredRun, model: PacedModel, max_lag_ns: int) -> Capacity:
 
     first, last = (model.run(1.0) if speed == math.inf else at_limit).busiest
     start, end = (
-        pd.Timestamp(run.log.origin + int(model.arrivals.times[each]), tz=run.log.zone)
-        for each in (first, last)
+        pd.Timestamp(run.log.origin + int(model.arrivals.times[each]), tz=run.log.zone) for each in (first, last)
     )
     verdict = Capacity(max_lag_ns, keeps_up=speed >= 1, busiest_start=start, busiest_end=end)
     if not speed:
@@ -170,9 +167,7 @@ def _judge(run: _MeasuredRun, model: PacedModel, max_lag_ns: int) -> Capacity:
         beyond = f", scaled to batches {reach:.0f} times the largest measured" if reach >= 2 else ""
         notes.append(f"The figures are rough: they rest on {run.cycles_with_rows:,} cycles{beyond}.")
     if speed < math.inf and run.fit.scatter > _NOTABLE_SCATTER:
-        notes.append(
-            f"Cycle times scatter by {run.fit.scatter:.0%}. If the machine was busy, measure on a quiet one."
-        )
+        notes.append(f"Cycle times scatter by {run.fit.scatter:.0%}. If the machine was busy, measure on a quiet one.")
     rate = None if weakness else model.steady_rows_per_second(max_lag_ns)
     return replace(verdict, max_speed=speed, rows_per_second=rate, notes=tuple(notes))
 

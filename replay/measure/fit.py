@@ -103,9 +103,7 @@ def fit_cycles(columns: Array, nanos: Array) -> Regression:
             weights = np.maximum(1 - (errors / (_OUTLIER_SCATTERS * scatter)) ** 2, 0) ** 2
     information = (terms * (weights / (expected * scatter) ** 2)[:, None]).T @ terms
     # Even a part that the cycles cannot tell from another is no larger than the longest cycle.
-    covariance = np.linalg.pinv(
-        information + np.eye(len(sizes)) / expected.max() ** 2, rcond=0, hermitian=True
-    )
+    covariance = np.linalg.pinv(information + np.eye(len(sizes)) / expected.max() ** 2, rcond=0, hermitian=True)
     return Regression(parts / sizes, scatter, covariance / np.outer(sizes, sizes))
 
 

@@ -38,9 +38,7 @@ class Arrivals:
             tables.append(np.full(len(rows[-1]), number))
         merged = np.concatenate(times)
         order = merged.argsort(kind="stable")
-        return cls(
-            merged[order].astype(np.float64), np.concatenate(tables)[order], np.concatenate(rows)[order]
-        )
+        return cls(merged[order].astype(np.float64), np.concatenate(tables)[order], np.concatenate(rows)[order])
 
 
 @dataclass(frozen=True)

@@ -38,9 +38,7 @@ class Profile:
             self._open_slot(elapsed)
         self._latest = (elapsed, cycles, clock)
         if nanos > self._slow_from:
-            heapq.heappush(
-                self._slowest, (nanos, cycles - 1, clock, [step.last_nanos for step in self._all()])
-            )
+            heapq.heappush(self._slowest, (nanos, cycles - 1, clock, [step.last_nanos for step in self._all()]))
             if len(self._slowest) > SLOWEST_KEPT:
                 heapq.heappop(self._slowest)
                 self._slow_from = self._slowest[0][0]
@@ -84,9 +82,7 @@ class Profile:
             "Label": pl.String,
             "Nanos": pl.Int64,
         }
-        return to_pandas(
-            pl.DataFrame(rows, columns, orient="row").cast({"DataTimestamp": pl.Datetime("ns", zone)})
-        )
+        return to_pandas(pl.DataFrame(rows, columns, orient="row").cast({"DataTimestamp": pl.Datetime("ns", zone)}))
 
     @staticmethod
     def _named(steps: list[Step], spent: list[int]) -> list[tuple[int, str, int]]:

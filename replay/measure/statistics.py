@@ -53,9 +53,7 @@ class StatisticsLog:
     def frame(self, start: int, stop: int) -> pl.DataFrame:
         """The statistics of cycles `start` to `stop`."""
         first, tables = max(start - 1, 0), len(self.table_rows)
-        stored = np.frombuffer(self.values[first * self.width : stop * self.width], np.int64).reshape(
-            -1, self.width
-        )
+        stored = np.frombuffer(self.values[first * self.width : stop * self.width], np.int64).reshape(-1, self.width)
         totals = np.array(self.table_rows, np.int64)
         released = totals - stored[:, len(_FIELDS) :]
         total = released.sum(axis=1)
@@ -84,9 +82,7 @@ class StatisticsLog:
                 "TotalRowsReleased": total,
                 "ETANanos": eta,
                 "DataTimeRealTimeRatio": pl.Series(ratio, nan_to_null=True),
-                "CompletionTarget": pl.Series(wall + np.minimum(eta, np.iinfo(np.int64).max - wall)).cast(
-                    _UTC
-                ),
+                "CompletionTarget": pl.Series(wall + np.minimum(eta, np.iinfo(np.int64).max - wall)).cast(_UTC),
                 "CycleRows": cycle_rows,
                 "CycleRatio": pl.Series(cycle_ratio, nan_to_null=True),
                 "LagNanos": pl.Series(lag).replace(NO_LAG, None),

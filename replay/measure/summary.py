@@ -76,8 +76,7 @@ def summarise(log: StatisticsLog, feeds: Sequence[Feed], target_ns: int) -> Summ
     recordings = [feed.recording for feed in feeds]
     dropped = {each.name: each.dropped_rows for each in recordings if each.dropped_rows}
     notes = [
-        f"Dropped {count:,} row{'s' * (count > 1)} of {name!r} with a null time."
-        for name, count in dropped.items()
+        f"Dropped {count:,} row{'s' * (count > 1)} of {name!r} with a null time." for name, count in dropped.items()
     ]
     notes += [
         f"No rows from {format_instant(before, zone)} to {format_instant(after, zone)}: look for stray timestamps."

@@ -63,9 +63,7 @@ class Capacity:
             return f"Keeps up: {within} at any speed, even if all this data came at once."
         if self.max_speed is not None:
             limit = f"up to about {format_speed(self.max_speed)} real time"
-            return (
-                f"Keeps up: {within} {limit}." if self.keeps_up else f"Falls behind: {within} only {limit}."
-            )
+            return f"Keeps up: {within} {limit}." if self.keeps_up else f"Falls behind: {within} only {limit}."
         if self.keeps_up and self.safe_speed is not None:
             return f"Keeps up: {within} at {format_speed(self.safe_speed)} real time. The limit is not known."
         return "No estimate." if self.keeps_up is None else f"Falls behind: {within} at no speed."

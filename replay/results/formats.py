@@ -16,11 +16,7 @@ Format = Literal["polars", "pandas", "arrow"]
 
 def _for_arrow(frame: pl.DataFrame) -> pl.DataFrame:
     """Arrow has no 128-bit integers."""
-    wide = [
-        name
-        for name, dtype in zip(frame.columns, frame.dtypes, strict=True)
-        if dtype in (pl.Int128, pl.UInt128)
-    ]
+    wide = [name for name, dtype in zip(frame.columns, frame.dtypes, strict=True) if dtype in (pl.Int128, pl.UInt128)]
     return frame.cast(dict.fromkeys(wide, pl.Decimal(38, 0))) if wide else frame
 
 
@@ -79,7 +75,7 @@ def to_polars(result: object) -> pl.DataFrame:
     if hasattr(result, "iloc") and hasattr(result, "columns"):
         frame: Any = result
         named_levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-        return pl.from_pandas((frame.reset_index(named_levels) if named_levels else frame).copy())  # type: ignore[no-any-return]
+        return pl.from_pandas((frame.reset_index(named_levels) if named_levels else frame).copy())
     raise QueryError(
         f"The function must return a polars, pandas or Arrow frame, but it returned {type(result).__name__}."
     )

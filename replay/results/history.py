@@ -48,9 +48,7 @@ class Contents:
             return Change(Batch.of_frame(frame.slice(frame.height - self.length)), 0)
         ids = frame.drop_in_place(_ID).to_numpy()
         change = Change(Batch.of_frame(frame), ids, np.arange(len(ids)) < len(ids) - len(self.open_ids))
-        return change.take(
-            np.argsort(ids, kind="stable")[len(ids) - self.length :].astype(np.int32), self.node.schema
-        )
+        return change.take(np.argsort(ids, kind="stable")[len(ids) - self.length :].astype(np.int32), self.node.schema)
 
     def frame(self, like: Node) -> pl.DataFrame:
         """The rows in the order of `like`, which is this table or its reverse."""
@@ -61,9 +59,7 @@ class Contents:
         return frame.reverse() if like.order.ids_descend else frame
 
     def preview(self, like: Node, rows: int) -> pl.DataFrame:
-        wanted = min(
-            self.length, rows if self.open_ids is None and not like.order.keys else ARRANGED_FOR_PREVIEW
-        )
+        wanted = min(self.length, rows if self.open_ids is None and not like.order.keys else ARRANGED_FOR_PREVIEW)
         parts: list[Part] = []
         for part in reversed(self.parts):
             if (missing := wanted - sum(each.length for each in parts)) > 0 or not parts:
@@ -135,9 +131,7 @@ class History:
         if not self._recent:
             return
         joined: list[Batch] = []
-        for is_small, run in groupby(
-            self._recent, lambda batch: self.is_shared or batch.length < _SMALL_BATCH_ROWS
-        ):
+        for is_small, run in groupby(self._recent, lambda batch: self.is_shared or batch.length < _SMALL_BATCH_ROWS):
             batches = list(run)
             joined += [concat_batches(batches)] if is_small and not self.is_shared else _adjoined(batches)
         self._held, self._recent = self._held + joined, []

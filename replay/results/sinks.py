@@ -40,9 +40,7 @@ class Sink(Outlet):
         self._is_published = False
         self._failure: str | None = None
         if not path.parent.is_dir() or path.is_dir() or not os.access(path.parent, os.W_OK):
-            raise OutputError(
-                f"Cannot write {path}: name a file in a folder that exists and can be written to."
-            )
+            raise OutputError(f"Cannot write {path}: name a file in a folder that exists and can be written to.")
 
     def deliver(self, frame: pl.DataFrame) -> None:
         self._buffered.append(frame)

@@ -21,12 +21,7 @@ class BatchFunction:
     def __init__(
         self, function: Callable[[Any], Any], format: Format, given: pl.Schema, interrupts: Interrupts
     ) -> None:
-        self._function, self._convert, self._given, self._interrupts = (
-            function,
-            converter(format),
-            given,
-            interrupts,
-        )
+        self._function, self._convert, self._given, self._interrupts = (function, converter(format), given, interrupts)
         self._through_pandas = format == "pandas"
         self._convert(pl.DataFrame(schema=given))  # so that no cycle is charged for importing pandas
 

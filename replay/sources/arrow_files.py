@@ -35,9 +35,7 @@ def open_arrow(path: Path, request: Request, spool: Spool) -> Part:
     return Part(path, schema, group_rows, read, row_bytes=path.stat().st_size // max(1, sum(group_rows)))
 
 
-def spool_batches(
-    path: Path | None, schema: pa.Schema, batches: Iterable[pa.RecordBatch], spool: Spool
-) -> Part:
+def spool_batches(path: Path | None, schema: pa.Schema, batches: Iterable[pa.RecordBatch], spool: Spool) -> Part:
     """Keep batches that can be read only once, or only in order."""
     types = from_arrow(schema.empty_table()).schema
     return spool.part(path, types, gathered(batches, frame_rows(types) // 2))

@@ -76,9 +76,7 @@ def _split_lines(
 
     def query(select: str, function: str, settings: dict[str, object]) -> "DuckDBPyRelation":
         arguments = "".join(f", {name} = ${name}" for name in settings)
-        return connection.sql(
-            f"{select} FROM {function}($path{arguments})", params={"path": str(copy), **settings}
-        )
+        return connection.sql(f"{select} FROM {function}($path{arguments})", params={"path": str(copy), **settings})
 
     def explained(error: Exception) -> Exception:
         reason = str(error).split("Possible ")[0].split("Candidates")[0].replace(str(copy), str(path)).strip()
@@ -120,9 +118,7 @@ def _split_lines(
 def _typed(part: Part, converters: dict[str, Converter]) -> Part:
     def convert(frame: pl.DataFrame) -> pl.DataFrame:
         return frame.with_columns(
-            converters[column.name](column).alias(column.name)
-            for column in frame
-            if column.name in converters
+            converters[column.name](column).alias(column.name) for column in frame if column.name in converters
         )
 
     return replace(

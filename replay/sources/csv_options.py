@@ -72,9 +72,7 @@ class CsvOptions:
     def require_columns(self, columns: Sequence[str], request: Request) -> None:
         if request.columns is None and columns:
             for name in self.types:
-                require_column(
-                    name, dict.fromkeys(columns), "reader_options has a type, but the file", SettingError
-                )
+                require_column(name, dict.fromkeys(columns), "reader_options has a type, but the file", SettingError)
 
     def converter(self, column: str) -> Converter:
         """Reads a column as the type that was asked for."""
@@ -85,9 +83,7 @@ class CsvOptions:
             if dtype.is_numeric():
                 values = number_converter(self.decimal_mark or ".", dtype)(text)
             elif isinstance(dtype, pl.Datetime):
-                values = text.str.to_datetime(
-                    time_unit=dtype.time_unit, time_zone=dtype.time_zone, strict=False
-                )
+                values = text.str.to_datetime(time_unit=dtype.time_unit, time_zone=dtype.time_zone, strict=False)
             elif dtype == pl.Date:
                 values = text.str.to_date("%F", strict=False)
             elif dtype == pl.Time:
@@ -111,8 +107,7 @@ def _polars_types(types: Mapping[str, object]) -> dict[str, pl.DataType]:
     with database() as (connection, _):
         try:
             nulls = ", ".join(
-                f"NULL::{connection.sqltype(str(name))}" + f" AS c{i}"
-                for i, name in enumerate(types.values())
+                f"NULL::{connection.sqltype(str(name))}" + f" AS c{i}" for i, name in enumerate(types.values())
             )
         except duckdb.Error as error:
             raise SettingError(f"The reader option 'types' takes DuckDB's names of types: {error}") from None

@@ -94,7 +94,6 @@ def _whole_rows(
             "To skip such rows, pass reader_options={'ignore_errors': True}"
         )
         raise SourceError(
-            f"The values {values}{place(path, first_row + row)} "
-            f"do not fit the {width} columns {header}. {advice}."
+            f"The values {values}{place(path, first_row + row)} do not fit the {width} columns {header}. {advice}."
         )
     return rows

@@ -162,9 +162,7 @@ def _number_type(tally: ColumnTally, mark: str) -> pl.DataType | None:
     """None for integers beyond 64 bits, which are identifiers and stay text."""
     if mark in tally.examples or tally.has_exponents:
         return pl.Float64()
-    return next(
-        (dtype for dtype, low, high in _INTEGER_TYPES if low <= tally.least and tally.greatest < high), None
-    )
+    return next((dtype for dtype, low, high in _INTEGER_TYPES if low <= tally.least and tally.greatest < high), None)
 
 
 def _time_converter(zone: str | None) -> Converter:

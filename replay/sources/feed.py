@@ -28,7 +28,7 @@ class _TimedBlock:
     def __init__(self, frame: pl.DataFrame, time_column: str) -> None:
         self.block, self.rows, self.bytes = Block(frame), frame.height, int(frame.estimated_size())
         # `bisect` on a memoryview is several times cheaper than a call into NumPy.
-        self.ticks = memoryview(self.whole().times(time_column))
+        self.ticks = self.whole().times(time_column).data
         self.last_tick: int = self.ticks[-1]
 
     def whole(self) -> Batch:
@@ -94,9 +94,7 @@ class Feed:
             self._read()
 
     def read_toward(self, time_ns: int) -> int:
-        while (
-            self.known_through < time_ns and sum(block.bytes for block in self._blocks[1:]) < _LOOKAHEAD_BYTES
-        ):
+        while self.known_through < time_ns and sum(block.bytes for block in self._blocks[1:]) < _LOOKAHEAD_BYTES:
             self._read()
         return self.known_through
 

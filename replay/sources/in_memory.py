@@ -94,6 +94,5 @@ def _copied(name: str, values: Any) -> pa.Array:
         return array
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise SourceError(
-            f"Column {name!r} has no one Arrow type: {error}. Convert it with astype(), "
-            "or leave it out with columns=."
+            f"Column {name!r} has no one Arrow type: {error}. Convert it with astype(), or leave it out with columns=."
         ) from error

@@ -21,18 +21,14 @@ _STRING_OR_NAN = re.compile(r'("(?:[^"\\]|\\.)*")|NaN')
 
 def open_json_lines(paths: Sequence[Path], request: Request, spool: Spool) -> list[Part]:
     if unknown := set(request.reader_options) - {"encoding"}:
-        raise SettingError(
-            f"JSON Lines files take the reader option 'encoding' alone, not {unknown.pop()!r}."
-        )
+        raise SettingError(f"JSON Lines files take the reader option 'encoding' alone, not {unknown.pop()!r}.")
     encoding = request.reader_options.get("encoding", "utf-8")
     empty = pl.DataFrame()
     for path in paths:
         with reading(path):
             for block in _blocks(path, encoding):
                 empty = pl.concat([empty, _types(block, path, encoding).to_frame()], how="diagonal_relaxed")
-    schema = pl.Schema(
-        {name: _exact(name, empty.schema[name], request) for name in request.narrow(empty.columns)}
-    )
+    schema = pl.Schema({name: _exact(name, empty.schema[name], request) for name in request.narrow(empty.columns)})
     parts = []
     for path in paths:
         with reading(path):
@@ -71,9 +67,7 @@ def _blocks(path: Path, encoding: object) -> Iterator[bytes]:
     with open_text(path, encoding) as text:
         while block := text.read(_BLOCK_CHARACTERS) + text.readline():
             if block.lstrip().startswith("["):
-                raise SourceError(
-                    f"{path} holds a JSON array. Save it as JSON Lines, with one object a line."
-                )
+                raise SourceError(f"{path} holds a JSON array. Save it as JSON Lines, with one object a line.")
             if "NaN" in block:  # Not JSON, but what Python writes for a missing number.
                 block = _STRING_OR_NAN.sub(lambda found: found[1] or "null", block)
             if block.strip():

@@ -19,9 +19,7 @@ class Layout:
 
     def __init__(self, parts: Sequence[Part], request: Request) -> None:
         # A file without rows says nothing reliable about its columns.
-        self.parts = [part for part in parts if any(part.group_rows)] or [
-            max(parts, key=lambda part: len(part.schema))
-        ]
+        self.parts = [part for part in parts if any(part.group_rows)] or [max(parts, key=lambda part: len(part.schema))]
         first = self.parts[0]
         subject = str(first.path or "The source")
         self.time_inputs: list[str] = []
@@ -34,9 +32,7 @@ class Layout:
         wanted = available
         if request.columns is not None:
             known = [*available, self.time_column] if self.time_column else available
-            named = [
-                require_column(name, dict.fromkeys(known), subject, SourceError) for name in request.columns
-            ]
+            named = [require_column(name, dict.fromkeys(known), subject, SourceError) for name in request.columns]
             unnamed_times = [name for name in self.time_inputs if name not in named]
             wanted = [name for name in dict.fromkeys(unnamed_times + named) if name in available]
         self.schema = shared_schema(self.parts, wanted)

@@ -146,9 +146,7 @@ def _time_columns(ts_column: object) -> tuple[str, ...]:
         return (ts_column,)
     if isinstance(ts_column, tuple | list) and [type(name) for name in set(ts_column)] == [str, str]:
         return tuple(ts_column)
-    raise SettingError(
-        f"ts_column={ts_column!r} must be a column's name, or a pair such as ('Date', 'Time')."
-    )
+    raise SettingError(f"ts_column={ts_column!r} must be a column's name, or a pair such as ('Date', 'Time').")
 
 
 def _columns(columns: str | Sequence[str] | None) -> tuple[str, ...] | None:

@@ -69,9 +69,7 @@ def _known_format(path: Path) -> Format | None:
 
 def _local(entry: PathName) -> Path:
     if re.match(r"\w\w+://", os.fspath(entry)):
-        raise SourceError(
-            f"{entry} is not a local path. Download it first, or pass a LazyFrame that scans it."
-        )
+        raise SourceError(f"{entry} is not a local path. Download it first, or pass a LazyFrame that scans it.")
     return Path(entry).expanduser()
 
 

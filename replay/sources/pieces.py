@@ -56,12 +56,7 @@ class Cutter:
                 continue
             last = runs[-1] if runs else None
             # Fewer and larger reads are faster.
-            if (
-                last
-                and last.part is part
-                and last.groups.stop == group.start
-                and last.rows + run.rows <= piece_rows
-            ):
+            if last and last.part is part and last.groups.stop == group.start and last.rows + run.rows <= piece_rows:
                 last.groups = range(last.groups.start, group.stop)
                 last.rows += run.rows
                 last.first_ns, last.last_ns = min(last.first_ns, run.first_ns), max(last.last_ns, run.last_ns)

@@ -39,9 +39,7 @@ def scan_files(listing: Listing, request: Request) -> Scan:
     parts = []
     for index, (path, format) in enumerate(zip(listing.files, formats, strict=True)):
         with reading(path):
-            part = opened.get(path) or (open_parquet if format == "parquet" else open_arrow)(
-                path, request, spool
-            )
+            part = opened.get(path) or (open_parquet if format == "parquet" else open_arrow)(path, request, spool)
         parts.append(_with_partition(part, listing.partitions.slice(index, 1)))
     if not any(part.schema for part in parts):
         raise SourceError(f"{listing.files[0]} is empty: it does not even name its columns.")

@@ -24,9 +24,7 @@ def open_text(path: Path, encoding: object = "utf-8") -> Iterator[IO[str]]:
     try:
         codec = codecs.lookup(str(encoding)).name
     except LookupError:
-        raise SettingError(
-            f"{encoding!r} is not an encoding. Use one such as 'utf-16' or 'cp1252'."
-        ) from None
+        raise SettingError(f"{encoding!r} is not an encoding. Use one such as 'utf-16' or 'cp1252'.") from None
     try:
         with io.TextIOWrapper(_open_bytes(path), "utf-8-sig" if codec == "utf-8" else codec) as text:
             yield text

@@ -63,8 +63,7 @@ def only_order(texts: Iterable[str]) -> str:
     for text, found in open_texts.items():
         if len({found[order] for order in orders}) > 1:
             choices = " or ".join(
-                f"format={_format(text, order)!r} for {_ORDER_NAMES[order]} ({found[order]})"
-                for order in orders
+                f"format={_format(text, order)!r} for {_ORDER_NAMES[order]} ({found[order]})" for order in orders
             )
             raise ColumnFault(f"Dates such as {text!r} read in more than one way. Pass {choices}.")
     return orders[0]

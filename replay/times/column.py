@@ -9,14 +9,7 @@ import polars as pl
 
 from replay.errors import SettingError
 from replay.times.calendar_dates import readings
-from replay.times.counts import (
-    NANOS_PER_COUNT,
-    NUMBER,
-    count_nanos,
-    epoch_unit,
-    require_in_range,
-    unit_after_midnight,
-)
+from replay.times.counts import NANOS_PER_COUNT, NUMBER, count_nanos, epoch_unit, require_in_range, unit_after_midnight
 from replay.times.durations import MAX_NANOS, NANOS_PER_DAY
 from replay.times.faults import ColumnFault, refuse
 from replay.times.instants import NANOS_PER_UNIT
@@ -142,11 +135,7 @@ def _text(text_of: Callable[[pl.DataFrame], pl.Series], options: TimeOptions, su
 
 
 def _on_days(
-    days_of: Callable[[pl.DataFrame], pl.Series],
-    column: str,
-    dtype: pl.DataType,
-    options: TimeOptions,
-    survey: Survey,
+    days_of: Callable[[pl.DataFrame], pl.Series], column: str, dtype: pl.DataType, options: TimeOptions, survey: Survey
 ) -> TimeReader:
     """Times of day, each on the day that `days_of` gives for its row."""
     unit = None

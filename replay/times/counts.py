@@ -15,9 +15,7 @@ NUMBER = r"^[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]+)?$"
 _UNITS = ("s", "ms", "us", "ns")
 # The years 1980 to 2100. They span less than a factor of 1,000, so a number fits one unit at most.
 _PLAUSIBLE_NS = (315_532_800e9, 4_102_444_800e9)
-_DIGITS_OF_DATE = (
-    r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d([0-5]\d(\.?\d+)?)?)?)?$"
-)
+_DIGITS_OF_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d([0-5]\d(\.?\d+)?)?)?)?$"
 _SECONDS_PER_DAY = NANOS_PER_DAY // NANOS_PER_SECOND
 
 

@@ -86,9 +86,7 @@ def format_duration(nanos: float) -> str:
         if rounded < limit:
             return f"{rounded / _NANOS_BY_UNIT[unit]:.3g} {unit}"
     for large, small, limit in (("min", "s", 60), ("h", "min", 24), ("d", "h", 0)):
-        whole, rest = divmod(
-            round(nanos / _NANOS_BY_UNIT[small]), _NANOS_BY_UNIT[large] // _NANOS_BY_UNIT[small]
-        )
+        whole, rest = divmod(round(nanos / _NANOS_BY_UNIT[small]), _NANOS_BY_UNIT[large] // _NANOS_BY_UNIT[small])
         if whole < limit:
             break
     return f"{whole} {large} {rest} {small}" if rest else f"{whole} {large}"

@@ -152,9 +152,7 @@ def _find_zone(name: str) -> tzinfo:
 def _utc_offset(wall: datetime, zone: tzinfo) -> timedelta:
     before, after = (zone.utcoffset(wall.replace(fold=fold)) or timedelta(0) for fold in (0, 1))
     if before < after:
-        raise _UnusableError(
-            f"the clocks in {zone} skipped that time. Use a time before or after the change."
-        )
+        raise _UnusableError(f"the clocks in {zone} skipped that time. Use a time before or after the change.")
     if before > after:
         first, second = (wall.replace(tzinfo=timezone(offset)).isoformat(" ") for offset in (before, after))
         raise _UnusableError(f"that time came twice in {zone}. Write '{first}' or '{second}'.")

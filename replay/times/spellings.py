@@ -34,8 +34,7 @@ _WITHOUT_COLONS = (
     r"(?:([0-9]{2})[.,]?([0-9]*))?($|[Z+ -])"
 )
 _UNREADABLE = (
-    "is not a date and time in a known spelling. Correct it, or pass format=, "
-    "such as format='%d/%m/%Y %H:%M:%S'."
+    "is not a date and time in a known spelling. Correct it, or pass format=, such as format='%d/%m/%Y %H:%M:%S'."
 )
 
 
@@ -102,14 +101,10 @@ class Spelling:
 
     def _by_fields(self, text: pl.Series) -> pl.Series:
         fields = _split(text)
-        refuse(
-            fields["date"] == "", text, "is a time of day alone. Pass date=, or ts_column=('Date', 'Time')."
-        )
+        refuse(fields["date"] == "", text, "is a time of day alone. Pass date=, or ts_column=('Date', 'Time').")
         days = pl.lit(self._days(fields["date"])).to_physical().cast(pl.Int128)
         wall_ns = fields.select(days * NANOS_PER_DAY + pl.col("clock_ns")).to_series()
-        refuse_lost(
-            wall_ns, text, f"does not match format={self._format!r}." if self._format else _UNREADABLE
-        )
+        refuse_lost(wall_ns, text, f"does not match format={self._format!r}." if self._format else _UNREADABLE)
         nanos = wall_ns - fields["offset_ns"].fill_null(0)
         refuse(nanos.abs() > MAX_NANOS, text, OUT_OF_RANGE)
         times = nanos.cast(pl.Int64).cast(pl.Datetime("ns"))

@@ -69,8 +69,7 @@ class Zone:
     def steady_offset_ns(self, first_wall_ns: int, last_wall_ns: int) -> int | None:
         """The UTC offset between two wall times, or None if it may change in or near that stretch."""
         first, last = (
-            datetime(1970, 1, 1) + timedelta(microseconds=nanos // 1000)
-            for nanos in (first_wall_ns, last_wall_ns)
+            datetime(1970, 1, 1) + timedelta(microseconds=nanos // 1000) for nanos in (first_wall_ns, last_wall_ns)
         )
         offsets = {ZoneInfo(self.name).utcoffset(moment) for moment in (first - _DAY, last + _DAY)}
         offset = offsets.pop()

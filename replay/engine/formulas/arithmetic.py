@@ -131,9 +131,7 @@ def _operands(symbol: str, left: Term, right: Term) -> list[Term]:
 
 
 def _numbers(symbol: str, left: Term, right: Term) -> list[Term]:
-    left, right = (
-        widen(require_kind(term, "number", symbol), signed=symbol == "-") for term in (left, right)
-    )
+    left, right = (widen(require_kind(term, "number", symbol), signed=symbol == "-") for term in (left, right))
     if symbol == "/":
         return [_plain(left), _plain(right)]
     if symbol == "*" and isinstance(left.dtype, pl.Decimal) and isinstance(right.dtype, pl.Decimal):
@@ -169,9 +167,7 @@ def _fold(symbol: str, left: object, right: object) -> Constant | None:
             return Constant(Span(operate(nanos, other)))
         case Moment(text, shift_ns), "+" | "-", Span(nanos):
             return Constant(Moment(text, operate(shift_ns, nanos)))
-        case Span(nanos), "*" | "/", int() | float() as factor if isfinite(factor) and (
-            factor or symbol == "*"
-        ):
+        case Span(nanos), "*" | "/", int() | float() as factor if isfinite(factor) and (factor or symbol == "*"):
             return Constant(Span(round(operate(nanos, Fraction(factor)))))
         case (int() | float(), "*", Span()) | (Span(), "+", Moment()):
             return _fold(symbol, right, left)

@@ -44,9 +44,7 @@ def tick_nanos(dtype: pl.DataType) -> int:
     raise QueryError(f"Time buckets need a datetime, date or duration column, not {dtype}. Convert it first.")
 
 
-def _bucket_edge(
-    column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: int, buckets_ahead: int
-) -> pl.Expr:
+def _bucket_edge(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: int, buckets_ahead: int) -> pl.Expr:
     tick_ns = tick_nanos(dtype)
     if not 0 < period_ns <= _MAX_PERIOD_NS:
         raise QueryError(
@@ -85,9 +83,7 @@ class _Grid:
         return edges
 
 
-def _keeping_nulls(
-    kernel: Callable[[NDArray[np.int64]], NDArray[np.int64]],
-) -> Callable[[pl.Series], pl.Series]:
+def _keeping_nulls(kernel: Callable[[NDArray[np.int64]], NDArray[np.int64]]) -> Callable[[pl.Series], pl.Series]:
     def run(ticks: pl.Series) -> pl.Series:
         if ticks.null_count() == len(ticks):
             return ticks
@@ -150,6 +146,4 @@ def _offset_stretches(zone: str) -> list[tuple[int, int]]:
     # The margin gives the first and last stretch a regular run, however long the period.
     margin = 2 * _MAX_PERIOD_NS // NANOS_PER_SECOND
     begins = np.concatenate([[days[0] - margin], after, [days[-1] + margin]])
-    return list(
-        zip((begins * NANOS_PER_SECOND).tolist(), (offsets(begins) * NANOS_PER_SECOND).tolist(), strict=True)
-    )
+    return list(zip((begins * NANOS_PER_SECOND).tolist(), (offsets(begins) * NANOS_PER_SECOND).tolist(), strict=True))

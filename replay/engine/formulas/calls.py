@@ -50,8 +50,7 @@ def call_from_text(text: str, schema: pl.Schema, parameters: Parameters) -> Call
     node = parse(text, start)
     if node.kind != "call":
         reason = (
-            "Expected one call, like Volume=sum(Size). Put arithmetic inside the call, "
-            "or in an update that follows."
+            "Expected one call, like Volume=sum(Size). Put arithmetic inside the call, or in an update that follows."
         )
         raise error_at(text, node.position, reason)
     translator = Translator(text, schema, parameters)
@@ -92,9 +91,7 @@ def _argument(translator: Translator, node: Node) -> Argument:
 def _default_output(text: str, function: str, arguments: tuple[Argument, ...]) -> str:
     inputs = {name for item in arguments if isinstance(item, pl.Expr) for name in item.meta.root_names()}
     if len(inputs) > 1:
-        raise FormulaError(
-            f"{text!r} reads several columns, so it needs a name. Write 'Name={text.strip()}'."
-        )
+        raise FormulaError(f"{text!r} reads several columns, so it needs a name. Write 'Name={text.strip()}'.")
     return inputs.pop() if inputs else function
 
 

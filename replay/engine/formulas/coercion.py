@@ -43,9 +43,7 @@ def read_as_temporal(term: Term) -> Term:
         nanos = duration_nanos(f"{hour}h{minute}m{second}.{fraction}s")
         return Computed(pl.lit(nanos, pl.Int64).cast(pl.Time), pl.Time())
     if is_plain_text(term):
-        raise FormulaError(
-            f"{text!r} is not a time or a duration. Write it like '2024-03-01 09:30', '09:30' or '5m'."
-        )
+        raise FormulaError(f"{text!r} is not a time or a duration. Write it like '2024-03-01 09:30', '09:30' or '5m'.")
     return Constant(Span(duration_nanos(text, "a duration")))
 
 

@@ -27,9 +27,7 @@ _PLAIN_NAME = rf"\s*+(?:{BRACKETED_NAME}|\w[\w ]*+)\s*+"
 _NAME_LIST = re.compile(rf"{_PLAIN_NAME}(?:,{_PLAIN_NAME})*")
 
 
-def compile_condition(
-    formula: Formula, schema: pl.Schema, params: Mapping[str, object] | None = None
-) -> pl.Expr:
+def compile_condition(formula: Formula, schema: pl.Schema, params: Mapping[str, object] | None = None) -> pl.Expr:
     """One Boolean, row-wise expression."""
     if not isinstance(formula, pl.Expr):
         return _compile_text(_condition, formula, schema, params)
@@ -43,9 +41,7 @@ def compile_condition(
     return formula
 
 
-def compile_columns(
-    formula: Formula, schema: pl.Schema, params: Mapping[str, object] | None = None
-) -> list[pl.Expr]:
+def compile_columns(formula: Formula, schema: pl.Schema, params: Mapping[str, object] | None = None) -> list[pl.Expr]:
     """Named, row-wise expressions. One that came in as a selector may still stand for several columns."""
     if not isinstance(formula, pl.Expr):
         return list(_compile_text(_columns, formula, schema, params))
@@ -71,10 +67,7 @@ def _compile_text(
 
 @lru_cache(maxsize=_CACHE_ENTRIES)
 def _cached(
-    compile_as: _Compile[object],
-    text: str,
-    columns: tuple[tuple[str, pl.DataType], ...],
-    parameters: Parameters,
+    compile_as: _Compile[object], text: str, columns: tuple[tuple[str, pl.DataType], ...], parameters: Parameters
 ) -> object:
     return compile_as(text, pl.Schema(columns), parameters)
 
@@ -109,6 +102,4 @@ def _listed_columns(text: str, schema: pl.Schema) -> list[str]:
 
 def _require_boolean(shown: str, dtype: pl.DataType) -> None:
     if dtype != pl.Boolean:
-        raise FormulaError(
-            f"A condition must be true or false, and {shown} gives {dtype}. Compare it, as in Size > 0."
-        )
+        raise FormulaError(f"A condition must be true or false, and {shown} gives {dtype}. Compare it, as in Size > 0.")

@@ -21,8 +21,7 @@ _REMEDIES = {
     r"ema|ewm_\w+": "Use update_by, as in update_by(\"Smooth=ema(X, '10s')\", by).",
     r"rolling\w*": "Use update_by, as in update_by(\"Recent=rolling_sum(X, '1m')\", by).",
     r"sum|mean|avg|wavg|min|max|median|quantile|std|var|count|len|first|last|n_unique|count_distinct": (
-        "Use agg_by or bars, and natural_join to set the result beside each row; "
-        "or use update_by for a running value."
+        "Use agg_by or bars, and natural_join to set the result beside each row; or use update_by for a running value."
     ),
     r"sort|sort_by|rank|top_k|reverse|slice": "Use the table's sort, reverse, head or tail.",
     r"unique|is_unique|is_duplicated|is_(first|last)_distinct": "Use first_by or last_by.",
@@ -92,9 +91,7 @@ def _without_lookup_series(expr: pl.Expr) -> pl.Expr:
     empty_set = json.loads(pl.lit([]).meta.serialize(format="json"))
 
     def replace(node: dict[str, Any]) -> dict[str, Any]:
-        if "IsIn" in str(node.get("function")) and not re.search(
-            "'(Column|Selector|Len)'", str(node["input"][1])
-        ):
+        if "IsIn" in str(node.get("function")) and not re.search("'(Column|Selector|Len)'", str(node["input"][1])):
             node["input"][1] = empty_set
         return node
 

@@ -27,9 +27,7 @@ def call_method(name: str, subject: Term, arguments: Sequence[Term]) -> pl.Expr:
     return _call(_METHODS, "string method", name, arguments, subject)
 
 
-def _call(
-    known: Mapping[str, _Function], noun: str, name: str, arguments: Sequence[Term], *subject: Term
-) -> pl.Expr:
+def _call(known: Mapping[str, _Function], noun: str, name: str, arguments: Sequence[Term], *subject: Term) -> pl.Expr:
     if name not in known:
         remedy = suggestion(name, known) or " A polars expression can do what formulas cannot."
         raise FormulaError(f"There is no {noun} {name!r}.{remedy}")

@@ -32,9 +32,7 @@ def read_parameters(params: Mapping[str, object] | None, text: str) -> Parameter
     if params is None:
         return _NO_PARAMETERS
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
-        raise FormulaError(
-            f"params must map names to values, like {{'limit': 5}}, not {reprlib.repr(params)}."
-        )
+        raise FormulaError(f"params must map names to values, like {{'limit': 5}}, not {reprlib.repr(params)}.")
     words = set(re.findall(IDENTIFIER, text))
     used = {name: _read(name, value) for name, value in params.items() if name in words}
     return Parameters(tuple(params), repr(used), used)

@@ -131,9 +131,7 @@ def require_kind(term: Term, kind: Kind, user: str) -> Term:
         return cast(term, pl.Datetime("ns") if kind == "time" else dtype())
     if kind_of(term) != kind:
         wanted = kind if kind == "text" else f"a {kind}"
-        raise FormulaError(
-            f"{user} needs {wanted}, and this is {describe(term)}. Convert or compare it first."
-        )
+        raise FormulaError(f"{user} needs {wanted}, and this is {describe(term)}. Convert or compare it first.")
     return term
 
 

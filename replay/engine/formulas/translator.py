@@ -20,15 +20,7 @@ from replay.errors import FormulaError, ReplayError, require_column, suggestion
 from replay.times.durations import duration_nanos
 
 _KEYWORDS: dict[str, Scalar] = {"true": True, "false": False, "null": None}
-_TIME_UNITS = {
-    "MICRO": "us",
-    "MILLI": "ms",
-    "SECOND": "s",
-    "MINUTE": "m",
-    "HOUR": "h",
-    "DAY": "d",
-    "WEEK": "w",
-}
+_TIME_UNITS = {"MICRO": "us", "MILLI": "ms", "SECOND": "s", "MINUTE": "m", "HOUR": "h", "DAY": "d", "WEEK": "w"}
 _NULL_TYPES = ("BYTE", "SHORT", "INT", "LONG", "FLOAT", "DOUBLE", "BOOLEAN")
 # Unlike keywords, these give way to a column or a parameter of the same name.
 _CONSTANTS: dict[str, Scalar] = {
@@ -120,9 +112,7 @@ class Translator:
 
     def _typed(self, expr: pl.Expr) -> Computed:
         if len(str(expr)) > _MAX_EXPRESSION_CHARACTERS:
-            raise FormulaError(
-                "The formula expands to too large an expression. Split it into several columns."
-            )
+            raise FormulaError("The formula expands to too large an expression. Split it into several columns.")
         return Computed(expr, self._no_rows.select(expr).dtypes[0])
 
     def _members(self, nodes: tuple[Node, ...]) -> list[Term]:

@@ -116,9 +116,7 @@ def _clear(state: Array, groups: Array) -> None:
 
 
 def overflow_error(output: str, dtype: object) -> QueryError:
-    return QueryError(
-        f"The sum in {output!r} does not fit {dtype}. Cast the column to a float or a wider type first."
-    )
+    return QueryError(f"The sum in {output!r} does not fit {dtype}. Cast the column to a float or a wider type first.")
 
 
 def fits_int64(dtype: pl.DataType) -> bool:
@@ -133,9 +131,7 @@ def real_type(dtype: pl.DataType) -> pl.DataType:
 class Accumulator:
     """A row of numbers per group. Rows that may still change are folded in between `save` and `restore`."""
 
-    def __init__(
-        self, call: Call, dtype: pl.DataType, number: type[np.number[Any]], width: int, *inputs: str
-    ) -> None:
+    def __init__(self, call: Call, dtype: pl.DataType, number: type[np.number[Any]], width: int, *inputs: str) -> None:
         self.call, self.dtype, self.inputs, self.number = call, dtype, inputs, number
         self.state: Array = np.zeros((0, width), number)
 
@@ -207,9 +203,7 @@ class RealSum(Accumulator):
         if self.call.function == "sum":
             return column_of_numbers(self.dtype, total)
         with np.errstate(all="ignore"):
-            return column_of_numbers(
-                self.dtype, total / (weight if len(self.inputs) > 1 else count), count > 0
-            )
+            return column_of_numbers(self.dtype, total / (weight if len(self.inputs) > 1 else count), count > 0)
 
 
 class Spread(Accumulator):
@@ -219,9 +213,7 @@ class Spread(Accumulator):
     def finish(self, groups: Array) -> Column:
         count, _, squares, _ = self._fields(groups)
         variance = squares / np.maximum(count - 1, 1)
-        return column_of_numbers(
-            self.dtype, np.sqrt(variance) if self.call.function == "std" else variance, count > 1
-        )
+        return column_of_numbers(self.dtype, np.sqrt(variance) if self.call.function == "std" else variance, count > 1)
 
 
 class Extreme(Accumulator):
@@ -279,18 +271,14 @@ class Combined(Accumulator):
     def fold(self, groups: Array, rows: Batch) -> None:
         touched = np.unique(groups)
         values = pl.concat([self.save(touched).series(), rows.series(self.inputs[0]).cast(self.dtype)])
-        grouped = pl.DataFrame({"group": np.concatenate([touched, groups]), "value": values}).group_by(
-            "group"
-        )
+        grouped = pl.DataFrame({"group": np.concatenate([touched, groups]), "value": values}).group_by("group")
         value = pl.col("value")
         if self._is_sum:
             # polars wraps silently, which shows as a total far from the approximate one.
             totals = grouped.agg(
                 value.sum(), rough=value.cast(pl.Float64).sum(), size=value.cast(pl.Float64).abs().sum()
             )
-            if totals.select(
-                ((value.cast(pl.Float64) - pl.col("rough")).abs() > pl.col("size") * 1e-6).any()
-            ).item():
+            if totals.select(((value.cast(pl.Float64) - pl.col("rough")).abs() > pl.col("size") * 1e-6).any()).item():
                 raise overflow_error(self.call.output, self.dtype)
         else:
             totals = grouped.agg(value.max() if self.call.function == "max" else value.min())
@@ -338,6 +326,4 @@ def accumulator(call: Call, inputs: Inputs) -> Accumulator:
     if function in ("var", "std") and is_number:
         return Spread(call, real_type(dtype), np.float64, 4, *names)
     kinds = " and ".join(str(each) for _, each in arguments)
-    raise QueryError(
-        f"{function} in {call.output!r} cannot be taken of {kinds}. Cast the column to a number first."
-    )
+    raise QueryError(f"{function} in {call.output!r} cannot be taken of {kinds}. Cast the column to a number first.")

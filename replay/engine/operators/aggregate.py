@@ -14,7 +14,7 @@ from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind
 from replay.engine.column import Column, take
 from replay.engine.formulas import Call
-from replay.engine.groups import GroupedRows, GroupFinder
+from replay.engine.groups import AgingRows, GroupedRows, GroupFinder
 from replay.engine.inputs import Inputs, require_function, require_new
 from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, grown, positions
 from replay.engine.keys import Key, KeyReaders
@@ -57,9 +57,7 @@ class Aggregate(Node):
         for call in calls:
             self._add_call(call)
         if not self.schema:
-            raise QueryError(
-                "There is nothing to aggregate. Give at least one aggregate, such as 'N=count()'."
-            )
+            raise QueryError("There is nothing to aggregate. Give at least one aggregate, such as 'N=count()'.")
         for name in parent.hidden:
             self._add_copy(self._firsts, name, self._inputs.column(name))
 
@@ -72,18 +70,14 @@ class Aggregate(Node):
         self._held: GroupedRows | None = None
         self.path = "tuned: one pass per cycle, one row per group"
         if parent.kind is not Kind.APPENDS or not parent.order.is_by_arrival:
-            self._held = GroupedRows(self._inputs.schema, parent.order)
-            self.path = (
-                "general: also holds the rows that can change, and refolds them for each touched group"
-            )
+            self._held = (AgingRows if parent.kind is Kind.CHANGES else GroupedRows)(self._inputs.schema, parent.order)
+            self.path = "general: also holds the rows that can change, and refolds them for each touched group"
         never_changes = self._held is None and not self._lasts and not self._accumulators
         self.kind = Kind.APPENDS if never_changes else Kind.CHANGES
         self.clocks = frozenset(
             name for name, source in self._firsts.items() if never_changes and source in parent.clocks
         )
-        times = [
-            name for name, source in (self._firsts | self._lasts).items() if source == parent.time_column
-        ]
+        times = [name for name, source in (self._firsts | self._lasts).items() if source == parent.time_column]
         self.time_column = times[0] if times else None
         self._appended = 0
         parent.encode_ahead(self._keys)
@@ -120,8 +114,10 @@ class Aggregate(Node):
     def _reserve(self, size: int) -> None:
         if size > len(self._ids):
             self._ids = grown(self._ids, size, NO_ID)
-            for state in (self._first_store, self._last_store, *self._accumulators.values()):
-                state.reserve(len(self._ids))
+            self._first_store.reserve(len(self._ids))
+            self._last_store.reserve(len(self._ids))
+            for each in self._accumulators.values():
+                each.reserve(len(self._ids))
 
     def _fold(self, groups: Array, rows: Batch) -> None:
         for each in self._accumulators.values():
@@ -134,10 +130,7 @@ class Aggregate(Node):
         """
         size = len(self._ids)
         if self._held is not None:
-            left = self._held.apply(change, rows, groups, size)
-            final = positions(change.final)
-            self._fold(groups[final], rows.take(final, self._inputs.schema))
-            return self._finder.ends(np.concatenate([groups, left]), size)[0], None
+            return self._hold(self._held, change, rows, groups), None
         touched, first, last = self._finder.ends(groups, size)
         new = (take(self._ids, touched) == NO_ID).nonzero()[0]
         new_groups = NO_POSITIONS
@@ -147,6 +140,22 @@ class Aggregate(Node):
             self._first_store.put(new_groups, rows, first)
         self._fold(groups, rows)
         return new_groups if self.kind is Kind.APPENDS else touched, rows.take(last, self._last_store.columns)
+
+    def _hold(self, held: GroupedRows, change: Change, rows: Batch, groups: Array) -> Array:
+        size = len(self._ids)
+        if isinstance(held, AgingRows):
+            self._clear(held.reopen(change, size))
+            change = Change(change.rows, change.ids, False, change.removed)
+        left = held.apply(change, rows, groups, size)
+        touched = self._finder.ends(np.concatenate([groups, left]), size)[0]
+        final = held.age(touched) if isinstance(held, AgingRows) else held.rows.find(change.ids[change.final])
+        if len(final) and self._accumulators:
+            self._fold(held.group_of[final], held.rows.store.take(final))
+        return touched
+
+    def _clear(self, groups: Array) -> None:
+        for each in self._accumulators.values():
+            each.clear(groups)
 
     def _results(self, touched: Array, lasts: Batch | None = None) -> tuple[Array, Batch, Array, Array]:
         """Those of the groups that have rows, their results and ids, and the ids that are no more."""
@@ -171,7 +180,7 @@ class Aggregate(Node):
 
         # Of a group's final rows, only the first and the last can ever matter again.
         _, first, last = self._finder.ends(group_of[is_final], size)
-        held.drop(np.delete(slots[is_final], np.concatenate([first, last])))
+        held.retire(np.delete(slots[is_final], np.concatenate([first, last])))
         return groups, rows, ids, old_ids[(old_ids != NO_ID) & ~np.isin(old_ids, ids)]
 
     def _rows(self, groups: Array, lasts: Batch | None = None) -> Batch:

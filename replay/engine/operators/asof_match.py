@@ -59,9 +59,7 @@ class AsOfMatch:
         elif isinstance(tolerance, int | float | np.integer | np.floating) and math.isfinite(tolerance):
             amount = float(tolerance) if self._is_real else min(math.floor(tolerance), HIGHEST)
         else:
-            raise QueryError(
-                f"{self.left!r} is a number, so tolerance must be a number too, not {tolerance!r}."
-            )
+            raise QueryError(f"{self.left!r} is a number, so tolerance must be a number too, not {tolerance!r}.")
         if amount < 0:
             raise QueryError(f"tolerance is a distance and cannot be negative, but it is {tolerance!r}.")
         return amount
@@ -75,9 +73,7 @@ class AsOfMatch:
         column = column_of(rows.series(name).to_physical().cast(pl.Int64))
         ticks, valid = column.numbers(np.int64), column.mask()
         if scale > 1 and (np.abs(ticks[valid]) > HIGHEST // scale).any():
-            raise QueryError(
-                f"{name!r} has times too far from 1970 for the other table's unit. Give both one unit."
-            )
+            raise QueryError(f"{name!r} has times too far from 1970 for the other table's unit. Give both one unit.")
         return ticks * scale, valid
 
     def is_too_far(self, left: Array, right: Array) -> Array:
@@ -85,10 +81,7 @@ class AsOfMatch:
             return np.zeros(len(left), np.bool_)
         if self._is_real:
             with np.errstate(invalid="ignore"):
-                return (
-                    np.abs(_in_order(left).view(np.float64) - _in_order(right).view(np.float64))
-                    > self.tolerance
-                )  # type: ignore[no-any-return]
+                return np.abs(_in_order(left).view(np.float64) - _in_order(right).view(np.float64)) > self.tolerance
         return (right - left if self.forward else left - right).view(np.uint64) > self.tolerance
 
     def last_match_of(self, left: Array) -> Array:
@@ -97,4 +90,4 @@ class AsOfMatch:
             return left
         if self.tolerance is None:
             return np.full(len(left), HIGHEST)
-        return np.minimum(left, HIGHEST - self.tolerance) + self.tolerance  # type: ignore[no-any-return]
+        return np.minimum(left, HIGHEST - self.tolerance) + self.tolerance

@@ -17,8 +17,8 @@ from replay.engine.jit import (
     MASK,
     NO_INTS,
     NO_POSITIONS,
-    Array,
     POSITIONS,
+    Array,
     allocate,
     first_positions,
     grown,
@@ -55,18 +55,7 @@ def _run_starts(ticks: Array, valid: Array, grain: int, starts: Array) -> int:
     return count
 
 
-@kernel(
-    (
-        POSITIONS,
-        POSITIONS,
-        INTS,
-        POSITIONS,
-        writes(np.int32),
-        writes(np.int32),
-        writes(np.int64),
-        writes(np.int64),
-    )
-)
+@kernel((POSITIONS, POSITIONS, INTS, POSITIONS, writes(np.int32), writes(np.int32), writes(np.int64), writes(np.int64)))
 def _pair_up(
     codes: Array,
     buckets: Array,
@@ -85,10 +74,7 @@ def _pair_up(
         for _ in range(run_lengths[run]):
             code = np.uint32(codes[np.uint64(row)])
             is_new = latest[code] <= stretch_start
-            pairs[np.uint64(count)], ends[np.uint64(count)] = (
-                np.int64(buckets[run]) << 32 | code,
-                run_ends[run],
-            )
+            pairs[np.uint64(count)], ends[np.uint64(count)] = (np.int64(buckets[run]) << 32 | code, run_ends[run])
             count += is_new
             place = count if is_new else latest[code]
             latest[code], places[np.uint64(row)] = place, place - 1
@@ -134,9 +120,7 @@ class Bars(Aggregate):
     def step(self, tick: Tick) -> Change | None:
         change, touched = self.inputs[0].change, NO_POSITIONS
         if change is not None:
-            touched, lasts = self._take_in(
-                change, self._inputs.added_to(change.rows), self._bars_of(change.rows)
-            )
+            touched, lasts = self._take_in(change, self._inputs.added_to(change.rows), self._bars_of(change.rows))
             if lasts is not None and self._lasts:  # a bar may close in a cycle that brings it no row
                 self._last_store.put(touched, lasts, first_positions(len(touched)))
         closed_through = self.frontier(tick) // self._nanos_per_tick if self._closes else -HIGHEST
@@ -153,17 +137,11 @@ class Bars(Aggregate):
         result = None
         if len(touched):
             groups, rows, ids, removed = self._results(touched)
-            result = Change(
-                rows, ids, self._end_of[groups] <= closed_through if len(closing) else False, removed
-            )
-            self._close(
-                closing if self._held is None else np.union1d(closing, touched[self._ids[touched] == NO_ID])
-            )
+            result = Change(rows, ids, self._end_of[groups] <= closed_through if len(closing) else False, removed)
+            self._close(closing if self._held is None else np.union1d(closing, touched[self._ids[touched] == NO_ID]))
         if tick.is_history:
             groups = self._open.in_use()
-            self._ids_open_at_start = self._ids[
-                groups[self._end_of[groups] > (tick.clock + 1) // self._nanos_per_tick]
-            ]
+            self._ids_open_at_start = self._ids[groups[self._end_of[groups] > (tick.clock + 1) // self._nanos_per_tick]]
         return result
 
     def _bars_of(self, rows: Batch) -> Array:
@@ -201,10 +179,9 @@ class Bars(Aggregate):
             return
         if self._held is not None:
             self._held.drop(self._held.members(groups))
-        for each in self._accumulators.values():
-            each.clear(groups)
+        self._clear(groups)
         self._ids[groups] = NO_ID
         self._open.release(groups)
 
     def is_live(self, ids: Array) -> Array:
-        return super().is_live(ids) | np.isin(ids, self._ids_open_at_start)  # type: ignore[no-any-return]
+        return super().is_live(ids) | np.isin(ids, self._ids_open_at_start)

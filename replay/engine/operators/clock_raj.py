@@ -5,17 +5,7 @@ import numpy as np
 from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind, RowsById, concat_changes
 from replay.engine.deadlines import Deadlines
-from replay.engine.jit import (
-    FLAG,
-    NO_INTS,
-    NO_POSITIONS,
-    Array,
-    allocate,
-    grown,
-    kernel,
-    positions,
-    writes,
-)
+from replay.engine.jit import FLAG, NO_INTS, NO_POSITIONS, Array, allocate, grown, kernel, positions, writes
 from replay.engine.node import Node, Tick
 from replay.engine.operators.asof_match import nanos_per_tick
 from replay.engine.operators.clock_aj import SIDE
@@ -114,9 +104,7 @@ class ClockRaj(Node):
         limits, tolerance = np.iinfo(np.int64), self._as_of.tolerance
         if tick.is_last or tolerance is None:
             return limits.max if tick.is_last else limits.min
-        return max(
-            (tick.clock - int(tolerance) * self._as_of.nanos_per_value) // self._nanos_per_tick, limits.min
-        )
+        return max((tick.clock - int(tolerance) * self._as_of.nanos_per_value) // self._nanos_per_tick, limits.min)
 
     def _wait(self, left: Change, rows: Array, times: Array, codes: Array) -> None:
         ids, codes = left.ids_at(rows), codes[rows]
@@ -137,15 +125,11 @@ class ClockRaj(Node):
         as_of = self._as_of
         if right is not None and as_of.tolerance is not None:
             matched = right.times(as_of.right)[picks] * as_of.right_scale
-            picks = np.where(
-                as_of.is_too_far(left.times(as_of.left) * as_of.left_scale, matched), NOTHING, picks
-            )
+            picks = np.where(as_of.is_too_far(left.times(as_of.left) * as_of.left_scale, matched), NOTHING, picks)
         found = picks != NOTHING
         return left.beside(
             {
-                name: self._nulls.columns[name].pick(
-                    picks, None if right is None else right.column(source), found
-                )
+                name: self._nulls.columns[name].pick(picks, None if right is None else right.column(source), found)
                 for name, source in self._spec.joins.items()
             }
         )

@@ -23,9 +23,7 @@ from replay.engine.sorted_index import HIGHEST, SortedIndex
 class _Side:
     """One table's rows. Those with no as-of value are under code 0, which the other side never looks up."""
 
-    def __init__(
-        self, node: Node, columns: list[str], keys: KeyReader, spec: JoinSpec, *, on_left: bool
-    ) -> None:
+    def __init__(self, node: Node, columns: list[str], keys: KeyReader, spec: JoinSpec, *, on_left: bool) -> None:
         self.rows = RowsById({name: node.schema[name] for name in columns})
         self.index = SortedIndex()
         self.codes, self.values = NO_POSITIONS, NO_INTS
@@ -46,9 +44,7 @@ class _Side:
         self._unindex(old)
         self.rows.discard(change.removed)
         slots = self.rows.put(ids, change.rows)
-        self.codes, self.values = (
-            grown(each, self.rows.slots.capacity) for each in (self.codes, self.values)
-        )
+        self.codes, self.values = (grown(each, self.rows.slots.capacity) for each in (self.codes, self.values))
         self.codes[slots], self.values[slots] = codes, values
         indexed = codes > 0
         self.index.insert(codes[indexed], values[indexed], self._tie_sign * ids[indexed], slots[indexed])
@@ -115,17 +111,10 @@ class IndexedJoin(Node):
         changed = final | (matched != self._matched[slots]) | self._right_is_new[matched]
         self._right_is_new[new_right] = False
 
-        slots, matched, deadlines, final = (
-            slots[changed],
-            matched[changed],
-            deadlines[changed],
-            final[changed],
-        )
+        slots, matched, deadlines, final = (slots[changed], matched[changed], deadlines[changed], final[changed])
         self._matched[slots] = matched
         joined = right.rows.store.take(matched, self._spec.joins.values(), or_null=True)
-        rows = left.rows.store.take(slots).beside(
-            {new: joined.column(old) for new, old in self._spec.joins.items()}
-        )
+        rows = left.rows.store.take(slots).beside({new: joined.column(old) for new, old in self._spec.joins.items()})
         ids = left.rows.slots.ids[slots]
         if self.kind is Kind.SETTLES:
             self._wait(rows, ids, deadlines, ~final)
@@ -165,14 +154,10 @@ class IndexedJoin(Node):
         tied = right.index.between(codes[rows], found[rows], found[rows])
         ranks = right.rows.store.take(tied, self.parents[1].hidden)
         tied = tied[self.parents[1].order.arrange(ranks, right.rows.slots.ids[tied])]
-        runs, _ = right.index.nearest(
-            right.codes[tied], right.values[tied], forward=self._forward, strict=False
-        )
+        runs, _ = right.index.nearest(right.codes[tied], right.values[tied], forward=self._forward, strict=False)
         runs, first, last = self._finder.ends(runs, right.rows.slots.capacity)
         by_run = np.argsort(runs)
-        matched[rows] = tied[first if self._forward else last][
-            by_run[runs[by_run].searchsorted(matched[rows])]
-        ]
+        matched[rows] = tied[first if self._forward else last][by_run[runs[by_run].searchsorted(matched[rows])]]
 
     def _wait(self, rows: Batch, ids: Array, deadlines: Array, is_open: Array) -> None:
         has_deadline = is_open & (deadlines < HIGHEST)

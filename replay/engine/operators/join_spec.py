@@ -44,13 +44,10 @@ def join_spec(
             raise QueryError("An as-of join needs `on`, with the time column last, as in 'Sym,Timestamp'.")
         *keys, last = pairs
         strict = _is_strict(last, forward)
-        match = AsOfMatch(
-            left.require(last.left, _LEFT), right.require(last.right, _RIGHT), forward, strict, tolerance
-        )
+        match = AsOfMatch(left.require(last.left, _LEFT), right.require(last.right, _RIGHT), forward, strict, tolerance)
     _require_equalities(keys, "Only the last match of an as-of join can be an inequality")
     left_keys, right_keys = readers.for_join(
-        [left.require(pair.left, _LEFT) for pair in keys],
-        [right.require(pair.right, _RIGHT) for pair in keys],
+        [left.require(pair.left, _LEFT) for pair in keys], [right.require(pair.right, _RIGHT) for pair in keys]
     )
     if joins is None:
         matched = {pair.left for pair in pairs}
@@ -63,9 +60,7 @@ def join_spec(
         right.require(pair.right, _RIGHT)
         if pair.left in left.schema or pair.left in sources:
             renamed = ",".join(_spelling(each, each.left in left.schema or each is pair) for each in wanted)
-            raise QueryError(
-                f"The join would make two columns named {pair.left!r}. Rename one: joins={renamed!r}."
-            )
+            raise QueryError(f"The join would make two columns named {pair.left!r}. Rename one: joins={renamed!r}.")
         sources[pair.left] = pair.right
     added = {name: right.schema[source] for name, source in sources.items()}
     return JoinSpec(left_keys, right_keys, [pair.right for pair in keys], sources, added, match)

@@ -87,9 +87,7 @@ class Best(Node):
         if self.parents[0].kind is Kind.APPENDS:
             if self._cut is not None:
                 values = change.rows.column(self._ranking.keys[0].column)
-                hopeful = positions(
-                    ~self._misses_cut(values.numbers(self._cut.dtype.type), self._cut) | ~values.mask()
-                )
+                hopeful = positions(~self._misses_cut(values.numbers(self._cut.dtype.type), self._cut) | ~values.mask())
                 if not len(hopeful):
                     return None
                 change = change.take(hopeful, self.schema)
@@ -122,7 +120,7 @@ class Best(Node):
 
     def _best(self, slots: Array) -> Array:
         ranks = self._candidates.store.take(slots, self.hidden)
-        return slots[self._ranking.arrange(ranks, self._candidates.slots.ids[slots], self._size)]  # type: ignore[no-any-return]
+        return slots[self._ranking.arrange(ranks, self._candidates.slots.ids[slots], self._size)]
 
     def _prune(self) -> None:
         """A final row that enough other final rows outrank can never be a member."""

@@ -70,9 +70,7 @@ class MapBatches(Node):
         if self._needs_row_identity:
             frame, kept = self._traced(given, 0)
             if self.order.keys:
-                frame = frame.hstack(
-                    [change.rows.column(name).take(kept).series(name) for name in self.hidden]
-                )
+                frame = frame.hstack([change.rows.column(name).take(kept).series(name) for name in self.hidden])
         else:
             frame, kept = self._called(given), NO_POSITIONS
         rows = Batch.of_frame(frame)
@@ -81,9 +79,7 @@ class MapBatches(Node):
             self._made += rows.length
             return Change(rows, self._made - rows.length) if rows.length else None
         ids = change.ids
-        return Change(
-            rows, ids[kept], change.final[kept], np.concatenate([change.removed, np.delete(ids, kept)])
-        )
+        return Change(rows, ids[kept], change.final[kept], np.concatenate([change.removed, np.delete(ids, kept)]))
 
     def _traced(self, given: pl.DataFrame, offset: int) -> tuple[pl.DataFrame, Array]:
         """The result, and the input row behind each of its rows. Halving finds the rows that a filter drops."""
@@ -96,10 +92,9 @@ class MapBatches(Node):
                 " so each must stay one row. Apply it before the step that changes or sorts them."
             )
         half = given.height // 2
-        frames, kept = zip(
-            self._traced(given[:half], offset), self._traced(given[half:], offset + half), strict=True
-        )
-        return pl.concat(frames), np.concatenate(kept)
+        first, first_kept = self._traced(given[:half], offset)
+        second, second_kept = self._traced(given[half:], offset + half)
+        return first.vstack(second), np.concatenate([first_kept, second_kept])
 
     def _called(self, given: pl.DataFrame) -> pl.DataFrame:
         result = self._function(given.clone())
@@ -130,7 +125,7 @@ class MapBatches(Node):
             if self._needs_row_identity:
                 holds = np.array_equal(before[kept], after)
             else:
-                holds = before[0] <= after[0] and after[-1] <= before[-1] and (after[1:] >= after[:-1]).all()
+                holds = before[0] <= after[0] and after[-1] <= before[-1] and bool((after[1:] >= after[:-1]).all())
             if not (holds and column.valid.all()):
                 self._clock_is_broken = True
         self._require_clock()

@@ -33,9 +33,7 @@ def _common_type(name: str, dtypes: list[pl.DataType]) -> pl.DataType:
     first = dtypes[0]
     times = [dtype for dtype in dtypes if isinstance(dtype, pl.Datetime)]
     if len(times) == len(dtypes) and len({dtype.time_zone is None for dtype in times}) == 1:
-        return pl.Datetime(
-            min((each.time_unit for each in times), key=NANOS_PER_UNIT.__getitem__), times[0].time_zone
-        )
+        return pl.Datetime(min((each.time_unit for each in times), key=NANOS_PER_UNIT.__getitem__), times[0].time_zone)
     for dtype in dtypes:
         if dtype != first:
             raise QueryError(
@@ -60,17 +58,12 @@ class Merge(Node):
         if self.time_column is None:
             raise QueryError("merge interleaves by time, and the first table's time column is gone. Keep it.")
         time = self._time = self.time_column
-        self.schema = {
-            name: _common_type(name, [parent.schema[name] for parent in parents]) for name in names
-        }
+        self.schema = {name: _common_type(name, [parent.schema[name] for parent in parents]) for name in names}
         self._common = self.visible
         self._is_aligned = [list(each.schema.items()) == list(self.schema.items()) for each in parents]
         self.clocks = frozenset([time] if all(time in parent.clocks for parent in parents) else [])
         self._merged = 0
-        if all(
-            each.kind is Kind.APPENDS and each.order.is_by_arrival and each.follows_clock(time)
-            for each in parents
-        ):
+        if all(each.kind is Kind.APPENDS and each.order.is_by_arrival and each.follows_clock(time) for each in parents):
             self.path = "one pass over each cycle's rows"
             return
         self.path = "rows are arranged when read"
@@ -79,17 +72,11 @@ class Merge(Node):
         self._own_keys = [
             {key.column: replace(key, column=hidden_name()) for key in each.order.keys} for each in parents
         ]
-        self.schema |= {
-            self._time_key: self.schema[time],
-            self._table_key: pl.Int32(),
-            self._row_key: pl.Int64(),
-        }
+        self.schema |= {self._time_key: self.schema[time], self._table_key: pl.Int32(), self._row_key: pl.Int64()}
         for parent, keys in zip(parents, self._own_keys, strict=True):
             self.schema |= {key.column: parent.schema[name] for name, key in keys.items()}
         own_keys = (key for keys in self._own_keys for key in keys.values())
-        self.order = Order(
-            (SortKey(self._time_key), SortKey(self._table_key), *own_keys, SortKey(self._row_key))
-        )
+        self.order = Order((SortKey(self._time_key), SortKey(self._table_key), *own_keys, SortKey(self._row_key)))
 
     def step(self, tick: Tick) -> Change:
         changes = [(number, source.change) for number, source in enumerate(self.inputs) if source.change]
@@ -102,9 +89,7 @@ class Merge(Node):
     def _aligned(self, number: int, rows: Batch) -> Batch:
         if self._is_aligned[number]:
             return rows
-        return Batch.of_frame(
-            pl.DataFrame([rows.series(name).cast(dtype) for name, dtype in self._common.items()])
-        )
+        return Batch.of_frame(pl.DataFrame([rows.series(name).cast(dtype) for name, dtype in self._common.items()]))
 
     def _interleaved(self, runs: list[Batch]) -> Batch:
         if len(runs) == 1:

@@ -38,9 +38,7 @@ class Sort(RowKeeping):
         self.schema |= {copy: parent.require(name)[1] for copy, name in self._copies.items()}
         for name in by:
             if parent.schema[name] == pl.Object:
-                raise QueryError(
-                    f"{name!r} holds Python objects, which have no order. Sort by another column."
-                )
+                raise QueryError(f"{name!r} holds Python objects, which have no order. Sort by another column.")
         keys = tuple(map(SortKey, self._copies, descending))
         self.order = Order(keys + parent.order.keys, parent.order.ids_descend)
 

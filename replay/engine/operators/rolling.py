@@ -45,30 +45,22 @@ _AHEAD = 6
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
 def _like(_typing_context: Any, model: Any, value: Any) -> Any:
     """`value` in the type of `model`, so that no branch turns the integer kernel's sums into floats."""
-    return model(model, value), lambda context, builder, _, given: context.cast(
-        builder, given[1], value, model
-    )
+    return model(model, value), lambda context, builder, _, given: context.cast(builder, given[1], value, model)
 
 
 @inlined
-def _combined(
-    how: int, exact: bool, count: int, first: Any, second: Any, more: int, third: Any, fourth: Any
-) -> Any:
+def _combined(how: int, exact: bool, count: int, first: Any, second: Any, more: int, third: Any, fourth: Any) -> Any:
     """Two aggregates as one: a count with a sum and its carry, an extreme, or a mean and its squared spread."""
     if count == 0 or more == 0:
         return (count, first, second) if more == 0 else (more, third, fourth)
-    if how == MIN or how == MAX:
+    if how in (MIN, MAX):
         takes_other = (third > first if how == MAX else third < first) or third != third
         return count + more, third if takes_other else first, second
     if how == STD:
         share, distance = more / (count + more), third - first
         squares = second + fourth + distance * distance * count * share
         return count + more, _like(first, first + distance * share), _like(first, squares)
-    return (
-        count + more,
-        first + third,
-        second + fourth + (carry(np.int64(first), np.int64(third)) if exact else 0),
-    )
+    return (count + more, first + third, second + fourth + (carry(np.int64(first), np.int64(third)) if exact else 0))
 
 
 @inlined
@@ -127,12 +119,7 @@ def _roll(
                 return row
             _relocate(keys, arena, code, status[_TOP], size)
             status[_TOP] += size
-        base, wrap, head, tail = (
-            keys[code, _BASE],
-            keys[code, _SIZE] - 1,
-            keys[code, _HEAD],
-            keys[code, _TAIL],
-        )
+        base, wrap, head, tail = (keys[code, _BASE], keys[code, _SIZE] - 1, keys[code, _HEAD], keys[code, _TAIL])
         time, present = times[row] if len(times) else tail, np.int64(is_valid(valid, row))
         entry = np.uint64(base + (tail & wrap))
         arena[entry, _TIME], arena[entry, _COUNT], arena_values[entry, _FIRST] = time, present, values[row]
@@ -147,11 +134,7 @@ def _roll(
                 entry = np.uint64(base + (position & wrap))
                 more, third = arena[entry, _COUNT], arena_values[entry, _FIRST]
                 count, first, second = _combined(how, exact, count, first, second, more, third, zero)
-                arena[entry, _COUNT], arena_values[entry, _FIRST], arena_values[entry, _SECOND] = (
-                    count,
-                    first,
-                    second,
-                )
+                arena[entry, _COUNT], arena_values[entry, _FIRST], arena_values[entry, _SECOND] = (count, first, second)
             keys[code, _MIDDLE], keys[code, _NEWER_COUNT] = tail + 1, 0
         else:
             count, first, second = (
@@ -167,11 +150,7 @@ def _roll(
             )
             if head < keys[code, _MIDDLE]:
                 entry = np.uint64(base + (head & wrap))
-                more, third, fourth = (
-                    arena[entry, _COUNT],
-                    arena_values[entry, _FIRST],
-                    arena_values[entry, _SECOND],
-                )
+                more, third, fourth = (arena[entry, _COUNT], arena_values[entry, _FIRST], arena_values[entry, _SECOND])
                 count, first, second = _combined(how, exact, count, first, second, more, third, fourth)
 
         out_valid[row] = count > (how == STD)
@@ -220,9 +199,7 @@ class Rolling(Running):
         while True:
             views = self.state.view(self.number), self._arena.view(self.number)
             settings = self._status, row, self._width, self._how, exact
-            row = _roll(
-                self.state, self._arena, *settings, codes, times, valid, *views, values, out, out_valid
-            )
+            row = _roll(self.state, self._arena, *settings, codes, times, valid, *views, values, out, out_valid)
             if row == len(codes):
                 break
             self._arena = grown(self._arena, len(self._arena) + 1)

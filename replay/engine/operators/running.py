@@ -16,6 +16,7 @@ from replay.engine.jit import (
     POSITIONS,
     Array,
     allocate,
+    first_positions,
     grown,
     is_valid,
     kernel,
@@ -52,6 +53,9 @@ class Running:
         self.state[codes] = saved
         return result
 
+    def clear(self, codes: Array) -> None:
+        self.state[codes] = 0
+
     def state_bytes(self) -> int:
         return self.state.nbytes
 
@@ -60,9 +64,7 @@ class Running:
     (INT_STATE, POSITIONS, INTS, MASK, INT, FLAG, writes(np.int64)),
     (FLOAT_STATE, POSITIONS, FLOATS, MASK, INT, FLAG, writes(np.float64)),
 )
-def _cumulate(
-    state: Array, codes: Array, values: Array, valid: Array, how: int, exact: bool, out: Array
-) -> int:
+def _cumulate(state: Array, codes: Array, values: Array, valid: Array, how: int, exact: bool, out: Array) -> int:
     overflow = 0
     for row in range(len(codes)):
         code, value = np.uint32(codes[row]), values[row]
@@ -84,23 +86,14 @@ class Cumulative(Running):
 
     def advance(self, codes: Array, times: Array, column: Column) -> Column:
         out, valid = allocate(len(codes), self.number), column.valid
-        if _cumulate(
-            self.state, codes, column.numbers(self.number), valid, self._how, self.number is np.int64, out
-        ):
+        if _cumulate(self.state, codes, column.numbers(self.number), valid, self._how, self.number is np.int64, out):
             raise overflow_error(self.output, self.dtype)
         return column_of_numbers(self.dtype, out, valid)
 
 
 @kernel((FLOAT_STATE, INT_STATE, POSITIONS, INTS, FLOATS, MASK, FLOAT, writes(np.float64)))
 def _smooth(
-    state: Array,
-    same_state: Array,
-    codes: Array,
-    times: Array,
-    values: Array,
-    valid: Array,
-    rate: float,
-    out: Array,
+    state: Array, same_state: Array, codes: Array, times: Array, values: Array, valid: Array, rate: float, out: Array
 ) -> None:
     """A key's state is whether it has begun, its average, and (in the int64 view) the time of its last value."""
     for row in range(len(codes)):
@@ -125,16 +118,7 @@ class Ema(Running):
 
     def advance(self, codes: Array, times: Array, column: Column) -> Column:
         out, valid = allocate(len(codes), np.float64), column.valid
-        _smooth(
-            self.state,
-            self.state.view(np.int64),
-            codes,
-            times,
-            column.numbers(np.float64),
-            valid,
-            self._rate,
-            out,
-        )
+        _smooth(self.state, self.state.view(np.int64), codes, times, column.numbers(np.float64), valid, self._rate, out)
         return column_of_numbers(self.dtype, out, valid)
 
 
@@ -210,6 +194,11 @@ class LookBack(Running):
             self._store.put(slots[:listed], column, rows[:listed])
         return result
 
+    def clear(self, codes: Array) -> None:
+        super().clear(codes)
+        slots = (codes[:, None] * self._rows_back + first_positions(self._rows_back)).ravel()
+        self._store.put(slots, self._store.pick(np.array([NOTHING], np.int32)), np.zeros_like(slots))
+
     def state_bytes(self) -> int:
         return super().state_bytes() + self._ring.nbytes + self._store.state_bytes()
 
@@ -219,9 +208,7 @@ class Delta(LookBack):
         super().__init__(output, dtype, rows_back)
         # A difference can be negative, or too large for a narrow type.
         self._wide = (
-            (pl.Int64() if dtype != pl.UInt64 and flat_layout(dtype) else pl.Int128())
-            if dtype.is_integer()
-            else None
+            (pl.Int64() if dtype != pl.UInt64 and flat_layout(dtype) else pl.Int128()) if dtype.is_integer() else None
         )
         empty = column_of(pl.Series(dtype=dtype))
         self.dtype = self._difference(empty, empty).dtype

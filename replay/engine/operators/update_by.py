@@ -1,162 +1,61 @@
 """Columns worked out from each row and those before it in its group."""
 
-import math
 from collections.abc import Sequence
-from decimal import Decimal
 
 import numpy as np
 import polars as pl
 
 from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind, concat_changes
-from replay.engine.column import BoxedColumn, Column
 from replay.engine.deadlines import Deadlines
-from replay.engine.formulas import Call, Span
-from replay.engine.groups import GroupedRows, GroupFinder
-from replay.engine.inputs import Inputs, require_function, require_new
-from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, positions
+from replay.engine.formulas import Call
+from replay.engine.groups import AgingRows, GroupedRows, GroupFinder
+from replay.engine.inputs import Inputs, require_new
+from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, grown
 from replay.engine.keys import KeyReader, KeyReaders
 from replay.engine.node import Node, Tick
-from replay.engine.operators.accumulators import fits_int64, real_type
 from replay.engine.operators.asof_match import nanos_per_tick
-from replay.engine.operators.rolling import AVG, COUNT, STD, Rolling
-from replay.engine.operators.running import MAX, MIN, SUM, Cumulative, Delta, Ema, LookBack, Running
-from replay.engine.sorted_index import HIGHEST
-from replay.engine.store import NOTHING, ColumnStore
-from replay.errors import QueryError
-
-_HOW = {"sum": SUM, "min": MIN, "max": MAX, "avg": AVG, "std": STD, "count": COUNT}
-FUNCTIONS = (
-    dict.fromkeys(["fill", "cum_sum", "cum_min", "cum_max"], "column")
-    | dict.fromkeys(["lag", "delta"], "column[, rows]")
-    | dict.fromkeys(["ema", *(f"rolling_{name}" for name in _HOW)], "column, duration or rows")
-)
-
-
-def _length(call: Call, *, allows_time: bool) -> float:
-    given = call.arguments[1] if len(call.arguments) > 1 else 1
-    length = given.nanos if isinstance(given, Span) and allows_time else given
-    if not isinstance(length, int | (float if call.function == "ema" else int)) or not 0 < length <= HIGHEST:
-        wanted = (
-            "a positive duration, such as '10s', or number of rows"
-            if allows_time
-            else "a positive number of rows"
-        )
-        raise QueryError(f"The second argument of {call.function} in {call.output!r} must be {wanted}.")
-    return length  # type: ignore[return-value]
-
-
-class _Output:
-    """One function, with the column that it reads. Decimals pass through the kernels as whole numbers."""
-
-    def __init__(self, call: Call, inputs: Inputs, parent: Node, time: str | None) -> None:
-        require_function(call, FUNCTIONS, "update_by")
-        family, _, how = call.function.partition("_")
-        argument = call.arguments[0]
-        self.source, dtype = inputs.argument(argument, call)
-        self._decimal: pl.Decimal | None = None
-        if isinstance(dtype, pl.Decimal) and how in ("sum", "min", "max") and isinstance(argument, pl.Expr):
-            self._decimal = pl.Decimal(38, dtype.scale) if how == "sum" else dtype
-            self.source, dtype = inputs.argument(argument.to_physical().cast(pl.Int64), call)
-        elif (
-            how in ("sum", "min", "max")
-            and dtype.is_integer()
-            and isinstance(argument, pl.Expr)
-            and not fits_int64(dtype)
-        ):
-            self.source, dtype = inputs.argument(argument.cast(pl.Int64), call)
-        uses_time = family in ("ema", "rolling") and isinstance(call.arguments[1], Span)
-        self.time = parent.require_time(time, call.function)[0] if uses_time else None
-        per_tick = nanos_per_tick(parent.schema[self.time]) if self.time else 1
-        self.function = self._function(call, dtype, per_tick)
-        self.dtype = self._decimal or self.function.dtype
-
-    def _function(self, call: Call, dtype: pl.DataType, per_tick: int) -> Running:
-        (family, _, how), output, uses_time = call.function.partition("_"), call.output, self.time is not None
-        if family in ("fill", "lag"):
-            return LookBack(output, dtype, int(_length(call, allows_time=False)), fills=family == "fill")
-        is_number = dtype.is_numeric() or dtype == pl.Boolean
-        if family == "delta" and (dtype.is_numeric() or dtype.is_temporal()):
-            return Delta(output, dtype, int(_length(call, allows_time=False)))
-        if family == "ema" and is_number:
-            return Ema(
-                output, real_type(dtype), _length(call, allows_time=True) / per_tick, uses_time=uses_time
-            )
-        if how == "count" or (how == "sum" and is_number and not dtype.is_float()):
-            dtype = pl.Int64()
-        elif how in ("avg", "std") and is_number:
-            dtype = real_type(dtype)
-        elif (
-            not (how and is_number)
-            and not (how in ("min", "max") and dtype.is_temporal())
-            and (how, dtype) != ("sum", pl.Duration)
-        ):
-            raise QueryError(
-                f"{call.function} in {output!r} cannot be taken of {dtype}. Cast the column to a number first."
-            )
-        if family == "cum":
-            return Cumulative(output, dtype, _HOW[how])
-        width = -(-math.floor(_length(call, allows_time=True)) // per_tick)
-        return Rolling(output, dtype, _HOW[how], width, uses_time=uses_time)
-
-    def of(self, rows: Batch, codes: Array, *, is_final: bool, is_in_time_order: bool) -> Column:
-        run = self.function.advance if is_final else self.function.trial
-        column = rows.column(self.source)
-        if self.time is None or is_in_time_order:
-            result = run(codes, rows.times(self.time) if self.time else NO_INTS, column)
-        else:
-            times, order = rows.times(self.time), positions(rows.column(self.time).mask())
-            order = order[np.argsort(times[order], kind="stable")]
-            back = np.full(rows.length, NOTHING, np.int32)  # a row with no time is in no window
-            back[order] = np.arange(len(order))
-            result = ColumnStore(self.function.dtype).pick(
-                back, run(codes[order], times[order], column.take(order))
-            )
-        if self._decimal is None:
-            return result
-        unit = pl.Series([Decimal(1).scaleb(-self._decimal.scale)])
-        return BoxedColumn((result.series().cast(pl.Decimal(38, 0)) * unit).cast(self._decimal))
+from replay.engine.operators.windows import Window
+from replay.engine.sorted_index import HIGHEST, LOWEST
 
 
 class UpdateBy(Node):
     def __init__(
-        self,
-        label: str,
-        parent: Node,
-        calls: Sequence[Call],
-        by: Sequence[str],
-        time: str | None,
-        readers: KeyReaders,
+        self, label: str, parent: Node, calls: Sequence[Call], by: Sequence[str], time: str | None, readers: KeyReaders
     ) -> None:
         super().__init__(label, parent)
         self._keys = readers.for_groups([parent.require(name) for name in by])
         self._inputs = Inputs(parent)
-        self._outputs: dict[str, _Output] = {}
+        self._outputs: dict[str, Window] = {}
         made: dict[str, pl.DataType] = {}
         for call in calls:
             require_new(call.output, made)
-            self._outputs[call.output] = _Output(call, self._inputs, parent, time)
+            self._outputs[call.output] = Window(call, self._inputs, parent, time)
             made[call.output] = self._outputs[call.output].dtype
         self.schema |= made
         self.clocks -= made.keys()
         if not isinstance(self.schema.get(self.time_column or ""), pl.Datetime):
             self.time_column = None
 
-        times = {output.time for output in self._outputs.values() if output.time}
-        self._is_in_order = parent.order.is_by_arrival and all(map(parent.follows_clock, times))
+        self._time = next((output.time for output in self._outputs.values() if output.time), None)
+        self._is_in_order = parent.order.is_by_arrival and (self._time is None or parent.follows_clock(self._time))
+        self._clock = self._time or min(parent.clocks, default="")
         self._held: GroupedRows | None = None
-        self.path = "tuned: one pass per cycle"
-        if parent.kind is not Kind.APPENDS or not self._is_in_order:
-            self._held = GroupedRows(parent.schema | self._inputs.schema, parent.order)
-            self._finder, self._by_time = GroupFinder(), Deadlines()
-            self._clock = next(iter(times or sorted(parent.clocks)), "")
-            if self._is_in_order and parent.kind is Kind.SETTLES and parent.follows_clock(self._clock):
-                self.runs_every_cycle = True
-                self.clocks &= {self._clock}
-                self.path = "general: works out again the rows that can change, for each touched group"
-            else:
-                self.kind, self.clocks, self.is_punctual = Kind.CHANGES, frozenset(), False
-                self.path = "general: works out again every row of each touched group"
+        self._finder, self._by_time = GroupFinder(), Deadlines()
+        self._last_aged = np.zeros((0, 2), np.int64)
+        """Per group, the id and time of the last row that was taken for final."""
+        held_columns = parent.schema | self._inputs.schema
+        if self._is_in_order and parent.kind is Kind.APPENDS:
+            self.path = "tuned: one pass per cycle"
+        elif self._is_in_order and parent.kind is Kind.SETTLES and parent.follows_clock(self._clock):
+            self.path = "general: works out again the rows that can change, for each touched group"
+            self._held, self.runs_every_cycle = GroupedRows(held_columns, parent.order), True
+            self.clocks &= {self._clock}
+        else:
+            reach = "the recent rows" if parent.order.is_by_arrival else "every row"
+            self.path = f"general: holds all rows, and works out again {reach} of each touched group"
+            self._held = AgingRows(held_columns, parent.order)
+            self.kind, self.clocks, self.is_punctual = Kind.CHANGES, frozenset(), False
         parent.encode_ahead(self._keys)
 
     def encode_ahead(self, reader: KeyReader) -> None:
@@ -171,44 +70,70 @@ class UpdateBy(Node):
             output.function.reserve(size)
         if held is None:
             assert change is not None
-            return change.with_rows(
-                self._joined(change.rows, self._inputs.added_to(change.rows), codes, is_final=True)
-            )
+            return change.with_rows(self._joined(change.rows, self._inputs.added_to(change.rows), codes, is_final=True))
 
         changes, removed = [], NO_INTS
         if change is not None:
+            if isinstance(held, AgingRows):
+                self._reopen(held, change, codes, size)
+                change = Change(change.rows, change.ids, False, change.removed)
             left = held.apply(change, self._inputs.added_to(change.rows), codes, size)
             codes, removed = np.concatenate([codes, left]), change.removed
         if self.kind is Kind.SETTLES:
-            scale = nanos_per_tick(self.parents[0].schema[self._clock])
-            if change is not None:
-                self._by_time.add(change.rows.times(self._clock), change.ids)
-            due = self._by_time.pop_through(HIGHEST if tick.is_last else self.frontier(tick) // scale)
-            settled = held.rows.find(np.unique(due))
-            if len(settled):
-                changes.append(self._of_held(held, settled, is_final=True))
-                held.drop(settled)
+            changes += self._settle(held, change, tick)
         if len(codes):
-            changes.append(
-                self._of_held(held, held.members(self._finder.ends(codes, size)[0]), is_final=False)
-            )
+            touched = self._finder.ends(codes, size)[0]
+            changes.append(self._of_held(held, held.members(touched), is_final=False))
+            if isinstance(held, AgingRows) and self.order.is_by_arrival:
+                self._age(held, touched)
         if not changes:
             return None
         result = concat_changes(changes, self.schema)
         result.removed = removed
         return result
 
+    def _settle(self, held: GroupedRows, change: Change | None, tick: Tick) -> list[Change]:
+        if change is not None:
+            self._by_time.add(change.rows.times(self._clock), change.ids)
+        settled_through = self.frontier(tick) // nanos_per_tick(self.parents[0].schema[self._clock])
+        slots = held.rows.find(np.unique(self._by_time.pop_through(HIGHEST if tick.is_last else settled_through)))
+        if not len(slots):
+            return []
+        settled = self._of_held(held, slots, is_final=True)
+        held.drop(slots)
+        return [settled]
+
+    def _reopen(self, held: AgingRows, change: Change, codes: Array, size: int) -> None:
+        """A group also starts again if a row appears among those that were taken for final."""
+        self._last_aged = grown(self._last_aged, size, LOWEST)
+        is_late = change.ids <= self._last_aged[codes, 0]
+        if self._time is not None:
+            is_late |= change.rows.times(self._time) <= self._last_aged[codes, 1]
+        groups = held.reopen(change, size, codes[is_late])
+        if len(groups):
+            self._last_aged[groups] = LOWEST
+            for output in self._outputs.values():
+                output.function.clear(groups)
+
+    def _age(self, held: AgingRows, touched: Array) -> None:
+        slots = held.age(touched, self._time)
+        if len(slots):
+            aged = self._of_held(held, slots, is_final=True)
+            groups, _, last = self._finder.ends(held.group_of[slots], len(self._last_aged))
+            self._last_aged[groups, 0] = aged.ids[last]
+            if self._time is not None:
+                self._last_aged[groups, 1] = held.rows.store.take(slots[last], [self._time]).times(self._time)
+            held.retire(slots)
+
     def _of_held(self, held: GroupedRows, slots: Array, *, is_final: bool) -> Change:
         rows = held.rows.store.take(slots)
         own = Batch.of_columns({name: rows.column(name) for name in self.parents[0].schema}, rows.length)
         return Change(
-            self._joined(own, rows, held.group_of[slots], is_final=is_final),
-            held.rows.slots.ids[slots],
-            is_final,
+            self._joined(own, rows, held.group_of[slots], is_final=is_final), held.rows.slots.ids[slots], is_final
         )
 
     def _joined(self, rows: Batch, inputs: Batch, codes: Array, *, is_final: bool) -> Batch:
-        in_order = self._is_in_order and is_final
+        in_order = self._held is None
         return rows.beside(
             {
                 name: each.of(inputs, codes, is_final=is_final, is_in_time_order=in_order)

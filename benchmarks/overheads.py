@@ -1,0 +1,152 @@
+"""What the instrument itself costs: per cycle, per feature, and as the data grows."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from unittest import mock
+
+import numpy as np
+import polars as pl
+
+import replay
+from benchmarks.common import best_of, fixed_step, header, market, row, seconds, simulation, times_faster
+from benchmarks.peers import beavers_dags
+from replay.clock.timer import SystemTimer
+from replay.engine.formulas import compile_columns
+from replay.measure.profile import Profile
+
+JOINS = "Price,Size,TradeTime=Timestamp"
+
+
+def micros(value):
+    return f"{value * 1e6:.3g} µs"
+
+
+def joining(frames, cycles, decorate=None):
+    step = fixed_step(frames, cycles)[1]
+
+    def run():
+        sim = simulation(step)
+        quotes, trades = map(sim.add_table, frames)
+        joined = quotes.aj(trades, "Sym,Timestamp", JOINS)
+        kept = decorate and decorate(sim, joined)
+        sim.wait() if sim.state == "running" else sim.run()
+        return sim, joined, kept
+
+    return run
+
+
+def slowdown(plain, loaded, pairs=15):
+    """The median over runs taken in turns, since the difference is smaller than the machine's drift."""
+    ratios = [best_of(loaded, 1) / best_of(plain, 1) for _ in range(pairs)]
+    return f"{statistics.median(ratios) - 1:+.1%}"
+
+
+def small_cycles():
+    frames = market(150_000, 60_000, 100)
+    few, expression = frames[0].head(5), (pl.col("Bid") * 2).alias("Twice")
+    call = min(timeit.repeat(lambda: few.with_columns(expression), number=5000)) / 5000
+    cycle = best_of(joining(frames, 30_000), 5, 10) / 30_000
+    row("A whole `aj` cycle of 7 rows", f"{micros(cycle)}; one `with_columns` call takes {micros(call)}")
+
+    events = frames[1].head(30_000).unique("Timestamp", maintain_order=True)
+
+    def stepping():
+        sim = replay.AutoTuningSimulation(tuning="event", progress=False)
+        return sim.add_table(events).subscribe(len), sim.run()
+
+    ours, against = best_of(stepping) / events.height, ""
+    if beavers_dags.IS_INSTALLED:
+        theirs = best_of(lambda: beavers_dags.replayed(events, len)) / events.height
+        against = f"; beavers takes {micros(theirs)} ({times_faster(ours, theirs)})"
+    row("An event with a subscriber", micros(ours) + against)
+
+
+def features(frames):
+    plain = joining(frames, 2000)
+
+    def without_profile():
+        with mock.patch.object(Profile, "record", lambda *_: None):
+            return plain()
+
+    reading = min(timeit.repeat(SystemTimer.monotonic_ns, number=100_000)) / 100_000
+    share = 3 * reading * 2000 / best_of(plain)
+    row("The profile, at 2,000 cycles", f"{slowdown(without_profile, plain)}, and {share:.2%} for its clock readings")
+    row("An idle trace, at 2,000 cycles", slowdown(plain, joining(frames, 2000, lambda sim, table: table.trace())))
+    watched = joining(frames, 20_000, lambda sim, table: sim.watch(table))
+    row("The live panel, at 20,000 cycles", slowdown(joining(frames, 20_000), watched, 7))
+
+
+def growth(frames):
+    tenth = [frame.head(frame.height // 10) for frame in frames]
+    row(
+        "Ten times the rows and cycles",
+        f"{best_of(joining(frames, 2000)) / best_of(joining(tenth, 200)):.1f}× the time",
+    )
+    for keys in (5000, 500_000):
+        nanos = joining(market(10_000_000, 2_000_000, keys), 10_000)()[0].statistics["CycleNanos"].to_numpy()
+        early, late = (micros(np.median(part) / 1e9) for part in (nanos[2000:3000], nanos[-1000:]))
+        row(f"A cycle of 1,200 rows with {keys:,} keys", f"{early} a quarter of the way in, {late} at the end")
+
+
+MILLION = """
+import polars as pl, replay
+def resident(): return int(open("/proc/self/statm").read().split()[1]) * 4096
+frame = pl.DataFrame({"Timestamp": pl.int_range(10**6, eager=True).cast(pl.Datetime("ms")), "N": 1})
+sim = replay.AutoTuningSimulation(tuning="event")
+table = sim.add_table(frame)
+joined = table.aj(table, "Timestamp", "M=N")
+sim.step()
+before = resident()
+sim.run()
+print((resident() - before) / 1e6)
+"""
+FIRST_CYCLE = """
+import replay
+sim = replay.AutoTuningSimulation()
+quotes, trades = map(sim.add_table, replay.sample_market(100, 10, 3))
+quotes.aj(trades, "Sym,Timestamp")
+sim.step()
+"""
+
+
+def processes():
+    added = float(subprocess.run([sys.executable, "-c", MILLION], check=True, capture_output=True).stdout)
+    row("A million cycles of `aj`, results kept", f"{added:.0f} MB more memory")
+    with tempfile.TemporaryDirectory() as cache:
+        times = []
+        for _ in range(2):
+            began = time.perf_counter()
+            subprocess.run([sys.executable, "-c", FIRST_CYCLE], check=True, env=os.environ | {"NUMBA_CACHE_DIR": cache})
+            times.append(seconds(time.perf_counter() - began))
+    row("From starting Python to the first cycle", f"{times[0]} the first time, then {times[1]}")
+
+
+def formulas(schema):
+    texts = [f"X=Bid > {number} ? (Bid + Ask)/2 : abs(Ask - Bid)" for number in range(500)]
+    cold, cached = (
+        timeit.timeit(lambda: [compile_columns(text, schema) for text in texts], number=1) for _ in range(2)
+    )
+    row(
+        "Compiling a formula",
+        f"{micros(cold / 500)} cold, {micros(cached / 500)} cached ({times_faster(cached, cold)})",
+    )
+
+
+def main():
+    header("What", "Cost")
+    frames = market(20_000_000, 4_000_000, 5000)
+    small_cycles()
+    features(frames)
+    growth(frames)
+    processes()
+    formulas(frames[0].schema)
+    source, target = np.ones(50_000_000), np.ones(50_000_000)
+    row(
+        "For comparison, copying memory on one core",
+        f"{source.nbytes / best_of(lambda: np.copyto(target, source)) / 1e9:.0f} GB/s",
+    )
