@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-SECTIONS = ("asof", "operators", "wide", "overheads", "streaming", "capacity", "play")
+SECTIONS = ("asof", "operators", "wide", "overheads", "streaming", "tuning", "capacity", "play")
 
 if __name__ == "__main__":
     if sys.argv[1:2] and sys.argv[1] not in SECTIONS:

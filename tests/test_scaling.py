@@ -32,13 +32,16 @@ QUERIES = {
 @pytest.mark.parametrize("name", QUERIES)
 def test_late_cycles_do_no_more_work_than_early_ones(name, monkeypatch):
     work = [0]
-    for owner, method in [(ColumnStore, "pick"), (ColumnStore, "put"), (GroupFinder, "ends")]:
 
-        def counted(self, elements, *others, original=getattr(owner, method)):
+    def counted(original):
+        def method(self, elements, *others):
             work[-1] += len(elements)
             return original(self, elements, *others)
 
-        monkeypatch.setattr(owner, method, counted)
+        return method
+
+    for owner, method in [(ColumnStore, "pick"), (ColumnStore, "put"), (GroupFinder, "ends")]:
+        monkeypatch.setattr(owner, method, counted(getattr(owner, method)))
 
     rows, rng = np.arange(8000), np.random.default_rng(0)
     times = {"Timestamp": rows * 50, "Sent": rows * 50 - rng.integers(0, 400, len(rows))}
