@@ -23,7 +23,7 @@ JOINS = "Price,Size,TradeTime=Timestamp"
 
 
 def micros(value):
-    return f"{value * 1e6:.3g} µs"
+    return f"{value * 1e6:,.0f} µs" if value >= 1e-4 else f"{value * 1e6:.3g} µs"
 
 
 def joining(frames, cycles, decorate=None):

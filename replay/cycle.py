@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 class Cycle:
     def __init__(self, loop: Loop, outlets: dict[Node, Outlet]) -> None:
-        self.index = loop.log.cycles
+        self.index = loop.cycles_computed - 1
         """The cycle's row in the statistics."""
         self.time_ns = loop.query.tick.clock
         self._loop, self._outlets = loop, outlets
@@ -36,7 +36,7 @@ class Cycle:
             raise QueryError("cycle.rows needs a table of the simulation that is being run.")
         node = table._node
         if node not in self._rows:
-            if self.index != self._loop.log.cycles:
+            if self.index != self._loop.cycles_computed - 1:
                 raise StateError("This cycle is over. Ask for its rows inside the loop's body.")
             if node not in self._outlets:
                 self._outlets[node] = Outlet("cycle.rows", node)

@@ -1,5 +1,6 @@
 """Who turns the loop: the caller, a `for` statement or a background thread, and how they are paused and stopped."""
 
+import math
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
@@ -53,7 +54,8 @@ class Turns:
 class Driver:
     def __init__(self, loop: Loop, turns: Turns) -> None:
         self.loop, self.observers = loop, list[Observer]()
-        self.is_paused = self.is_running = False
+        self.is_paused = self.is_running = self.is_iterating = self.has_failed = False
+        self._owed_to_body = 0
         self.failure: BaseException | None = None
         """What ended the latest background run."""
         self._turns, self._interrupts = turns, loop.query.interrupts
@@ -76,6 +78,7 @@ class Driver:
             if self.is_running or self._is_turning:
                 raise StateError("The simulation is running already. Use wait(), pause() or stop().")
             self._runner, self.failure = thread, None
+            self.is_iterating = self.has_failed = False
             self.is_running, self.is_paused, self._is_stopping = True, False, False
 
     def _run_in_background(self) -> None:
@@ -99,6 +102,7 @@ class Driver:
                 with turns.lock:
                     self._rest(flush=True)
         except BaseException as error:
+            self.has_failed = isinstance(error, Exception)
             if in_background:
                 self.failure = error
                 loop.logger.exception("The background run failed.")
@@ -131,6 +135,8 @@ class Driver:
             if clock.pacer is not None and not loop.is_in_cycle and (wait_ns := clock.wait_ns()) > 0:
                 return wait_ns
             loop.begin(clock)
+            if leave_open:
+                self._owed_to_body = loop.cycles_computed
             try:
                 if loop.query.data.undelivered:
                     loop.query.data.deliver()
@@ -168,44 +174,59 @@ class Driver:
             if self._is_turning or (self.is_running and not self.is_paused):
                 raise StateError("The simulation is running already. Call pause() before stepping it.")
             loop = self.loop
-            cycles = loop.log.cycles + loop.is_computed
+            cycles, self.failure, self.has_failed = loop.cycles_computed, None, False
             try:
                 while not (loop.is_finished or self._interrupts.is_pending):
                     if not (wait_ns := self._turn(leave_open=leave_open)):
                         break
                     loop.timer.sleep(min(wait_ns, _LONGEST_SLEEP_NS))
-            except BaseException:
+            except BaseException as error:
+                self.has_failed = isinstance(error, Exception)
                 self._rest(flush=True)
                 raise
             if not leave_open:
                 self._rest(flush=False)
                 self._tell_observers()
-            return loop.log.cycles + loop.is_computed > cycles
+            return loop.cycles_computed > cycles
 
     def cycles(self, body: Step) -> Generator[None, None, None]:
         """Yield inside each cycle, so that the caller's work is measured with it."""
         loop = self.loop
-        self._is_stopping = False
+        self._is_stopping, self.is_iterating = False, not self.is_running
         try:
-            while not self._is_stopping and self.step(leave_open=True):
-                began, cycles = loop.timer.monotonic_ns(), loop.log.cycles
+            while self._next_for_body():
+                began, cycle, self._owed_to_body = loop.timer.monotonic_ns(), loop.cycles_computed, 0
                 try:
                     yield
                 finally:
                     with self._turns.between_cycles(), self._interrupts:
-                        if loop.is_computed and loop.log.cycles == cycles and loop.clock is not None:
+                        if loop.is_computed and loop.cycles_computed == cycle and loop.clock is not None:
                             body.last_nanos = loop.timer.monotonic_ns() - began
                             body.nanos += body.last_nanos
                             body.calls += 1
                             self._finish(loop.clock)
+                if loop.cycles_computed != cycle:
+                    raise StateError("A cycle was run while a cycles() loop was open, so the loop has missed its rows.")
         finally:
             with self._turns.between_cycles(), self._interrupts:
                 if not self.is_running:
+                    self.is_iterating = self.is_paused = False
                     self._rest(flush=True)
                     self._tell_observers()
 
+    def _next_for_body(self) -> bool:
+        if self.is_paused and self.is_iterating:
+            self._sit_out_pause()
+        if self._owed_to_body == self.loop.cycles_computed > 0:  # an earlier loop was broken off before its body
+            with self._turns.between_cycles(), self._interrupts:
+                self.has_failed = False
+                self.loop.stopwatch.start()
+                self.loop.settle()
+            return True
+        return not self._is_stopping and self.step(leave_open=True)
+
     def pause(self) -> None:
-        self.is_paused = self.is_running
+        self.is_paused = self.is_running or self.is_iterating
         with self._turns.between_cycles():
             if self.is_paused and not self._is_turning:
                 self.loop.stopwatch.stop()
@@ -236,5 +257,10 @@ class Driver:
         return has_ended
 
     def _join(self, seconds: float | None) -> bool:
+        # Short waits, since polars' signal handler keeps Ctrl-C from ending a long one.
+        left = math.inf if seconds is None else seconds
         with self._changed:
-            return self._changed.wait_for(lambda: not self.is_running, seconds)
+            while self.is_running and left > 0:
+                self._changed.wait(min(left, _POLL_SECONDS))
+                left -= _POLL_SECONDS
+            return not self.is_running

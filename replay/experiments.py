@@ -1,6 +1,5 @@
 """Several runs side by side."""
 
-import datetime
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +29,9 @@ def sweep(
 
     `query` adds its tables to the simulation that it is given. `options` go to every simulation.
     """
-    targets = [] if isinstance(target_cycles, str | datetime.timedelta) else list(target_cycles)
+    if not callable(query):
+        raise SettingError(f"sweep needs a function query(sim), but got {query!r}.")
+    targets = list(target_cycles) if isinstance(target_cycles, Iterable) and not isinstance(target_cycles, str) else []
     if not targets or "target_cycle" in options:
         raise SettingError("Give the targets as a list, as in target_cycles=['10ms', '100ms'].")
     target_nanos = [positive_duration(target, "Each of target_cycles") for target in targets]

@@ -13,7 +13,7 @@ from replay.measure.statistics import NO_LAG, StatisticsLog
 from replay.query import Query
 from replay.settings import Settings
 from replay.sources.feed import Feed
-from replay.times.durations import MAX_NANOS
+from replay.times.durations import MAX_NANOS, NANOS_PER_DAY
 
 _TIDY_EVERY_CYCLES, _TIDY_EVERY_ROWS = 1024, 200_000
 _BASE_MEMORY_BUDGET = 256 << 20
@@ -33,6 +33,7 @@ class Loop:
         self.clock: DataClock | None = None
         """None until the run has begun."""
         self.is_prepared = self.is_in_cycle = self.is_computed = self.is_planned = False
+        self.cycles_computed = 0
         self._now = timer.monotonic_ns
         self._tick = query.tick
         self._began = self._oldest_ns = 0
@@ -59,6 +60,7 @@ class Loop:
                 feed.waited_ns = feed.wait_left_ns = 0  # the run's own time has not begun
             self._rows_left = [feed.rows_left for feed in self.feeds]
             self._cycle_rows = np.zeros(len(self.feeds), np.int64)
+            self._cycle_rows_view = self._cycle_rows.data  # far cheaper to write to than the array
             self.log.rows_at_start = [feed.recording.rows - feed.rows_left for feed in self.feeds]
             self.clock.set_speed(self.settings.speed)
             self.is_prepared = True
@@ -77,10 +79,7 @@ class Loop:
         if start is not None and (start >= origin or not firsts):
             origin = start
         elif firsts:
-            # Starting after rows that are years early keeps every step within its bounds.
-            times = sorted(time for feed in self.feeds for time in feed.times_ahead(_MOST_STRAY_ROWS))
-            gaps = pairwise(times[: min(_MOST_STRAY_ROWS, len(times) // 2 + 1)])
-            strays = [(early, late) for early, late in gaps if is_stray_gap(late - early, settings.bounds.longest)]
+            strays = self._leading_strays(last or origin)
             origin = strays[-1][1] if strays and settings.tuning != "event" else origin
         if firsts and last is not None and last >= origin and any(each.passes_end for each in recordings):
             last = end
@@ -104,6 +103,17 @@ class Loop:
         budget = settings.memory_budget
         self._memory_budget = _BASE_MEMORY_BUDGET + 4 * in_memory if budget is None else budget
         return clock
+
+    def _leading_strays(self, last: int) -> list[tuple[int, int]]:
+        """The gaps after a few rows that are far earlier than the rest. Starting past them breaks no step bound."""
+        times = sorted(time for feed in self.feeds for time in feed.times_ahead(_MOST_STRAY_ROWS))
+        few = sum(feed.recording.rows for feed in self.feeds) // 100
+        return [
+            (early, late)
+            for rows, (early, late) in enumerate(pairwise(times[: min(_MOST_STRAY_ROWS, len(times) // 2 + 1)]), 1)
+            if is_stray_gap(late - early, self.settings.bounds.longest)
+            or (rows <= few and late - early > max(30 * NANOS_PER_DAY, 20 * (last - late)))
+        ]
 
     def _load_history(self, through: int) -> None:
         tick = self._tick
@@ -155,16 +165,17 @@ class Loop:
         self._began = self._now()
         self.query.data.compute(tick, self._began)
         self.is_computed = True
+        self.cycles_computed += 1
 
     def finish(self, clock: DataClock) -> None:
         """Measure the cycle, plan the next, and add the row of statistics."""
         ended, log, is_last = self._now(), self.log, self._tick.is_last
         nanos, elapsed = ended - self._began, ended - self.stopwatch.zero
-        rows_left, total = [feed.rows_left for feed in self.feeds], 0
-        for number, before in enumerate(self._rows_left):
-            self._cycle_rows[number] = before - rows_left[number]
-            total += before - rows_left[number]
-        self._rows_left = rows_left
+        rows_left, cycle_rows, total = self._rows_left, self._cycle_rows_view, 0
+        for number, feed in enumerate(self.feeds):
+            cycle_rows[number] = rows = rows_left[number] - feed.rows_left
+            rows_left[number] = feed.rows_left
+            total += rows
         clock.observe(self._cycle_rows, total, nanos)
         self.profile.record(log.cycles + 1, clock.now, nanos, elapsed)
         lag = NO_LAG
@@ -177,10 +188,12 @@ class Loop:
         try:
             if not is_last:
                 self._plan(clock)  # may read ahead, and so may fail; the cycle still gets its row
-                step, eta = min(clock.planned - clock.now, MAX_NANOS), clock.eta(elapsed)
+                step, eta = clock.planned - clock.now, clock.eta(elapsed)
+                if step > MAX_NANOS:
+                    step = MAX_NANOS
         finally:
             with self.query.snapshots:
-                log.values.extend((self.timer.time_ns(), clock.now, nanos, step, eta, elapsed, lag, *rows_left))
+                log.values.fromlist([self.timer.time_ns(), clock.now, nanos, step, eta, elapsed, lag, *rows_left])
                 log.cycles, log.is_complete = log.cycles + 1, is_last
             self._statistics_are_owed = self.query.statistics.has_work
         if self._statistics_are_owed:

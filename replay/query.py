@@ -137,6 +137,7 @@ class Query:
 
     def attach(self, outlet: Outlet, writes_to: Path | None = None) -> None:
         stage = self._stage(outlet.node)
+        outlet.node.has_readers |= writes_to is not None
         with self.between_cycles():
             # Files come first, so that they hold the cycle even if a subscriber fails in it.
             stage.outlets = sorted([*stage.outlets, outlet], key=lambda each: isinstance(each, Subscriber))
@@ -153,11 +154,13 @@ class Query:
                     change = change.take(positions(sink.node.is_live(change.ids)), sink.node.schema)
                 if (frame := sink.news(change)) is not None:
                     sink.deliver(frame)
-            self.attach(sink, sink.path)
+            self.attach(sink, sink.file.path)
             if self.tick.is_last:
                 sink.flush()
 
     def output_path(self, name: str | os.PathLike[str]) -> Path:
+        if not isinstance(name, str | os.PathLike):
+            raise OutputError(f"Expected the path of a file to write, but got {name!r}.")
         path = Path(name).expanduser().resolve()
         if path in self._sink_paths:
             raise OutputError(f"{path} is being written by another sink of this simulation. Choose another name.")

@@ -1,6 +1,5 @@
 """A simulation's options, checked once."""
 
-import math
 import numbers
 from dataclasses import dataclass
 
@@ -25,8 +24,8 @@ def whole_number(value: object, what: str, least: int) -> int:
 
 
 def positive_number(value: object, what: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise SettingError(f"{what} must be a positive number, not {value!r}.")
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < 10**18:
+        raise SettingError(f"{what} must be a positive number below 10**18, not {value!r}.")
     return float(value)
 
 
@@ -53,7 +52,10 @@ class Settings:
     memory_budget: int | None
 
     def __post_init__(self) -> None:
-        if self.tuning not in RULES:
+        for what, flag in (("history", self.history), ("skip_gaps", self.skip_gaps)):
+            if flag not in (True, False):
+                raise SettingError(f"{what} must be True or False, not {flag!r}.")
+        if str(self.tuning) not in RULES:
             raise SettingError(
                 f"tuning must be one of {', '.join(RULES)}, not {self.tuning!r}.{suggestion(str(self.tuning), RULES)}"
             )

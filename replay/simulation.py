@@ -12,7 +12,7 @@ from replay.cycle import Cycle
 from replay.driver import Driver, Turns
 from replay.engine.node import Node, Step
 from replay.engine.operators.source import Source as SourceNode
-from replay.errors import StateError
+from replay.errors import SettingError, StateError
 from replay.loop import Loop
 from replay.measure.profile import Detail
 from replay.measure.statistics import StatisticsHistory, StatisticsSource
@@ -22,7 +22,7 @@ from replay.query import Query
 from replay.results.outlets import Outlet
 from replay.settings import Settings, positive_duration, positive_number, step_bounds, whole_number
 from replay.sources.feed import Feed
-from replay.sources.opening import OnNull, Source, open_recording
+from replay.sources.opening import OnNull, Source, open_recording, require_plain_names
 from replay.sources.recording import Recording, require_one_clock
 from replay.sources.rereading import Rereader
 from replay.table import PathName, Table
@@ -86,6 +86,10 @@ class AutoTuningSimulation:
             keep_rows=None if keep_rows is None else whole_number(keep_rows, "keep_rows", 0),
             memory_budget=None if memory_budget is None else whole_number(memory_budget, "memory_budget", 0),
         )
+        if not isinstance(logger, logging.Logger | logging.LoggerAdapter | None):
+            raise SettingError(f"The first argument is a logger, not {logger!r}. Give the other options by name.")
+        if not isinstance(timer, Timer | None):
+            raise SettingError(f"timer needs monotonic_ns, time_ns and sleep, as ManualTimer has, but got {timer!r}.")
         self.logger = logger or logging.getLogger("replay")
         self._progress = progress
         timer, turns = timer or SystemTimer(), Turns()
@@ -163,10 +167,11 @@ class AutoTuningSimulation:
         with self._query.between_cycles():
             self._require_unstarted()
             require_one_clock((feed.recording for feed in loop.feeds), recording)
+            require_plain_names(recording.schema)
             self._query.add_source_paths(recording.paths)
             if not loop.feeds or (recording.rows and not any(feed.recording.rows for feed in loop.feeds)):
                 loop.log.zone = recording.zone
-            self._statistics.describe()
+            self._statistics = self._statistics.in_zone(loop.log.zone, self._query.statistics.graph.nodes)
             feed = Feed(recording, loop.timer.monotonic_ns)
             loop.feeds.append(feed)
             node = SourceNode(recording.name, recording.schema, recording.time_column, feed.release, feed.encode_ahead)
@@ -249,11 +254,11 @@ class AutoTuningSimulation:
     def state(self) -> str:
         """One of "ready", "running", "paused", "stopped", "failed" and "complete"."""
         driver = self._driver
-        if driver.failure is not None:
+        if driver.has_failed:
             return "failed"
         if self._loop.is_finished:
             return "complete"
-        if driver.is_running:
+        if driver.is_running or driver.is_iterating:
             return "paused" if driver.is_paused else "running"
         return "ready" if self._loop.clock is None else "stopped"
 

@@ -26,10 +26,10 @@ from replay.engine.operators.where import Where
 from replay.errors import QueryError
 from replay.results.formats import Format, converter
 from replay.results.outlets import Subscriber
-from replay.results.sinks import CsvSink, ParquetSink
-from replay.results.trace import Trace
+from replay.results.output_files import CsvFile, OutputFile, ParquetFile
+from replay.results.sinks import Sink, Trace
 from replay.results.user_function import BatchFunction, name_of
-from replay.settings import positive_duration
+from replay.settings import positive_duration, whole_number
 from replay.snapshots import Snapshots
 from replay.sources.opening import Source, paths_of, read_whole
 from replay.times.durations import Duration
@@ -164,7 +164,7 @@ class Table(Snapshots):
     def sort(self, by: Names, descending: bool | Sequence[bool] = False) -> "Table":
         """The rows in a stable order of the given columns, with nulls first."""
         names = self._names(by)
-        flags = list(descending) if isinstance(descending, Sequence) else [bool(descending)] * len(names)
+        flags = list(map(bool, descending)) if isinstance(descending, Iterable) else [bool(descending)] * len(names)
         return self._derived(lambda: Sort(_label("sort", by), self._node, names, flags))
 
     def head(self, n: int) -> "Table":
@@ -191,9 +191,8 @@ class Table(Snapshots):
         label = _label("map_batches", name_of(fn))
         function = BatchFunction(fn, format, self._node.visible, self._query.interrupts)
         output, converts = function.output_schema(schema), format == "pandas" or schema is not None
-        return self._derived(
-            lambda: MapBatches(label, self._node, function, output, keeps_time=keeps_time, converts=converts)
-        )
+        options = {"keeps_time": keeps_time, "converts": converts, "is_guess": schema is None}
+        return self._derived(lambda: MapBatches(label, self._node, function, output, **options))
 
     def subscribe(self, fn: Callable[[Any], object], *, format: Format = "polars") -> "Table":
         """Call `fn` with the rows added or changed, in each cycle that has any. Returns this table."""
@@ -204,28 +203,27 @@ class Table(Snapshots):
 
     def write_parquet(self, path: PathName) -> "Table":
         """Write what a subscriber would get to a Parquet file, as the replay runs. Returns this table."""
-        sink = ParquetSink(_label("write_parquet", path), self._node, self._query.output_path(path))
-        self._query.attach_sink(sink, self._history)
-        return self
+        return self._written(_label("write_parquet", path), ParquetFile(self._query.output_path(path), self.schema))
 
     def write_csv(self, path: PathName) -> "Table":
         """Write what a subscriber would get to a CSV file, as the replay runs. Returns this table."""
-        sink = CsvSink(_label("write_csv", path), self._node, self._query.output_path(path))
-        self._query.attach_sink(sink, self._history)
+        return self._written(_label("write_csv", path), CsvFile(self._query.output_path(path), self.schema))
+
+    def _written(self, label: str, file: OutputFile) -> "Table":
+        self._query.attach_sink(Sink(label, self._node, file), self._history)
         return self
 
     def trace(self, path: PathName | None = None, *, level: int = logging.DEBUG) -> "Table":
         """Record the rows that pass while `level` is enabled on the simulation's logger. Returns this table.
 
-        They go to the logger, or to `path`: as CSV if it ends in `.csv`, and otherwise as Parquet.
+        They go to the logger, or to `path`: as CSV if it has the suffix `.csv`, and otherwise as Parquet.
         """
-        label, sink = _label("trace", path), None
+        file = target = None
         if path is not None:
             target = self._query.output_path(path)
-            sink = (CsvSink if target.suffix.lower() == ".csv" else ParquetSink)(label, self._node, target)
-        self._query.attach(
-            Trace(label, self._node, sink, self._query.logger, level), None if sink is None else sink.path
-        )
+            file = (CsvFile if ".csv" in map(str.lower, target.suffixes) else ParquetFile)(target, self.schema)
+        level = whole_number(level, "level", 0)
+        self._query.attach(Trace(_label("trace", path), self._node, file, self._query.logger, level), target)
         return self
 
 

@@ -170,7 +170,9 @@ def test_an_unfinished_run_gives_no_estimate(market):
 
 @pytest.mark.parametrize("rows", [0, 3])
 def test_too_few_cycles_give_no_estimate(rows):
-    assert_refused(costed([evenly(rows)], [MS]).run().capacity(), "Too few cycles")
+    assert_refused(
+        costed([evenly(rows)], [MS]).run().capacity(), "Too few cycles" if rows else "No cycle released a row"
+    )
 
 
 def test_a_lag_within_one_cycle_gives_no_estimate(market):
@@ -209,3 +211,13 @@ def test_far_extrapolation_gives_only_a_speed_that_is_safe(market):
 
 def test_the_html_form_is_escaped():
     assert "&lt;b&gt;" in Capacity(SECOND, reason="<b>")._repr_html_()
+
+
+def test_a_cost_that_comes_in_lumps_gets_no_confident_figure():
+    timer = replay.testing.ManualTimer()
+    sim = replay.AutoTuningSimulation(timer=timer, max_step="5m")
+    table = sim.add_table(replay.sample_market(0, 300_000)[1])
+    table.subscribe(lambda batch: timer.advance(1e5 + 100 * len(batch) + 2e9 * (len(table) % 50_000 < len(batch))))
+    capacity = sim.run().capacity()
+    assert (capacity.max_speed, capacity.keeps_up) == (None, None)
+    assert "lumps" in capacity.reason

@@ -250,3 +250,43 @@ def test_other_threads_control_the_run_and_read_whole_snapshots(seed):
     assert sim.stop().start().wait("60s")
     assert [value for batch in seen for value in batch] == list(range(rows))
     assert totals.to_polars()["Count"].sum() == rows
+
+
+def test_a_cycles_loop_that_is_entered_again_gets_the_cycle_that_a_failure_kept_from_it():
+    sim, seen = stepping(), []
+    table = sim.add_table(counting(6)).subscribe(failing_once(3))
+    with pytest.raises(KeyError):
+        seen.extend(value for cycle in sim.cycles() for value in cycle.rows(table)["N"])
+    assert sim.state == "failed"
+    seen.extend(value for cycle in sim.cycles() for value in cycle.rows(table)["N"])
+    assert (seen, sim.state) == (list(range(6)), "complete")
+
+
+def test_a_cycles_loop_can_be_paused_and_says_if_it_was_overtaken():
+    sim, states = stepping(), []
+    table = sim.add_table(counting(6))
+
+    def look_and_resume():
+        states.append((sim.state, len(table)))
+        sim.resume()
+
+    with pytest.raises(replay.StateError, match="missed its rows"):
+        for cycle in sim.cycles():
+            if cycle.index:
+                sim.step()
+            else:
+                sim.pause()
+                threading.Thread(target=look_and_resume).start()
+    assert states == [("paused", 2)]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_ctrl_c_ends_a_wait():
+    sim = replay.AutoTuningSimulation(speed=1)
+    sim.add_table(at(0, 3600))
+    sim.start().pause()
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.01, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+        sim.wait()
+    assert sim.state == "paused"
+    sim.stop()

@@ -107,6 +107,8 @@ def test_sums_are_exact():
         ([-(2**62)] * 3, lambda table: table.bars("1m", "sum(N)")),
         ([2**62] * 2, lambda table: table.update_by("cum_sum(N)")),
         ([2**62] * 2, lambda table: table.update_by("rolling_sum(N, 5)")),
+        ([2**63 - 1, -5], lambda table: table.update_by("delta(N)")),
+        (pl.Series([10], dtype=pl.Decimal(38, 18)), lambda table: table.update_by("cum_max(N)")),
         (pl.Series([2**63] * 2, dtype=pl.UInt64), lambda table: table.agg_by("sum(N)")),
         (pl.Series([9 * 10**37] * 3, dtype=pl.Decimal(38, 0)), lambda table: table.agg_by("sum(N)")),
     ],
@@ -222,7 +224,7 @@ def test_a_changed_output_schema_is_a_clear_error():
     def fickle(batch):
         return batch.cast({"N": pl.String}) if 2 in batch["N"] else batch
 
-    with pytest.raises(replay.QueryError, match=r"(?s)schema changed.*N: Int64.*N: String.*map_batches\(fickle\)"):
+    with pytest.raises(replay.QueryError, match=r"(?s)schema changed: 'N' is String, not Int64.*map_batches\(fickle\)"):
         result(counting(4), lambda table: table.map_batches(fickle))
 
 
@@ -285,3 +287,61 @@ def test_the_step_check_finds_code_that_reads_other_rows(depends_on_batch):
     assert_step_invariant(query(pl.col("N") * 2))
     with pytest.raises(AssertionError, match=r"With steps of .* Row \d+ differs first, in 'X'"):
         assert_step_invariant(query(depends_on_batch))
+
+
+@pytest.mark.parametrize(
+    "reordering",
+    [
+        lambda batch: batch.sort("Sym"),
+        lambda batch: batch.sort("Sym").drop("Timestamp").with_columns(pl.col("N") * 2),
+        lambda batch: batch.sort("N", descending=True).select("N"),
+        lambda batch: batch.select(N=3 - pl.col("N")),
+    ],
+)
+def test_a_function_may_reorder_the_rows_of_a_changing_table(reordering):
+    frame = at(0, 0, 5, Sym=["b", "a", "b"], N=[1, 2, 3])
+    last_rows = result(frame, lambda table: table.last_by("Sym")).iter_slices(1)
+    assert result(frame, lambda table: table.last_by("Sym").map_batches(reordering)).equals(
+        pl.concat(map(reordering, last_rows))
+    )
+
+
+def test_types_that_an_empty_pandas_batch_hides_are_learnt_or_spelt_out():
+    def labelled(table, **options):
+        return table.map_batches(
+            lambda batch: batch.assign(Size=batch["N"].apply("x".__mul__)), format="pandas", **options
+        )
+
+    assert result(counting(3), labelled)["Size"].to_list() == ["", "x", "xx"]
+    with pytest.raises(replay.QueryError, match="'Size' is String") as caught:
+        result(counting(3), lambda table: labelled(table).last_by("Size"))
+    declared = eval(str(caught.value).partition("schema=")[2].partition(".\n")[0])
+    assert len(result(counting(3), lambda table: labelled(table, schema=declared).last_by("Size"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("keys", "counts"),
+    [
+        (pd.Series([[math.inf], [-math.inf], [None], [0.0], [-0.0]]), [1, 1, 1, 2]),
+        (pd.Series([[b"a"], [b"b"], [b"a"]]), [2, 1]),
+        (pd.Series(pd.period_range("2020-01", periods=2, freq="M")[[0, 1, 0]]), [2, 1]),
+    ],
+)
+def test_unusual_keys_group_by_value(keys, counts):
+    frame = counting(len(keys)).to_pandas().assign(Key=keys)
+    assert result(frame, lambda table: table.agg_by("count()", "Key"))["count"].to_list() == counts
+
+
+def test_ordered_categories_keep_their_order():
+    frame = (
+        counting(3)
+        .to_pandas()
+        .assign(Level=pd.Categorical(["high", "low", "mid"], ["low", "mid", "high"], ordered=True))
+    )
+    assert result(frame, lambda table: table.sort("Level"))["N"].to_list() == [1, 2, 0]
+
+
+def test_columns_with_odd_names():
+    assert result(counting(3).rename({"N": ""}), lambda table: table.last_by())["column_1"].item() == 2
+    with pytest.raises(replay.SourceError, match="pattern"):
+        stepping().add_table(counting(3).rename({"N": "^N$"}))

@@ -1,4 +1,6 @@
+import gc
 import threading
+import weakref
 
 import polars as pl
 import pytest
@@ -114,3 +116,14 @@ def test_wrong_tables_are_refused_before_the_run_starts():
     with pytest.raises(replay.QueryError, match="live tables, but got DataFrame"):
         sim.watch(table.to_polars())
     assert sim.state == "ready"
+
+
+def test_a_finished_panel_does_not_keep_its_simulation_alive():
+    sim = replay.AutoTuningSimulation()
+    sim.watch(sim.add_table(replay.sample_market(100, 0)[0]))
+    sim.wait()
+    sim._driver._runner.join()
+    alive = weakref.ref(sim)
+    del sim
+    gc.collect()
+    assert alive() is None

@@ -258,6 +258,9 @@ def test_dropped_rows_are_logged_and_summarised(caplog):
         ({"speed": float("nan")}, "positive number"),
         ({"keep_rows": -1}, "whole number"),
         ({"start": "yesterday"}, "start"),
+        ({"logger": "100ms"}, "by name"),
+        ({"timer": 5}, "monotonic_ns"),
+        ({"history": "no"}, "True or False"),
     ],
 )
 def test_bad_options_are_refused(options, message):
@@ -301,3 +304,22 @@ assert not compiled.buffer
 assert not {"matplotlib", "IPython"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(("stray", "options"), [(0, {"max_step": "365d"}), (1_560_000_000, {"speed": 1000})])
+def test_an_early_stray_is_noticed_whatever_the_step(stray, options):
+    sim = replay.AutoTuningSimulation(timer=ManualTimer(), **options)
+    sim.add_table(at(stray, *range(1_591_000_000, 1_591_002_000, 10)))
+    summary = sim.run().summary()
+    assert "stray" in summary.notes[0]
+    assert summary.data_nanos == 1990 * SECOND
+    assert (summary.max_lag_nanos or 0) <= SECOND
+
+
+def test_a_query_on_the_statistics_may_come_before_the_tables(tmp_path):
+    sim = stepping()
+    early = sim.get_statistics_table().where("DataTimestamp > '1970-01-01 09:00:01'").write_parquet(tmp_path / "out")
+    sim.add_table(at(0, 3, zone="Asia/Tokyo"))
+    sim.run()
+    assert len(pl.read_parquet(tmp_path / "out")) == len(early) == 2
+    assert str(sim.statistics["DataTimestamp"].dt.tz) == "Asia/Tokyo"

@@ -188,3 +188,34 @@ def test_a_trace_records_only_while_its_level_is_on(tmp_path, caplog):
     assert not (tmp_path / "off.parquet").exists()
     assert [message[:9] for message in caplog.messages] == ["1 rows at"] * 2
     assert not logging.getLogger("replay").handlers
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_a_run_that_is_left_unfinished_saves_its_cycles_but_spares_a_newer_file(kind, tmp_path):
+    def begun(name):
+        sim = stepping()
+        getattr(sim.add_table(counting(9)), f"write_{kind}")(tmp_path / name)
+        sim.step()
+        return sim
+
+    left, overtaken, resumed = begun("left"), begun("overtaken"), begun("resumed").stop()
+    for name in ("overtaken", "resumed"):
+        (tmp_path / name).write_text("newer")
+    with pytest.raises(replay.OutputError, match="changed or moved"):
+        resumed.run()
+    del left, overtaken, resumed
+    gc.collect()
+    assert READERS[kind](tmp_path / "left")["N"].to_list() == [0, 1]
+    assert [(tmp_path / name).read_text() for name in ("overtaken", "resumed")] == ["newer"] * 2
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("suffix", ["gz", "zst"])
+def test_compressed_csv_replays_again(suffix, long_frame, tmp_path):
+    sim, path = stepping("100s"), tmp_path / f"out.csv.{suffix}"
+    sim.add_table(long_frame[:200_000]).write_csv(path)
+    sim.run()
+    again = replay.AutoTuningSimulation()
+    table = again.add_table(path)
+    again.run()
+    assert table["N"].equals(long_frame["N"][:200_000])

@@ -71,7 +71,7 @@ class DataClock:
             if upcoming > base + step and (self._skip_gaps or self._is_stray(upcoming - base)):
                 base = upcoming
                 step = 0 if pacer else self.rule.step(base, self.end - base)
-        self._base, self.planned = base, min(base + step, self.end)
+        self._base, self.planned = base, base + step if base + step < self.end else self.end
 
     def _is_stray(self, gap_ns: int) -> bool:
         return is_stray_gap(gap_ns, self.pacer.speed * self.pacer.period_ns if self.pacer else self.rule.bounds.longest)
@@ -124,5 +124,6 @@ class DataClock:
             cycles = self.rule.cycles_left(span, row_nanos, rows_left, self._rows / self._cycles)
             nanos = row_nanos + waits + parts[0] * (cycles if cycles > 1 else 1)
             if between > 0:  # planning, spilling and drawing grow with the rows or with the cycles
-                nanos += between * min(cycles / self._cycles, rows_left / (self._rows or 1))
+                by_cycles, by_rows = cycles / self._cycles, rows_left / (self._rows or 1)
+                nanos += between * (by_cycles if by_cycles < by_rows else by_rows)
         return int(nanos) if nanos < MAX_NANOS else MAX_NANOS

@@ -1,9 +1,10 @@
 """The package's only way to read wall time or to sleep."""
 
 import time
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 
+@runtime_checkable
 class Timer(Protocol):
     def monotonic_ns(self) -> int:
         """Nanoseconds from any fixed moment, for measuring."""

@@ -61,6 +61,8 @@ class Rule:
     def cycles_left(self, span: int, row_nanos: float, rows_left: int, rows_per_cycle: float) -> float:
         """How many more cycles it should take to cross `span`, whose rows cost `row_nanos`."""
         bounds = self.bounds
+        if bounds.shortest == bounds.longest:
+            return span / bounds.shortest
         by_work = row_nanos / self.row_budget()
         return min(by_work + span / bounds.longest, span / bounds.shortest)
 
@@ -91,9 +93,13 @@ class Lookahead(Rule):
     _is_probing = _has_warned = _is_record_costly = False
 
     def step(self, clock: int, longest: int) -> int:
-        low, high = self.bounds.shortest, min(self.bounds.longest, longest)
-        if low >= high or self._must_probe():
+        low, high = self.bounds.shortest, self.bounds.longest
+        if low >= high or low >= longest or self._must_probe():
             return low
+        return self._search(clock, low, min(high, longest))
+
+    def _search(self, clock: int, low: int, high: int) -> int:
+        """The longest step within these bounds that does not overload a cycle."""
         high = max(low, min(high, *(table.read_toward(clock + high) - clock for table in self.tables)))
         cost, most_total_rows = self.cost, self._most_total_rows()
         budget, growth = self.row_budget() / cost.caution, _GROWTH if cost.caution == 1 else 1
@@ -144,7 +150,7 @@ class Lookahead(Rule):
         if self._slow_probes >= _PROBES and not self._has_warned:
             self._has_warned = True
             self.logger.warning(
-                "The target cycle of %s cannot be met: a cycle costs about %s before its first row."
+                "The target cycle of %s cannot be met: a cycle costs about %s even at the shortest step."
                 " Cycles will be longer; raise target_cycle, or cut the query's cost per cycle.",
                 format_duration(self.target_ns),
                 format_duration(self.cost.parts[0]),

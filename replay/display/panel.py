@@ -72,6 +72,7 @@ class Panel(Redrawing):
         self._failure: Exception | None = None
         self._shown_in_cell: int | None = None
         self._speed = _UNPACED
+        self._unhooks: list[Callable[[], object]] = [lambda: self.speed_menu.unobserve(self._choose_speed, "value")]
         self.pause_button = self._button("Pause", "pause", sim.pause)
         self.resume_button = self._button("Resume", "play", self._resume)
         self.step_button = self._button("Step", "step-forward", sim.step)
@@ -85,7 +86,12 @@ class Panel(Redrawing):
 
     def _button(self, label: str, icon: str, action: Callable[[], object]) -> Any:
         button = ipywidgets.Button(description=label, icon=icon, layout={"width": "96px"})
-        button.on_click(lambda _: self._control(action))
+
+        def clicked(_: object) -> None:
+            self._control(action)
+
+        button.on_click(clicked)
+        self._unhooks.append(partial(button.on_click, clicked, remove=True))
         return button
 
     def _resume(self) -> None:
@@ -122,7 +128,15 @@ class Panel(Redrawing):
             self.pause_button.disabled = not is_running
             self.resume_button.disabled = self.step_button.disabled = is_running or is_complete
             self.speed_menu.disabled = is_complete
-            self._show_speed(sim.settings.speed or _UNPACED)
+            if is_complete:
+                self._unhook()
+            else:
+                self._show_speed(sim.settings.speed or _UNPACED)
+
+    def _unhook(self) -> None:
+        """ipywidgets keeps every widget, so one that can still call back keeps the simulation and all its rows."""
+        while self._unhooks:
+            self._unhooks.pop()()
 
     def _show_speed(self, speed: float) -> None:
         """Follow a speed that was set in code."""
@@ -143,6 +157,7 @@ class Panel(Redrawing):
     def close(self) -> None:
         """Remove the panel. The run goes on."""
         self.detach()
+        self._unhook()
         self.widget.close()
 
     def show(self) -> None:

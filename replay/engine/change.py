@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from replay.engine.batch import Batch
-from replay.engine.column import concat_columns
+from replay.engine.column import concat_columns, take
 from replay.engine.jit import NO_INTS, Array, first_positions
 from replay.engine.slots import Slots
 from replay.engine.store import RowStore
@@ -63,11 +63,11 @@ class Change:
         return Change(rows, self._ids, self._final, self.removed)
 
     def ids_at(self, rows: Array) -> Array:
-        return rows + np.int64(self._ids) if isinstance(self._ids, int) else self._ids[rows]
+        return rows + np.int64(self._ids) if isinstance(self._ids, int) else take(self._ids, rows)
 
     def take(self, rows: Array, names: Collection[str]) -> "Change":
         """Some of the rows that this change puts."""
-        final = self._final if isinstance(self._final, bool) else self._final[rows]
+        final = self._final if isinstance(self._final, bool) else take(self._final, rows)
         return Change(self.rows.take(rows, names), self.ids_at(rows), final)
 
 

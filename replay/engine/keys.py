@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -109,6 +110,8 @@ def _comparable_parts(key: Key, other_key: Key) -> list[str | pl.Expr]:
 
 
 def _normalised(column: pl.Expr, dtype: pl.DataType, other: pl.DataType) -> list[pl.Expr] | None:
+    if isinstance(dtype, pl.BaseExtension) and dtype == other:
+        return _normalised(column.ext.storage(), dtype.ext_storage(), dtype.ext_storage())  # type: ignore[arg-type]
     if _is_text(dtype) and _is_text(other):
         return [column if dtype == pl.String else column.cast(pl.String)]
     if dtype.is_numeric() and other.is_numeric():
@@ -135,8 +138,21 @@ def _normalised(column: pl.Expr, dtype: pl.DataType, other: pl.DataType) -> list
     if dtype != other or dtype == pl.Object:
         return None
     if dtype.is_nested():
-        return [pl.struct(column.alias("key")).struct.json_encode()]
+        return [pl.struct(_as_json(column, dtype).alias("key")).struct.json_encode()]
     return [column if flat_layout(dtype) else column.cast(pl.Int8)]
+
+
+def _as_json(value: pl.Expr, dtype: Any) -> pl.Expr:
+    """The value in types that JSON spells exactly: it has no bytes, no infinity and two zeros."""
+    if isinstance(dtype, pl.List | pl.Array):
+        items = value if isinstance(dtype, pl.List) else value.arr.to_list()
+        return items.list.eval(_as_json(pl.element(), dtype.inner))
+    if isinstance(dtype, pl.Struct):
+        fields = (_as_json(value.struct.field(each.name), each.dtype).alias(each.name) for each in dtype.fields)
+        return pl.when(value.is_not_null()).then(pl.struct(fields))
+    if dtype.is_float():
+        return pl.when(value == 0).then(pl.lit("0")).otherwise(value.cast(pl.String))
+    return value.bin.encode("hex") if dtype == pl.Binary else value
 
 
 def _normalised_numbers(column: pl.Expr, dtype: pl.DataType, other: pl.DataType) -> list[pl.Expr]:

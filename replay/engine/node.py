@@ -77,6 +77,10 @@ class Node(Step):
         """Whether the frontier is always the clock."""
         self.follows_statistics: bool = any(parent.follows_statistics for parent in parents)
         self.history_rows = 0
+        self.has_readers = False
+        """Whether an operator or a file has been built on its schema."""
+        for parent in parents:
+            parent.has_readers = True
 
     def step(self, tick: Tick) -> Change | None:
         raise NotImplementedError

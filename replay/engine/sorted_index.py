@@ -119,6 +119,22 @@ def _spans(groups: Array, entries: Array, codes: Array, lows: Array, highs: Arra
         stops[position] = _first_from(entries, starts[position], stop, highs[position], HIGHEST)
 
 
+@kernel((reads(np.int64, 2), POSITIONS, writes(np.int64), writes(np.int64)))
+def _extents(groups: Array, codes: Array, starts: Array, sizes: Array) -> None:
+    for position in range(len(codes)):
+        starts[position] = groups[codes[position], _START]
+        sizes[position] = groups[codes[position], _STOP] - starts[position]
+
+
+@kernel((reads(np.int64, 2), INTS, INTS, writes(np.int32)))
+def _list_slots(entries: Array, starts: Array, sizes: Array, slots: Array) -> None:
+    count = 0
+    for position in range(len(starts)):
+        for place in range(starts[position], starts[position] + sizes[position]):
+            slots[count] = entries[place, _SLOT]
+            count += 1
+
+
 class SortedIndex:
     """Slots by group code, sorted by (value, tie). A tie is unique within its group."""
 
@@ -146,8 +162,8 @@ class SortedIndex:
     def _compact(self) -> None:
         """Give back the stretches that groups have moved out of."""
         groups = self._groups
-        live = self._entries[_ranges(groups[:, _START], groups[:, _STOP])]
         lengths = groups[:, _STOP] - groups[:, _START]
+        live = self._entries[np.repeat(groups[:, _STOP] - lengths.cumsum(), lengths) + np.arange(lengths.sum())]
         groups[:, _STOP] = groups[:, _LIMIT] = lengths.cumsum()
         groups[:, _START] = groups[:, _STOP] - lengths
         self._entries[: len(live)] = live
@@ -169,22 +185,24 @@ class SortedIndex:
         occupied = starts < stops
         starts, stops = np.sort(starts[occupied]), np.sort(stops[occupied])
         starts[1:] = np.maximum(starts[1:], stops[:-1])
-        return self._slots_at(_ranges(starts, stops))
+        return self._slots_in(starts, stops - starts)
 
     def members(self, codes: Array) -> Array:
         """The slots of distinct groups, one group after another."""
-        return self._slots_at(_ranges(self._groups[codes, _START], self._groups[codes, _STOP]))
+        return self._slots_in(*self._extents(codes))
 
     def sizes(self, codes: Array) -> Array:
-        return np.subtract(self._groups[codes, _STOP], self._groups[codes, _START])  # type: ignore[no-any-return]
+        return self._extents(codes)[1]
 
-    def _slots_at(self, places: Array) -> Array:
-        return np.asarray(self._entries[places, _SLOT], np.int32)
+    def _extents(self, codes: Array) -> tuple[Array, Array]:
+        starts, sizes = np.empty((2, len(codes)), np.int64)
+        _extents(self._groups, codes, starts, sizes)
+        return starts, sizes
+
+    def _slots_in(self, starts: Array, sizes: Array) -> Array:
+        slots = np.empty(sizes.sum(), np.int32)
+        _list_slots(self._entries, starts, sizes, slots)
+        return slots
 
     def state_bytes(self) -> int:
         return self._groups.nbytes + self._scratch.nbytes + self._entries.nbytes
-
-
-def _ranges(starts: Array, stops: Array) -> Array:
-    lengths = stops - starts
-    return np.repeat(stops - lengths.cumsum(), lengths) + np.arange(lengths.sum())  # type: ignore[no-any-return]

@@ -50,8 +50,9 @@ def _put(slots: Array, rows: Array, values: Array, valid: Array, stored: Array, 
 
 
 def _pick(picks: Array, fresh: Array, stored: Array) -> Array:
-    out = allocate(len(picks), stored.dtype)
-    if len(picks) < SHARED_FROM_ROWS:
+    length = len(picks)
+    out = allocate(length, stored.dtype)
+    if length < SHARED_FROM_ROWS:
         _pick_into(picks, fresh, stored, out)
     else:
         _pick_in_parts(picks, fresh, stored, out)

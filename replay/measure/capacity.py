@@ -22,6 +22,7 @@ _NOTABLE_REACH, _FURTHEST_REACH = 12, 40
 _BETTER_FIT = 0.6
 """Another law of cost is believed if it leaves at most this share of the scatter."""
 _NOTABLE_SCATTER = 0.2
+_MOST_IN_LUMPS = 0.15
 _SLOWER = 1.2
 
 
@@ -39,7 +40,7 @@ def estimate_capacity(
             " again with a shorter target_cycle.",
         )
     run = _MeasuredRun(log, period_ns)
-    if reason := run.too_short() or run.not_linear():
+    if reason := run.too_short() or run.not_linear() or run.lumpy():
         return replace(unknown, reason=reason)
     model = PacedModel(Arrivals.of(feeds, log), run.costs(feeds), period_ns, skip_gaps)
     return _judge(run, model, max_lag_ns)
@@ -62,6 +63,8 @@ class _MeasuredRun:
     def too_short(self) -> str | None:
         if self.cycles_with_rows >= _FEWEST_CYCLES:
             return None
+        if not self.cycles_with_rows:
+            return "No cycle released a row. Check that the tables have rows between start and end."
         return (
             f"Too few cycles released rows: {self.cycles_with_rows}, where {_FEWEST_CYCLES} are needed to"
             " tell what a row costs. Replay more data, or shorten min_step and max_step."
@@ -90,6 +93,19 @@ class _MeasuredRun:
         return (
             "The cost grows faster than the batch, so falling behind feeds on itself. Find the step with"
             " profile('slowest'), or try a paced run with speed= and read its lag."
+        )
+
+    def lumpy(self) -> str | None:
+        """Whether slow cycles, which the fit takes for outliers, keep coming and take much of the time."""
+        nanos = self._nanos[self._chosen]
+        excess = nanos - 2 * (self.fit.parts[0] + self._rows[self._chosen] @ self.fit.parts[1:])
+        lumps = np.sort(excess[excess > self._period_ns / 10])[:-1]  # the longest may be a one-off
+        if len(lumps) < 2 or lumps.sum() < _MOST_IN_LUMPS * nanos.sum():
+            return None
+        return (
+            f"The cost comes in lumps: {len(lumps) + 1:,} cycles took far longer than their rows explain, up to"
+            f" {format_duration(nanos.max())}. Find the step with profile('slowest'), or try a paced run with speed="
+            " and read its lag."
         )
 
     def reach(self, batch: Array) -> float:
@@ -154,7 +170,8 @@ def _judge(run: _MeasuredRun, model: PacedModel, max_lag_ns: int) -> Capacity:
         return replace(
             verdict,
             reason="Even the rows of one timestamp take too long: a cycle costs"
-            f" {format_duration(model.costs.fixed)} before its first row, and a row can wait"
+            f" {format_duration(model.costs.fixed)} plus up to {format_duration(model.costs.per_row.max())} a row,"
+            " and a row can wait"
             f" {format_duration(model.period_ns)} for it. Cut the cost, or raise max_lag.",
         )
     if speed == math.inf:

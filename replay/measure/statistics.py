@@ -101,27 +101,40 @@ class StatisticsSource(Node):
         self.follows_statistics = True
         self.time_column = "Timestamp"
         self.log = log
-        self.describe()
+        self._zone = log.zone
+        self.schema = dict(log.frame(0, 0).schema)
 
-    def describe(self) -> None:
-        self.schema = dict(self.log.frame(0, 0).schema)
+    def in_zone(self, zone: str | None, running: list[Node]) -> "StatisticsSource":
+        """A source whose data times have this zone. Queries built before it was known keep their plain times."""
+        if zone != self._zone and not self.has_readers:
+            self._zone, self.schema = zone, dict(self.log.frame(0, 0).schema)
+        if zone == self._zone:
+            return self
+        running.append(StatisticsSource(self.log))
+        return running[-1]  # type: ignore[return-value]
+
+    def frame(self, start: int, stop: int) -> pl.DataFrame:
+        frame = self.log.frame(start, stop)
+        if self._zone == self.log.zone:
+            return frame
+        return frame.with_columns(pl.col("DataTimestamp").dt.replace_time_zone(None).dt.replace_time_zone(self._zone))
 
     def step(self, tick: Tick) -> Change:
         cycles = self.log.cycles
-        return Change(Batch.of_frame(self.log.frame(cycles - 1, cycles)), cycles - 1)
+        return Change(Batch.of_frame(self.frame(cycles - 1, cycles)), cycles - 1)
 
 
 class _Cycles:
     """A range of the log, as a part of a history."""
 
-    def __init__(self, log: StatisticsLog, start: int, stop: int) -> None:
-        self._log, self._start, self.length = log, start, stop - start
+    def __init__(self, source: StatisticsSource, start: int, stop: int) -> None:
+        self._source, self._start, self.length = source, start, stop - start
 
     def frame(self) -> pl.DataFrame:
-        return self._log.frame(self._start, self._start + self.length)
+        return self._source.frame(self._start, self._start + self.length)
 
     def tail(self, rows: int) -> "_Cycles":
-        return _Cycles(self._log, self._start + self.length - rows, self._start + self.length)
+        return _Cycles(self._source, self._start + self.length - rows, self._start + self.length)
 
 
 class StatisticsHistory(History):
@@ -129,7 +142,7 @@ class StatisticsHistory(History):
 
     def __init__(self, node: StatisticsSource) -> None:
         super().__init__(node, None)
-        self._log = node.log
+        self._source, self._log = node, node.log
 
     @property
     def rows_seen(self) -> int:
@@ -137,4 +150,4 @@ class StatisticsHistory(History):
 
     def contents(self, most_open_rows: int | None = None) -> Contents:
         cycles = self._log.cycles
-        return Contents(self.node, [_Cycles(self._log, 0, cycles)], None, cycles)
+        return Contents(self.node, [_Cycles(self._source, 0, cycles)], None, cycles)

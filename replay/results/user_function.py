@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
 from replay.engine.graph import UserCodeError
 from replay.errors import QueryError
@@ -31,12 +32,22 @@ class BatchFunction:
             result = self._interrupts.guarded(self._function, batch)
         except BaseException as error:
             raise UserCodeError(error) from None
-        return to_polars(result)
+        try:
+            return to_polars(result)
+        except QueryError:
+            raise
+        except (ValueError, TypeError, pa.ArrowException, pl.exceptions.PolarsError) as error:
+            raise QueryError(f"What {name_of(self._function)} returned cannot be made a table: {error}") from error
 
     def output_schema(self, declared: Mapping[str, Any] | None) -> pl.Schema:
         """The declared schema, or else what the function makes of an empty batch: real rows would be peeking."""
         if declared is not None:
-            return pl.Schema(declared)
+            try:
+                return pl.Schema(declared)
+            except (TypeError, ValueError) as error:
+                raise QueryError(
+                    f"schema must map names to polars types, as in {{'Price': pl.Float64}}: {error}"
+                ) from error
         try:
             found = self(pl.DataFrame(schema=self._given)).schema
         except UserCodeError as failure:

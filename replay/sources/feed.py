@@ -138,20 +138,25 @@ class Feed:
         """The rows up to a time that has been read, or None if there are none."""
         if self.next_ns is None or self.next_ns > time_ns:
             return None
-        tick, blocks, parts = time_ns // self.scale, self._blocks, []
-        while blocks and blocks[0].last_tick <= tick:
+        tick, blocks = time_ns // self.scale, self._blocks
+        if blocks[0].last_tick <= tick:
+            return self._release_across(time_ns)
+        block, start = blocks[0], self._start
+        stop = self._start = bisect_right(block.ticks, tick, start)
+        self.next_ns = block.ticks[stop] * self.scale
+        self.rows_left -= stop - start
+        return Batch(block.block, start, stop)
+
+    def _release_across(self, time_ns: int) -> Batch:
+        """The same, where the rows use up one or more blocks."""
+        blocks, parts = self._blocks, []
+        while blocks and blocks[0].last_tick <= time_ns // self.scale:
             parts.append(Batch(blocks[0].block, self._start, blocks.pop(0).rows))
-            self._start = 0
-        self.next_ns = None
-        if blocks:
-            block, start = blocks[0], self._start
-            stop = self._start = bisect_right(block.ticks, tick, start)
-            self.next_ns = block.ticks[stop] * self.scale
-            if stop > start:
-                parts.append(Batch(block.block, start, stop))
-        rows = parts[0] if len(parts) == 1 else self._joined(parts)
-        self.rows_left -= rows.length
-        return rows
+            self._start, self.rows_left = 0, self.rows_left - parts[-1].length
+        self.next_ns = blocks[0].ticks[0] * self.scale if blocks else None
+        if (rest := self.release(time_ns)) is not None:
+            parts.append(rest)
+        return parts[0] if len(parts) == 1 else self._joined(parts)
 
     def _joined(self, parts: list[Batch]) -> Batch:
         block = Block(pl.concat([part.frame() for part in parts], rechunk=False))

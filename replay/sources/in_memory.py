@@ -53,6 +53,11 @@ def from_arrow(table: pa.Table) -> pl.DataFrame:
             table = table.set_column(index, field.name, in_utc)
     frame = pl.from_arrow(table, rechunk=False)
     assert isinstance(frame, pl.DataFrame)
+    for position, column in enumerate(table.columns):
+        series = frame.to_series(position)
+        if series.dtype == pl.Categorical and column.type.ordered and column.num_chunks:
+            levels = column.unify_dictionaries().chunk(0).dictionary.to_pylist()
+            frame.replace_column(position, series.cast(pl.String).cast(pl.Enum(levels)))
     return frame
 
 

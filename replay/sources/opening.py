@@ -1,7 +1,7 @@
 """From what a user passes to `add_table` to a `Recording`."""
 
 import datetime
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias, cast
@@ -73,6 +73,7 @@ def open_recording(
     with _naming(name):
         scan = _scan(source, listing, request)
         layout = Layout(scan.parts, request)
+        require_plain_names(layout.time_inputs)
         stored = pl.Schema({column: layout.schema[column] for column in layout.time_inputs})
         with locating(layout.time_inputs, layout.parts[0].path if len(layout.parts) == 1 else None):
             reader = time_reader(stored, options, layout.survey)
@@ -98,16 +99,16 @@ def open_recording(
     def frames() -> Iterator[pl.DataFrame]:
         with _naming(name):
             if in_memory:
-                yield frame
+                yield _named(frame)
             elif most_rows_overlapping(pieces) <= _MOST_FRAMES_HELD * rows_per_frame:
-                yield from merge_pieces(pieces, time_column, rows_per_frame)
+                yield from map(_named, merge_pieces(pieces, time_column, rows_per_frame))
             else:
                 unsorted = (piece.read() for piece in pieces)
-                yield from sort_externally(unsorted, schema, time_column, rows_per_frame)
+                yield from map(_named, sort_externally(unsorted, schema, time_column, rows_per_frame))
 
     return Recording(
         name=name,
-        schema=schema,
+        schema=_named(schema.to_frame()).schema,
         time_column=time_column,
         frames=frames,
         rows=sum(piece.rows for piece in pieces),
@@ -125,12 +126,26 @@ def read_whole(source: Source, columns: str | Sequence[str] | None = None) -> pl
     request = Request((), _columns(columns), {})
     layout = Layout(_scan(source, _listing(source), request).parts, request)
     frames = [layout.read(part, range(len(part.group_rows))) for part in layout.parts if any(part.group_rows)]
-    return pl.concat(frames) if frames else layout.schema.to_frame()
+    require_plain_names(layout.schema)
+    return _named(pl.concat(frames) if frames else layout.schema.to_frame())
 
 
 def paths_of(source: Source) -> list[Path]:
     """The files that a source names, if any."""
     return listing.files if (listing := _listing(source)) else []
+
+
+def require_plain_names(names: Iterable[str]) -> None:
+    for name in names:
+        if name == "*" or (name.startswith("^") and name.endswith("$")):
+            raise SourceError(
+                f"polars takes the column name {name!r} for a pattern. Rename it, or leave it out with columns=."
+            )
+
+
+def _named(frame: pl.DataFrame) -> pl.DataFrame:
+    """polars keeps an empty name in some calls and not in others, so it gets the one that polars would give."""
+    return frame.rename({"": f"column_{frame.columns.index('')}"}) if "" in frame.columns else frame
 
 
 def _listing(source: Source) -> Listing | None:

@@ -1,26 +1,21 @@
 """Reads a file source's history again, which is cheaper than spilling a copy of it."""
 
-from pathlib import Path
-
 import polars as pl
 
 from replay.errors import SourceError
 from replay.sources.recording import Recording
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+from replay.stamps import stamp
 
 
 class Rereader:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._stamps = {path: _stamp(path) for path in recording.paths}
+        self._stamps = {path: stamp(path) for path in recording.paths}
 
     def __call__(self, rows: int) -> pl.DataFrame:
         """The recording's first rows."""
-        for path, stamp in self._stamps.items():
-            if _stamp(path) != stamp:
+        for path, before in self._stamps.items():
+            if stamp(path) != before:
                 raise SourceError(
                     f"The rows of {self._recording.name!r} are read back from {path}, which has changed since"
                     " add_table. Build the simulation again."

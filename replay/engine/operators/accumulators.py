@@ -116,7 +116,7 @@ def _clear(state: Array, groups: Array) -> None:
 
 
 def overflow_error(output: str, dtype: object) -> QueryError:
-    return QueryError(f"The sum in {output!r} does not fit {dtype}. Cast the column to a float or a wider type first.")
+    return QueryError(f"The result in {output!r} does not fit {dtype}. Cast the column to Float64 first.")
 
 
 def fits_int64(dtype: pl.DataType) -> bool:

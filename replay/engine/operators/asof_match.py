@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from replay.engine.batch import Batch
-from replay.engine.column import column_of
+from replay.engine.column import Column, column_of
 from replay.engine.jit import Array
 from replay.engine.keys import Key
 from replay.engine.sorted_index import HIGHEST
@@ -19,6 +19,17 @@ def nanos_per_tick(dtype: pl.DataType) -> int:
     if isinstance(dtype, pl.Datetime | pl.Duration):
         return NANOS_PER_UNIT[dtype.time_unit]
     return NANOS_PER_DAY if dtype == pl.Date else 1
+
+
+def as_int64(series: pl.Series, name: str) -> Column:
+    """Integers, times, or a decimal's digits."""
+    narrowed = series.to_physical().cast(pl.Int64, strict=False)
+    if narrowed.null_count() > series.null_count():
+        raise QueryError(
+            f"{name!r} is worked out in 64 bits, and a value of type {series.dtype} does not fit them."
+            " Cast the column to Float64, or to fewer decimal places, first."
+        )
+    return column_of(narrowed)
 
 
 def _family(dtype: pl.DataType) -> str | None:
@@ -70,7 +81,7 @@ class AsOfMatch:
         if self._is_real:
             reals = rows.series(name).cast(pl.Float64).to_numpy() + 0.0  # adding zero makes -0.0 positive
             return _in_order(reals.view(np.int64)), ~np.isnan(reals)
-        column = column_of(rows.series(name).to_physical().cast(pl.Int64))
+        column = as_int64(rows.series(name), name)
         ticks, valid = column.numbers(np.int64), column.mask()
         if scale > 1 and (np.abs(ticks[valid]) > HIGHEST // scale).any():
             raise QueryError(f"{name!r} has times too far from 1970 for the other table's unit. Give both one unit.")

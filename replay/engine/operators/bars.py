@@ -150,7 +150,8 @@ class Bars(Aggregate):
         codes, buckets = rows.codes(self._keys), self._bucket_codes.encode_integers(run_ends)
         self._latest = grown(self._latest, self._keys.space.size)
         places = allocate(rows.length, np.int32)
-        pairs, ends = allocate(2 * rows.length, np.int64).reshape(2, -1)
+        most_pairs = min(rows.length, len(buckets) * len(self._latest)) + 1
+        pairs, ends = allocate(2 * most_pairs, np.int64).reshape(2, -1)
         count = _pair_up(codes, buckets, run_ends, run_lengths, self._latest, places, pairs, ends)
         groups = self._open.assign(pairs[:count])
         self._reserve(self._open.capacity)
@@ -161,17 +162,21 @@ class Bars(Aggregate):
 
     def _bucket_runs(self, rows: Batch) -> tuple[Array, Array]:
         """The bucket end and the length of each run of rows. Zone rules are slow, so each run is one lookup."""
-        times, starts = rows.column(self._time), allocate(rows.length + 1, np.int32)
-        count = _run_starts(rows.times(self._time), times.valid, self._grain, starts)
+        times, ticks, (known_from, known_end) = rows.column(self._time), rows.times(self._time), self._known_bucket
+        if not rows.length:
+            return NO_INTS, NO_POSITIONS
+        is_sorted = self._closes and self._held is None
+        low, high = (ticks[0], ticks[-1]) if is_sorted else (ticks.min(), ticks.max())
+        if known_from <= low and high < known_end and not len(times.valid):
+            return np.array([known_end]), np.array([rows.length], np.int32)
+        starts = allocate(rows.length + 1, np.int32)
+        count = _run_starts(ticks, times.valid, self._grain, starts)
         starts[count] = rows.length
         lengths, starts = starts[1 : count + 1] - starts[:count], starts[:count]
-        ticks, (known_from, known_end) = rows.times(self._time)[starts], self._known_bucket
-        if not count or (not len(times.valid) and known_from <= ticks.min() and ticks.max() < known_end):
-            return np.full(count, known_end), lengths
         found = column_of(times.take(starts).series("time").to_frame().select(self._bucket_end).to_series())
         ends = np.where(found.mask(), found.numbers(np.int64), _NO_END)
         if ends[-1] != _NO_END:
-            self._known_bucket = ticks[-1], ends[-1]
+            self._known_bucket = ticks[starts[-1]], ends[-1]
         return ends, lengths
 
     def _close(self, groups: Array) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 
 from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind, RowsById, concat_changes
+from replay.engine.column import take
 from replay.engine.deadlines import Deadlines
 from replay.engine.jit import FLAG, NO_INTS, NO_POSITIONS, Array, allocate, grown, kernel, positions, writes
 from replay.engine.node import Node, Tick
@@ -57,7 +58,7 @@ class ClockRaj(Node):
         self._spec, self._as_of = spec, spec.match
         self._nanos_per_tick = nanos_per_tick(left.schema[spec.match.left])
         self._nulls = RowStore(spec.added)
-        self._earliest = self._code_of = NO_POSITIONS
+        self._earliest = self._first_row = self._code_of = NO_POSITIONS
         self._waiting = RowsById(left.schema)
         self._by_key = SortedIndex()
         self._by_time = Deadlines()
@@ -73,7 +74,7 @@ class ClockRaj(Node):
         if right is not None:
             right_times, right_codes = right.times(as_of.right), right.codes(spec.right_keys)
         size = spec.left_keys.space.size
-        self._earliest = grown(self._earliest, size, NOTHING)
+        self._earliest, self._first_row = grown(self._earliest, size, NOTHING), grown(self._first_row, size)
         self._by_key.reserve(size)
 
         picks = allocate(len(left_times), np.int32)
@@ -88,7 +89,8 @@ class ClockRaj(Node):
         changes = []
         answered = self._by_key.members(codes)
         if len(answered):
-            changes.append(self._settled(answered, np.repeat(first_rows, self._by_key.sizes(codes)), right))
+            self._first_row[codes] = first_rows
+            changes.append(self._settled(answered, take(self._first_row, take(self._code_of, answered)), right))
         expired = self._waiting.find(self._by_time.pop_through(expired_through))
         if len(expired):
             changes.append(self._settled(expired, np.full(len(expired), NOTHING, np.int32), None))

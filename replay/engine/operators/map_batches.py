@@ -1,6 +1,7 @@
 """The user's own function as an operator."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable
 
 import numpy as np
 import polars as pl
@@ -14,8 +15,8 @@ from replay.errors import QueryError
 _ALIKE = ({pl.Categorical, pl.Enum}, {pl.Date, pl.Datetime})
 
 
-def _described(schema: Mapping[str, pl.DataType]) -> str:
-    return "{" + ", ".join(f"{name}: {dtype}" for name, dtype in schema.items()) + "}"
+def _spelling(dtype: pl.DataType) -> str:
+    return re.sub(r"(?<![\w'/])(?!None)(?=[A-Z])", "pl.", repr(dtype))
 
 
 def _converted(series: pl.Series, dtype: pl.DataType) -> pl.Series | None:
@@ -34,6 +35,28 @@ def _converted(series: pl.Series, dtype: pl.DataType) -> pl.Series | None:
     return None
 
 
+def _in_given_order(result: pl.DataFrame, given: pl.DataFrame) -> pl.DataFrame | None:
+    """The result with each row where its input was, as far as the columns passed through show. None if unclear."""
+    passed, moved = [], []
+    for before in given if given.height > 1 else ():
+        after = result.get_column(before.name, default=None)
+        if after is not None and after.dtype == before.dtype != pl.Object:
+            if after.equals(before):
+                passed.append(before.name)
+            elif after.hash().sum() == before.hash().sum():
+                moved.append(before.name)
+    if not moved:
+        return result
+    # Arithmetic can also turn numbers into one another, so only names and times prove that rows moved.
+    names = [*moved, *passed]
+    if all(given[name].dtype.is_numeric() or given[name].dtype == pl.Boolean for name in moved):
+        return None
+    before_order, after_order = (each[names].hash_rows().arg_sort() for each in (given, result))
+    aligned = result[after_order.gather(before_order.arg_sort())]
+    is_certain = given[names].is_unique().all() and aligned[names].equals(given[names])
+    return aligned if is_certain else None
+
+
 class MapBatches(Node):
     path = "your function, once per cycle"
     is_stateless = True
@@ -47,13 +70,17 @@ class MapBatches(Node):
         *,
         keeps_time: bool,
         converts: bool,
+        is_guess: bool,
     ) -> None:
-        """`converts` accepts another type for a column if no value changes in the cast."""
+        """`converts` accepts another type for a column if no value changes in the cast.
+
+        A schema that `is_guess` gives way to the first real batch's, if nothing has been built on it.
+        """
         super().__init__(label, parent)
         self._function = function
         self._output = schema
         self._names, self._dtypes = schema.names(), schema.dtypes()
-        self._converts = converts
+        self._converts, self._is_guess = converts, is_guess
         self.schema = dict(schema) | parent.hidden
         time = parent.time_column or ""
         self.time_column = time if isinstance(schema.get(time), pl.Datetime) else None
@@ -75,8 +102,8 @@ class MapBatches(Node):
             frame, kept = self._called(given), NO_POSITIONS
         rows = Batch.of_frame(frame)
         self._check_clock(change.rows, rows, kept)
+        self._made += rows.length
         if self.kind is Kind.APPENDS:
-            self._made += rows.length
             return Change(rows, self._made - rows.length) if rows.length else None
         ids = change.ids
         return Change(rows, ids[kept], change.final[kept], np.concatenate([change.removed, np.delete(ids, kept)]))
@@ -84,8 +111,10 @@ class MapBatches(Node):
     def _traced(self, given: pl.DataFrame, offset: int) -> tuple[pl.DataFrame, Array]:
         """The result, and the input row behind each of its rows. Halving finds the rows that a filter drops."""
         result = self._called(given) if given.height else pl.DataFrame(schema=self._output)
-        if result.height in (0, given.height):
-            return result, np.arange(offset, offset + result.height, dtype=np.int32)
+        if not result.height:
+            return result, NO_POSITIONS
+        if result.height == given.height and (aligned := _in_given_order(result, given)) is not None:
+            return aligned, np.arange(offset, offset + result.height, dtype=np.int32)
         if result.height > given.height:
             raise QueryError(
                 "The function made several rows from one, and the rows of this table can change or are sorted,"
@@ -102,19 +131,32 @@ class MapBatches(Node):
             return result
         if not result.height:
             return pl.DataFrame(schema=self._output)
-        if sorted(result.columns) == sorted(self._output):
-            columns = [
-                _converted(result[name], dtype)
-                for name, dtype in self._output.items()
-                if self._converts or result[name].dtype in (dtype, pl.Null)
-            ]
-            if len(columns) == result.width and all(column is not None for column in columns):
-                return pl.DataFrame(columns)
-        raise QueryError(
-            f"The function's output schema changed from {_described(self._output)} to {_described(result.schema)}."
-            " Make it return the same columns and types for every batch. If it does, and only an empty batch"
-            " misleads, declare them with map_batches(..., schema={...})."
-        )
+        changes = [f"{name!r} is missing" for name in self._output if name not in result.columns]
+        columns = {}
+        for series in result:
+            dtype = self._output.get(series.name)
+            may_convert = dtype is not None and (self._converts or series.dtype in (dtype, pl.Null))
+            columns[series.name] = _converted(series, dtype) if may_convert and dtype is not None else None
+            if columns[series.name] is None:
+                changes.append(f"{series.name!r} is " + ("new" if dtype is None else f"{series.dtype}, not {dtype}"))
+        if not changes:
+            return pl.DataFrame([columns[name] for name in self._output])
+        is_misled = self._is_guess and not self._made
+        if is_misled and not (self.has_readers or self._needs_row_identity):
+            self._adopt(result.schema)
+            return result
+        remedy = "Make it return the same columns and types for every batch."
+        if is_misled:
+            spelt = ", ".join(f"{name!r}: {_spelling(dtype)}" for name, dtype in result.schema.items())
+            remedy = f"The empty batch on which it was first tried may have misled. Declare schema={{{spelt}}}."
+        raise QueryError(f"The function's output schema changed: {'; '.join(changes)}. {remedy}")
+
+    def _adopt(self, schema: pl.Schema) -> None:
+        self.clocks = frozenset(name for name in self.clocks if schema.get(name) == self._output[name])
+        if not isinstance(schema.get(self.time_column or ""), pl.Datetime):
+            self.time_column = None
+        self._output, self.schema = schema, dict(schema)
+        self._names, self._dtypes = schema.names(), schema.dtypes()
 
     def _check_clock(self, given: Batch, result: Batch, kept: Array) -> None:
         for name in self.clocks if result.length else ():

@@ -214,7 +214,14 @@ class Delta(LookBack):
         self.dtype = self._difference(empty, empty).dtype
 
     def _look_back(self, codes: Array, column: Column, *, keeps: bool) -> Column:
-        return column_of(self._difference(column, super()._look_back(codes, column, keeps=keeps)))
+        before = super()._look_back(codes, column, keeps=keeps)
+        if self._wide != pl.Int64:
+            return column_of(self._difference(column, before))
+        one, other, valid = column.numbers(np.int64), before.numbers(np.int64), column.mask() & before.mask()
+        change = one - other
+        if (((one ^ other) & (one ^ change) < 0) & valid).any():
+            raise overflow_error(self.output, self.dtype)
+        return column_of_numbers(self.dtype, change, valid)
 
     def _difference(self, now: Column, before: Column) -> pl.Series:
         one, other = now.series(), before.series()

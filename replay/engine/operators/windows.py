@@ -13,7 +13,7 @@ from replay.engine.inputs import Inputs, require_function
 from replay.engine.jit import NO_INTS, Array, positions
 from replay.engine.node import Node
 from replay.engine.operators.accumulators import fits_int64, real_type
-from replay.engine.operators.asof_match import nanos_per_tick
+from replay.engine.operators.asof_match import as_int64, nanos_per_tick
 from replay.engine.operators.rolling import AVG, COUNT, STD, Rolling
 from replay.engine.operators.running import MAX, MIN, SUM, Cumulative, Delta, Ema, LookBack, Running
 from replay.engine.sorted_index import HIGHEST
@@ -43,19 +43,15 @@ class Window:
     def __init__(self, call: Call, inputs: Inputs, parent: Node, time: str | None) -> None:
         require_function(call, FUNCTIONS, "update_by")
         family, _, how = call.function.partition("_")
-        argument = call.arguments[0]
-        self.source, dtype = inputs.argument(argument, call)
+        self.source, dtype = inputs.argument(call.arguments[0], call)
         self._decimal: pl.Decimal | None = None
-        if isinstance(dtype, pl.Decimal) and how in ("sum", "min", "max") and isinstance(argument, pl.Expr):
-            self._decimal = pl.Decimal(38, dtype.scale) if how == "sum" else dtype
-            self.source, dtype = inputs.argument(argument.to_physical().cast(pl.Int64), call)
-        elif (
-            how in ("sum", "min", "max")
-            and dtype.is_integer()
-            and isinstance(argument, pl.Expr)
-            and not fits_int64(dtype)
-        ):
-            self.source, dtype = inputs.argument(argument.cast(pl.Int64), call)
+        self._narrows = (
+            how in ("sum", "min", "max") and dtype.is_numeric() and not (dtype.is_float() or fits_int64(dtype))
+        )
+        if self._narrows:
+            if isinstance(dtype, pl.Decimal):
+                self._decimal = pl.Decimal(38, dtype.scale) if how == "sum" else dtype
+            dtype = pl.Int64()
         uses_time = family in ("ema", "rolling") and isinstance(call.arguments[1], Span)
         self.time = parent.require_time(time, call.function)[0] if uses_time else None
         per_tick = nanos_per_tick(parent.schema[self.time]) if self.time else 1
@@ -90,7 +86,7 @@ class Window:
 
     def of(self, rows: Batch, codes: Array, *, is_final: bool, is_in_time_order: bool) -> Column:
         run = self.function.advance if is_final else self.function.trial
-        column = rows.column(self.source)
+        column = as_int64(rows.series(self.source), self.function.output) if self._narrows else rows.column(self.source)
         if self.time is None or is_in_time_order:
             result = run(codes, rows.times(self.time) if self.time else NO_INTS, column)
         else:
