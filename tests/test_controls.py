@@ -78,6 +78,8 @@ def test_ctrl_c_at_any_moment_loses_and_repeats_nothing(seed, drive, tmp_path):
 
     def interrupt_soon(frame, event, argument):
         nonlocal lines
+        if frame.f_globals["__name__"] == "enum":  # raising from a tracer in its handlers upsets the interpreter
+            return None
         lines -= 1
         if lines == 0:
             signal.raise_signal(signal.SIGINT)
