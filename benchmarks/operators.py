@@ -1,5 +1,6 @@
 """Each operator beside the best hand-written polars loop, and Deephaven and beavers where they have it."""
 
+import math
 from functools import partial
 
 import polars as pl
@@ -11,6 +12,8 @@ from benchmarks.peers import beavers_dags, deephaven
 from benchmarks.peers import polars_loops as loops
 
 CYCLES = (50, 2000)
+DEEPHAVEN_SECONDS = 10
+"""Some of its runs take many minutes, long after the polars loop has finished."""
 TOTALS = ["N=count()", "Volume=sum(BidSize)", "High=max(Bid)", "Vwap=wavg(Bid, BidSize)"]
 MID = ((pl.col("Bid") + pl.col("Ask")) / 2).alias("Mid")
 NOT_IN_DEEPHAVEN = ("sort.head", "natural_join", "map_batches")
@@ -81,11 +84,12 @@ def main(*names):
     quotes, trades = market(20_000_000, 4_000_000, 5000)
     chosen = [job for job in jobs(quotes, trades) if not names or job.name in names]
     wanted = [(job.name, cycles) for job in chosen if job.name not in NOT_IN_DEEPHAVEN for cycles in CYCLES]
-    engine = deephaven.timings(quotes, trades, wanted)
+    engine = deephaven.timings(quotes, trades, wanted, DEEPHAVEN_SECONDS)
     header("Operator", "Cycles", "replay", "polars loop", "Deephaven", "beavers", "Against the fastest")
     for job in chosen:
         for cycles in CYCLES:
             ours, peers = job.time(cycles)
             others = peers["polars"], engine.get((job.name, cycles)), peers.get("beavers")
-            fastest = min(each for each in others if each)
-            row(f"`{job.name}`", f"{cycles:,}", seconds(ours), *map(seconds, others), times_faster(ours, fastest))
+            cells = (f"over {DEEPHAVEN_SECONDS} s" if each == math.inf else seconds(each) for each in others)
+            fastest = min(DEEPHAVEN_SECONDS if each == math.inf else each for each in others if each)
+            row(f"`{job.name}`", f"{cycles:,}", seconds(ours), *cells, times_faster(ours, fastest))

@@ -1,11 +1,10 @@
 """The cycle: move the clock, run the query, call the subscribers, measure, and plan the next step."""
 
 import logging
-from itertools import pairwise
 
 import numpy as np
 
-from replay.clock.data_clock import DataClock, is_stray_gap
+from replay.clock.data_clock import DataClock
 from replay.clock.timer import Stopwatch, Timer
 from replay.engine.node import Step
 from replay.measure.profile import Profile
@@ -13,15 +12,15 @@ from replay.measure.statistics import NO_LAG, StatisticsLog
 from replay.query import Query
 from replay.settings import Settings
 from replay.sources.feed import Feed
-from replay.times.durations import MAX_NANOS, NANOS_PER_DAY
+from replay.span import span_of
+from replay.times.durations import MAX_NANOS
 
 _TIDY_EVERY_CYCLES, _TIDY_EVERY_ROWS = 1024, 200_000
 _BASE_MEMORY_BUDGET = 256 << 20
-_MOST_STRAY_ROWS = 1000
 
 
 class Loop:
-    """A cycle is `begin`, `deliver` and `finish`. If one of them fails, the next call carries on from it."""
+    """A cycle is `begin`, the delivery of its rows, and `finish`. After a failure, the next call carries on."""
 
     def __init__(self, settings: Settings, query: Query, timer: Timer, logger: logging.Logger) -> None:
         self.settings, self.query, self.timer, self.logger = settings, query, timer, logger
@@ -67,26 +66,16 @@ class Loop:
         return self.clock
 
     def _new_clock(self) -> DataClock:
-        settings, recordings = self.settings, [feed.recording for feed in self.feeds]
+        settings = self.settings
         for feed in self.feeds:
             feed.open()
             if feed.next_ns is not None:
                 feed.read_through(feed.next_ns)
-        start, end = settings.window(self.log.zone)
-        firsts = [each.first_ns for each in recordings if each.first_ns is not None]
-        last = max([each.last_ns for each in recordings if each.last_ns is not None], default=None)
-        origin, strays = min(firsts, default=end or 0), []
-        if start is not None and (start >= origin or not firsts):
-            origin = start
-        elif firsts:
-            strays = self._leading_strays(last or origin)
-            origin = strays[-1][1] if strays and settings.tuning != "event" else origin
-        if firsts and last is not None and last >= origin and any(each.passes_end for each in recordings):
-            last = end
+        span = span_of(self.feeds, settings, self.log.zone)
         clock = DataClock(
             self.feeds,
-            origin,
-            origin if last is None else max(last, origin),
+            span.origin,
+            span.end,
             tuning=settings.tuning,
             bounds=settings.bounds,
             target_ns=settings.target_cycle_ns,
@@ -94,26 +83,15 @@ class Loop:
             stopwatch=self.stopwatch,
             logger=self.logger,
         )
-        for gap in strays:
+        for gap in span.stray_gaps:
             clock.note_stray_gap(*gap)
-        self.log.origin, self.log.jumps = origin, clock.stray_gaps
-        self.log.table_rows = [each.rows for each in recordings]
+        self.log.origin, self.log.jumps = span.origin, clock.stray_gaps
+        self.log.table_rows = [feed.recording.rows for feed in self.feeds]
         # Results are about as large as their inputs, so data that is in memory already earns them room there.
         in_memory = sum(feed.bytes_read for feed in self.feeds if feed.recording.in_memory)
         budget = settings.memory_budget
         self._memory_budget = _BASE_MEMORY_BUDGET + 4 * in_memory if budget is None else budget
         return clock
-
-    def _leading_strays(self, last: int) -> list[tuple[int, int]]:
-        """The gaps after a few rows that are far earlier than the rest. Starting past them breaks no step bound."""
-        times = sorted(time for feed in self.feeds for time in feed.times_ahead(_MOST_STRAY_ROWS))
-        few = sum(feed.recording.rows for feed in self.feeds) // 100
-        return [
-            (early, late)
-            for rows, (early, late) in enumerate(pairwise(times[: min(_MOST_STRAY_ROWS, len(times) // 2 + 1)]), 1)
-            if is_stray_gap(late - early, self.settings.bounds.longest)
-            or (rows <= few and late - early > max(30 * NANOS_PER_DAY, 20 * (last - late)))
-        ]
 
     def _load_history(self, through: int) -> None:
         tick = self._tick
@@ -122,9 +100,11 @@ class Loop:
             if not self.query.data.graph.is_half_run:
                 upcoming = min([feed.next_ns for feed in self.feeds if feed.next_ns is not None], default=through)
                 known = min([feed.read_toward(through) for feed in self.feeds], default=through)
-                self._read_through(min(through, max(known, upcoming)))
-                tick.clock = min(through, max(known, upcoming))
+                reached = min(through, max(known, upcoming))
+                self._read_through(reached)
+                tick.clock = reached
             self.query.data.compute(tick, 0)
+            self.query.statistics.compute(tick, 0)  # a join of the statistics with a table needs its history
             self.query.tidy(self._memory_budget)
         tick.is_history = False
 
@@ -180,9 +160,8 @@ class Loop:
         self.profile.record(log.cycles + 1, clock.now, nanos, elapsed)
         lag = NO_LAG
         if clock.pacer is not None:
-            lag = (
-                min(max(elapsed - clock.pacer.due_at(max(self._oldest_ns, clock.origin)), 0), MAX_NANOS) if total else 0
-            )
+            due_at = clock.pacer.due_at(max(self._oldest_ns, clock.origin))
+            lag = min(max(elapsed - due_at, 0), MAX_NANOS) if total else 0
         self.is_in_cycle = self.is_computed = self.is_planned = False
         step = eta = 0
         try:

@@ -323,3 +323,11 @@ def test_a_query_on_the_statistics_may_come_before_the_tables(tmp_path):
     sim.run()
     assert len(pl.read_parquet(tmp_path / "out")) == len(early) == 2
     assert str(sim.statistics["DataTimestamp"].dt.tz) == "Asia/Tokyo"
+
+
+def test_a_join_of_the_statistics_sees_rows_from_before_start():
+    sim = stepping(start="1970-01-01 00:00:05")
+    table = sim.add_table(at(1, 7, N=[1, 2]))
+    joined = sim.get_statistics_table().aj(table, "DataTimestamp>=Timestamp", "N")
+    sim.run()
+    assert joined["N"].to_list() == [1, 2]

@@ -1,10 +1,11 @@
-"""Times queries in Deephaven: `deephaven_worker.py FOLDER JOBS`. Needs deephaven-server, Java 17 and JAVA_HOME.
+"""Times queries in Deephaven: `deephaven_worker.py FOLDER JOBS MOST_SECONDS`. Needs Java 17 and JAVA_HOME.
 
 It gets every advantage: tables are in memory before the timing starts, rows are released by count (its
 cheapest release), cycles follow each other without a pause, and the better of two runs counts.
 """
 
 import json
+import math
 import os
 import sys
 import time
@@ -46,7 +47,7 @@ def queries():
     }
 
 
-def run_once(query, tables, cycles):
+def run_once(query, tables, cycles, most_seconds):
     import jpy
     from deephaven.execution_context import get_exec_ctx
     from deephaven.liveness_scope import liveness_scope
@@ -71,6 +72,9 @@ def run_once(query, tables, cycles):
             for gate, _, _ in ticking:
                 gate.start()
         while any(table.size < rows for _, table, rows in ticking):
+            if time.perf_counter() - began > most_seconds:
+                with exclusive_lock(graph):
+                    return math.inf
             time.sleep(0.005)
         with exclusive_lock(graph):
             elapsed = time.perf_counter() - began
@@ -80,14 +84,18 @@ def run_once(query, tables, cycles):
 
 
 def main():
-    folder, jobs = Path(sys.argv[1]), json.loads(sys.argv[2])
+    folder, jobs, most_seconds = Path(sys.argv[1]), json.loads(sys.argv[2]), float(sys.argv[3])
     options = ["-Xmx12g", "-DPeriodicUpdateGraph.targetCycleDurationMillis=0"]
     Server(host="127.0.0.1", port=10078, jvm_args=options).start()
     from deephaven import parquet
 
     tables = [parquet.read(str(folder / f"{name}.parquet")).select() for name in ("quotes", "trades")]
     known = queries()
-    best = [min(run_once(known[name], tables, cycles) for _ in range(2)) for name, cycles in jobs]
+    best = []
+    for name, cycles in jobs:
+        first = run_once(known[name], tables, cycles, most_seconds)
+        is_short = first < most_seconds / 2  # a long run has warmed the JVM by itself
+        best.append(min(first, run_once(known[name], tables, cycles, most_seconds)) if is_short else first)
     (folder / "seconds.json").write_text(json.dumps(best))
     os._exit(0)  # the server's threads never end
 

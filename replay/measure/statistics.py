@@ -119,9 +119,9 @@ class StatisticsSource(Node):
             return frame
         return frame.with_columns(pl.col("DataTimestamp").dt.replace_time_zone(None).dt.replace_time_zone(self._zone))
 
-    def step(self, tick: Tick) -> Change:
+    def step(self, tick: Tick) -> Change | None:
         cycles = self.log.cycles
-        return Change(Batch.of_frame(self.frame(cycles - 1, cycles)), cycles - 1)
+        return Change(Batch.of_frame(self.frame(cycles - 1, cycles)), cycles - 1) if cycles else None
 
 
 class _Cycles:

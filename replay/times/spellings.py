@@ -76,8 +76,8 @@ class Spelling:
     def read(self, text: pl.Series) -> pl.Series:
         if self._format and tells_time(self._format):
             return self._zoned(self._by_format(text, self._format))
-        if not self._format:
-            # Arrow reads plain ISO 8601 many times faster than the general rules do.
+        # Arrow reads plain ISO 8601 many times faster than the general rules do, but some versions wrap far years.
+        if not self._format and str(text.min()) >= "1678" and str(text.max()) < "2262":
             with suppress(pa.ArrowInvalid):
                 iso = text.to_arrow().cast(pa.timestamp("ns", "UTC" if self._has_offsets else None))
                 return self._zoned(pl.Series(iso))

@@ -1,0 +1,52 @@
+"""Where the clock starts and where it stops."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from replay.clock.data_clock import is_stray_gap
+from replay.settings import Settings
+from replay.sources.feed import Feed
+from replay.times.durations import NANOS_PER_DAY
+
+_MOST_STRAY_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Span:
+    origin: int
+    end: int
+    stray_gaps: list[tuple[int, int]]
+    """The gaps after a few rows that are far earlier than the rest. Starting past them breaks no step bound."""
+
+
+def span_of(feeds: Sequence[Feed], settings: Settings, zone: str | None) -> Span:
+    """The feeds must have read their first rows."""
+    start, end = settings.window(zone)
+    recordings = [feed.recording for feed in feeds]
+    first = min((each.first_ns for each in recordings if each.first_ns is not None), default=None)
+    last = max((each.last_ns for each in recordings if each.last_ns is not None), default=None)
+    if first is None or last is None:
+        moment = (end or 0) if start is None else start
+        return Span(moment, moment, [])
+    origin, strays = first, []
+    if start is not None and start >= first:
+        origin = start
+    else:
+        strays = _leading_strays(feeds, last, settings.bounds.longest)
+        if strays and settings.tuning != "event":
+            origin = strays[-1][1]
+    if end is not None and last >= origin and any(each.passes_end for each in recordings):
+        last = end
+    return Span(origin, max(last, origin), strays)
+
+
+def _leading_strays(feeds: Sequence[Feed], last: int, longest_step: int) -> list[tuple[int, int]]:
+    times = sorted(time for feed in feeds for time in feed.times_ahead(_MOST_STRAY_ROWS))
+    few = sum(feed.recording.rows for feed in feeds) // 100
+    return [
+        (early, late)
+        for rows, (early, late) in enumerate(pairwise(times[: min(_MOST_STRAY_ROWS, len(times) // 2 + 1)]), 1)
+        if is_stray_gap(late - early, longest_step)
+        or (rows <= few and late - early > max(30 * NANOS_PER_DAY, 20 * (last - late)))
+    ]
