@@ -16,6 +16,7 @@ from replay.engine.jit import Array
 if TYPE_CHECKING:
     from replay.engine.keys import KeyReader
 
+_SIZED_ROWS = 1000
 _NOTHING_ADDED: Mapping[str, Column] = {}
 
 
@@ -103,6 +104,13 @@ class Batch:
     def tail(self, rows: int) -> "Batch":
         added = {name: column.slice(self.length - rows, self.length) for name, column in self.added.items()}
         return Batch(self.block, self.stop - rows, self.stop, added)
+
+    def bytes_per_row(self) -> int:
+        """An estimate from the last rows, since polars would measure every string."""
+        frame = self.tail(min(self.length, _SIZED_ROWS)).frame()
+        # polars leaves out the 16 bytes by which it refers to each string.
+        views = 16 * sum(isinstance(dtype, pl.String | pl.Binary) for dtype in frame.dtypes)
+        return int(frame.estimated_size()) // max(frame.height, 1) + views
 
     def take(self, rows: Array, names: Collection[str]) -> "Batch":
         return Batch.of_columns({name: self.column(name).take(rows) for name in names}, len(rows))

@@ -24,7 +24,7 @@ class Profile:
     def __init__(self, steps: Callable[[], Iterable[Step]]) -> None:
         self._steps = steps
         self.cycle_nanos = 0
-        self._slot_nanos = 1_000_000
+        self._slot_nanos = 10_000_000
         self._slots: list[tuple[int, int, int, list[int]]] = []
         self._slot_ends_at = 0
         self._slowest: list[tuple[int, int, int, list[int]]] = []

@@ -53,9 +53,10 @@ class Contents:
     def frame(self, like: Node) -> pl.DataFrame:
         """The rows in the order of `like`, which is this table or its reverse."""
         change = self.as_change()
-        frame = like.shown(change.rows)
         if like.order.keys:
-            return frame[like.order.arrange(change.rows, change.ids)]
+            rows = Batch.of_frame(change.rows.frame().rechunk())  # one chunk sorts and gathers much faster
+            return like.shown(rows)[like.order.arrange(rows, change.ids)]
+        frame = like.shown(change.rows)
         return frame.reverse() if like.order.ids_descend else frame
 
     def preview(self, like: Node, rows: int) -> pl.DataFrame:
@@ -136,7 +137,7 @@ class History:
             joined += [concat_batches(batches)] if is_small and not self.is_shared else _adjoined(batches)
         self._held, self._recent = self._held + joined, []
         if not self.is_shared:
-            self.bytes_held += _bytes_per_row(joined[-1]) * sum(batch.length for batch in joined)
+            self.bytes_held += joined[-1].bytes_per_row() * sum(batch.length for batch in joined)
         if self._keep_rows is not None:
             self._forget(self._keep_rows)
 
@@ -176,10 +177,3 @@ def _adjoined(batches: list[Batch]) -> list[Batch]:
     if any(batch.added for batch in batches):
         return batches
     return [concat_batches(list(run)) for _, run in groupby(batches, lambda batch: batch.block)]
-
-
-def _bytes_per_row(rows: Batch) -> int:
-    frame = rows.frame()
-    # polars leaves out the 16 bytes by which it refers to each string.
-    views = 16 * sum(dtype in (pl.String, pl.Binary) for dtype in frame.dtypes)
-    return int(frame.estimated_size()) // max(rows.length, 1) + views

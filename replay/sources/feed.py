@@ -26,7 +26,8 @@ class _TimedBlock:
     __slots__ = ("block", "bytes", "last_tick", "rows", "ticks")
 
     def __init__(self, frame: pl.DataFrame, time_column: str) -> None:
-        self.block, self.rows, self.bytes = Block(frame), frame.height, int(frame.estimated_size())
+        self.block, self.rows = Block(frame), frame.height
+        self.bytes = self.rows * self.whole().bytes_per_row()
         # `bisect` on a memoryview is several times cheaper than a call into NumPy.
         self.ticks = self.whole().times(time_column).data
         self.last_tick: int = self.ticks[-1]
