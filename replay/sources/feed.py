@@ -10,11 +10,11 @@ import polars as pl
 from replay.engine.batch import Batch, Block
 from replay.engine.jit import Array
 from replay.engine.keys import KeyReader
-from replay.engine.operators.asof_match import nanos_per_tick
 from replay.errors import SourceError
 from replay.sources.read_ahead import ReadAhead
 from replay.sources.recording import Recording
 from replay.times.durations import MAX_NANOS
+from replay.times.ticks import nanos_per_tick
 
 _SMALLEST_BLOCK_ROWS = 65_536
 _LOOKAHEAD_BYTES = 48 << 20

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from replay.errors import QueryError
 from replay.times.durations import NANOS_PER_DAY, NANOS_PER_MINUTE, NANOS_PER_SECOND, format_duration
-from replay.times.instants import NANOS_PER_UNIT
+from replay.times.ticks import nanos_per_tick
 
 _MAX_PERIOD_NS = 3660 * NANOS_PER_DAY
 # Since 1980 every offset from UTC has been a multiple of this, so periods that divide it need no zone.
@@ -36,11 +36,9 @@ def bucket_end(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: i
 
 
 def tick_nanos(dtype: pl.DataType) -> int:
-    """The nanoseconds in one step of the integers that store `dtype`."""
-    if isinstance(dtype, pl.Datetime | pl.Duration):
-        return NANOS_PER_UNIT[dtype.time_unit]
-    if dtype == pl.Date:
-        return NANOS_PER_DAY
+    """`nanos_per_tick`, for the types that have buckets."""
+    if isinstance(dtype, pl.Datetime | pl.Duration) or dtype == pl.Date:
+        return nanos_per_tick(dtype)
     raise QueryError(f"Time buckets need a datetime, date or duration column, not {dtype}. Convert it first.")
 
 

@@ -11,14 +11,8 @@ from replay.engine.jit import Array
 from replay.engine.keys import Key
 from replay.engine.sorted_index import HIGHEST
 from replay.errors import QueryError
-from replay.times.durations import NANOS_PER_DAY, duration_nanos
-from replay.times.instants import NANOS_PER_UNIT
-
-
-def nanos_per_tick(dtype: pl.DataType) -> int:
-    if isinstance(dtype, pl.Datetime | pl.Duration):
-        return NANOS_PER_UNIT[dtype.time_unit]
-    return NANOS_PER_DAY if dtype == pl.Date else 1
+from replay.times.durations import duration_nanos
+from replay.times.ticks import nanos_per_tick
 
 
 def as_int64(series: pl.Series, name: str) -> Column:

@@ -8,11 +8,11 @@ from replay.engine.column import take
 from replay.engine.deadlines import Deadlines
 from replay.engine.jit import FLAG, NO_INTS, NO_POSITIONS, Array, allocate, grown, kernel, positions, writes
 from replay.engine.node import Node, Tick
-from replay.engine.operators.asof_match import nanos_per_tick
 from replay.engine.operators.clock_aj import SIDE
 from replay.engine.operators.join_spec import JoinSpec
 from replay.engine.sorted_index import SortedIndex
 from replay.engine.store import NOTHING, RowStore
+from replay.times.ticks import nanos_per_tick
 
 
 @kernel((*SIDE, *SIDE, FLAG, *[writes(np.int32)] * 4))

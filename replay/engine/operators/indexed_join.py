@@ -14,10 +14,10 @@ from replay.engine.groups import GroupFinder
 from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, grown, positions
 from replay.engine.keys import KeyReader
 from replay.engine.node import Node, Tick
-from replay.engine.operators.asof_match import nanos_per_tick
 from replay.engine.operators.join_spec import JoinSpec
 from replay.engine.operators.lookup_join import duplicate_key_error
 from replay.engine.sorted_index import HIGHEST, SortedIndex
+from replay.times.ticks import nanos_per_tick
 
 
 class _Side:
