@@ -29,33 +29,32 @@ class Turns:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.waiting: list[object] = []
-        self._queue = threading.Condition()
+        self.waiting: set[threading.Lock] = set()
 
     @contextmanager
     def between_cycles(self) -> Iterator[None]:
-        self.waiting.append(self)
-        try:
-            self.lock.acquire()
-        finally:
-            with self._queue:
-                self.waiting.pop()
-                self._queue.notify_all()
-        try:
-            yield
-        finally:
-            self.lock.release()
+        # Plain locks, since Ctrl-C can break into a Condition's Python code and leave it held.
+        ticket = threading.Lock()
+        with ticket:
+            try:
+                self.waiting.add(ticket)
+                with self.lock:
+                    self.waiting.discard(ticket)
+                    yield
+            finally:
+                self.waiting.discard(ticket)
 
     def let_others_in(self) -> None:
-        with self._queue:
-            self._queue.wait_for(lambda: not self.waiting, _POLL_SECONDS)
+        for ticket in self.waiting.copy():
+            if ticket.acquire(timeout=_POLL_SECONDS):
+                ticket.release()
 
 
 class Driver:
     def __init__(self, loop: Loop, turns: Turns) -> None:
         self.loop, self.observers = loop, list[Observer]()
         self.is_paused = self.is_running = self.is_iterating = self.has_failed = False
-        self._owed_to_body = 0
+        self._owed_to_body = self._runs_begun = 0
         self.failure: BaseException | None = None
         """What ended the latest background run."""
         self._turns, self._interrupts = turns, loop.query.interrupts
@@ -70,8 +69,10 @@ class Driver:
 
     def start(self) -> None:
         thread = threading.Thread(target=self._run_in_background, name="replay", daemon=True)
-        self._claim(thread)
-        thread.start()
+        # This also displaces polars' own handler, which would raise Ctrl-C in the middle of the thread's cycle.
+        with self._interrupts:
+            self._claim(thread)
+            thread.start()
 
     def _claim(self, thread: threading.Thread) -> None:
         with self._turns.between_cycles():
@@ -80,6 +81,7 @@ class Driver:
             self._runner, self.failure = thread, None
             self.is_iterating = self.has_failed = False
             self.is_running, self.is_paused, self._is_stopping = True, False, False
+            self._runs_begun += 1
 
     def _run_in_background(self) -> None:
         with suppress(BaseException):  # it is logged, and `wait` raises it
@@ -170,7 +172,7 @@ class Driver:
 
     def step(self, *, leave_open: bool = False) -> bool:
         """Run one cycle on this thread, and say whether there was one."""
-        with self._turns.between_cycles(), self._interrupts:
+        with self._interrupts, self._turns.between_cycles():
             if self._is_turning or (self.is_running and not self.is_paused):
                 raise StateError("The simulation is running already. Call pause() before stepping it.")
             loop = self.loop
@@ -192,23 +194,25 @@ class Driver:
     def cycles(self, body: Step) -> Generator[None, None, None]:
         """Yield inside each cycle, so that the caller's work is measured with it."""
         loop = self.loop
-        self._is_stopping, self.is_iterating = False, not self.is_running
         try:
+            self._is_stopping, self.is_iterating = False, not self.is_running
             while self._next_for_body():
                 began, cycle, self._owed_to_body = loop.timer.monotonic_ns(), loop.cycles_computed, 0
                 try:
                     yield
                 finally:
-                    with self._turns.between_cycles(), self._interrupts:
+                    with self._interrupts, self._turns.between_cycles():
                         if loop.is_computed and loop.cycles_computed == cycle and loop.clock is not None:
                             body.last_nanos = loop.timer.monotonic_ns() - began
                             body.nanos += body.last_nanos
                             body.calls += 1
                             self._finish(loop.clock)
+                            if loop.is_finished:  # now, since Ctrl-C may cut the loop's end short
+                                self._rest(flush=True)
                 if loop.cycles_computed != cycle:
                     raise StateError("A cycle was run while a cycles() loop was open, so the loop has missed its rows.")
         finally:
-            with self._turns.between_cycles(), self._interrupts:
+            with self._interrupts, self._turns.between_cycles():
                 if not self.is_running:
                     self.is_iterating = self.is_paused = False
                     self._rest(flush=True)
@@ -216,9 +220,10 @@ class Driver:
 
     def _next_for_body(self) -> bool:
         if self.is_paused and self.is_iterating:
-            self._sit_out_pause()
+            with self._interrupts:
+                self._sit_out_pause()
         if self._owed_to_body == self.loop.cycles_computed > 0:  # an earlier loop was broken off before its body
-            with self._turns.between_cycles(), self._interrupts:
+            with self._interrupts, self._turns.between_cycles():
                 self.has_failed = False
                 self.loop.stopwatch.start()
                 self.loop.settle()
@@ -232,35 +237,41 @@ class Driver:
                 self.loop.stopwatch.stop()
 
     def resume(self) -> None:
-        with self._changed:
+        with self._interrupts, self._changed:
             self.is_paused = False
             self._changed.notify_all()
 
     def stop(self) -> None:
-        with self._changed:
+        run = self._runs_begun
+        with self._interrupts, self._changed:
             self._is_stopping = True
             self._changed.notify_all()
         with self._turns.between_cycles():
             if self._is_turning:
                 return
             if not self.is_running:
-                self.loop.query.flush()
+                with self._interrupts:
+                    self.loop.query.flush()
         if self._runner is not threading.current_thread():
-            self._join(None)
+            self._join(run, None)
 
     def wait(self, seconds: float | None) -> bool:
         if self.is_running and self._runner is threading.current_thread():
             raise StateError("wait() cannot be called from inside a cycle, since it would wait for itself.")
-        has_ended = self._join(seconds)
+        has_ended = self._join(self._runs_begun, seconds)
         if has_ended and self.failure is not None:
             raise self.failure
         return has_ended
 
-    def _join(self, seconds: float | None) -> bool:
-        # Short waits, since polars' signal handler keeps Ctrl-C from ending a long one.
+    def _join(self, run: int, seconds: float | None) -> bool:
+        """Wait for that run alone: another thread may begin the next, and pause it for good."""
+
+        def has_ended() -> bool:
+            return not self.is_running or self._runs_begun != run
+
         left = math.inf if seconds is None else seconds
-        with self._changed:
-            while self.is_running and left > 0:
-                self._changed.wait(min(left, _POLL_SECONDS))
-                left -= _POLL_SECONDS
-            return not self.is_running
+        while not has_ended() and left > 0:
+            with self._interrupts, self._changed:  # briefly, since Ctrl-C is held back meanwhile
+                self._changed.wait_for(has_ended, min(left, _POLL_SECONDS))
+            left -= _POLL_SECONDS
+        return has_ended()

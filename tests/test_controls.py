@@ -1,10 +1,13 @@
 """Failures, Ctrl-C, pacing, and control from other threads."""
 
+import itertools
 import random
 import signal
 import sys
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import polars as pl
 import pytest
@@ -14,6 +17,7 @@ import replay
 from replay.testing import ManualTimer
 
 MS = 10**6
+CONTROL_MODULES = ("replay.driver", "replay.interrupts", "replay.simulation", "threading", "contextlib")
 
 
 def failing_once(on_value):
@@ -292,3 +296,89 @@ def test_ctrl_c_ends_a_wait():
         sim.wait()
     assert sim.state == "paused"
     sim.stop()
+
+
+def interrupted_at(moment, action):
+    """Whether Ctrl-C came during `action`. Python looks for signals as a function starts, and after a built-in."""
+    left = moment
+
+    def count_down(frame, event, argument):
+        nonlocal left
+        if event in ("call", "c_return") and frame.f_globals.get("__name__") in CONTROL_MODULES:
+            left -= 1
+            if left == -1:
+                signal.raise_signal(signal.SIGINT)
+
+    try:
+        sys.setprofile(count_down)
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    assert left >= 0, "Ctrl-C was lost"
+    return False
+
+
+@pytest.mark.parametrize(
+    "drive",
+    [
+        pytest.param(lambda sim: sim.step(), id="step"),
+        pytest.param(lambda sim: list(sim.cycles()), id="cycles"),
+        pytest.param(lambda sim: sim.start().wait(), id="background"),
+        pytest.param(lambda sim: sim.pause().resume().stop(), id="controls"),
+    ],
+)
+def test_ctrl_c_inside_the_controls_leaves_no_lock_or_claim_behind(drive, tmp_path):
+    for moment in itertools.count():
+        sim, path = stepping(), tmp_path / f"{moment}.csv"
+        sim.add_table(counting(2)).write_csv(path)
+        if not interrupted_at(moment, partial(drive, sim)):
+            break
+        assert sim.wait("10s"), moment
+        assert sim.state != "running", moment
+        assert not sim._driver._turns.waiting, moment
+        if sim.state != "complete":
+            assert sim.start().wait("10s"), moment
+        assert pl.read_csv(path)["N"].to_list() == [0, 1], moment
+    assert moment > 10
+
+
+def test_ctrl_c_in_a_step_leaves_a_paused_background_run_paused():
+    sim, reached = stepping(), threading.Event()
+    table = sim.add_table(counting(6))
+
+    def interrupt(batch):
+        signal.raise_signal(signal.SIGINT)
+        with ThreadPoolExecutor() as pool:
+            stops.extend(
+                [sim._query.interrupts.is_pending, pool.submit(lambda: sim._query.interrupts.is_pending).result()]
+            )
+
+    stops = []
+    table.where("N == 2").subscribe(lambda batch: (sim.pause(), reached.set()))
+    table.where("N == 3").subscribe(interrupt)
+    sim.start()
+    reached.wait()
+    with pytest.raises(KeyboardInterrupt):
+        sim.step()
+    assert (stops, sim.state) == ([True, False], "paused")
+    assert sim.resume().wait()
+    assert len(table) == 6
+
+
+def test_stop_does_not_wait_for_a_run_that_another_thread_began_meanwhile(monkeypatch):
+    sim = replay.AutoTuningSimulation(speed=1)
+    sim.add_table(at(0, 3600))
+    join, ended = sim._driver._join, []
+
+    def overtaken(run, seconds):
+        monkeypatch.undo()
+        sim.wait()
+        sim.start().pause()
+        ended.append(join(run, 1))
+
+    monkeypatch.setattr(sim._driver, "_join", overtaken)
+    sim.start().stop()
+    assert (ended, sim.state) == ([True], "paused")
+    assert sim.stop().state != "paused"
