@@ -3,29 +3,31 @@
 import numbers
 from dataclasses import dataclass
 
+import numpy as np
+
 from replay.clock.tuning import RULES, StepBounds
 from replay.errors import SettingError, suggestion
-from replay.times.durations import MAX_NANOS, duration_nanos, format_duration
+from replay.times.durations import MAX_NANOS, duration_nanos, format_duration, short_repr
 from replay.times.instants import Instant, instant_nanos, window_nanos
 
 
 def positive_duration(value: object, what: str) -> int:
     nanos = duration_nanos(value, what)
     if nanos <= 0:
-        raise SettingError(f"{what} must be longer than zero, not {value!r}.")
+        raise SettingError(f"{what} must be longer than zero, not {short_repr(value)}.")
     return nanos
 
 
 def whole_number(value: object, what: str, least: int) -> int:
     is_whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
     if isinstance(value, bool) or not is_whole or not least <= int(value) <= MAX_NANOS:  # type: ignore[call-overload]
-        raise SettingError(f"{what} must be a whole number from {least} up, not {value!r}.")
+        raise SettingError(f"{what} must be a whole number from {least} up, not {short_repr(value)}.")
     return int(value)  # type: ignore[call-overload,no-any-return]
 
 
 def positive_number(value: object, what: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < 10**18:
-        raise SettingError(f"{what} must be a positive number below 10**18, not {value!r}.")
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value <= 0 or not value < 10**18:
+        raise SettingError(f"{what} must be a positive number below 10**18, not {short_repr(value)}.")
     return float(value)
 
 
@@ -53,8 +55,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for what, flag in (("history", self.history), ("skip_gaps", self.skip_gaps)):
-            if flag not in (True, False):
-                raise SettingError(f"{what} must be True or False, not {flag!r}.")
+            if not isinstance(flag, numbers.Real | np.bool_) or flag not in (True, False):
+                raise SettingError(f"{what} must be True or False, not {short_repr(flag)}.")
         if str(self.tuning) not in RULES:
             raise SettingError(
                 f"tuning must be one of {', '.join(RULES)}, not {self.tuning!r}.{suggestion(str(self.tuning), RULES)}"

@@ -1,6 +1,7 @@
 """Seeded random input to every parser. Nothing but the package's own errors may come out."""
 
 import math
+import os
 import random
 from datetime import time
 from decimal import Decimal
@@ -41,7 +42,7 @@ def mutate(rng, text):
     return text
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(3 * int(os.environ.get("REPLAY_SOAK", "1"))))
 def test_fuzzed_text_raises_only_our_errors(seed):
     rng = random.Random(seed)
     accepted = 0

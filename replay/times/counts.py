@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from replay.times.durations import MAX_NANOS, NANOS_PER_DAY, NANOS_PER_SECOND
+from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND, SECONDS_PER_DAY
 from replay.times.faults import OUT_OF_RANGE, ColumnFault, refuse, refuse_lost
 from replay.times.instants import NANOS_PER_UNIT, format_instant
 from replay.times.spellings import as_text
@@ -16,7 +16,6 @@ _UNITS = ("s", "ms", "us", "ns")
 # The years 1980 to 2100. They span less than a factor of 1,000, so a number fits one unit at most.
 _PLAUSIBLE_NS = (315_532_800e9, 4_102_444_800e9)
 _DIGITS_OF_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d([0-5]\d(\.?\d+)?)?)?)?$"
-_SECONDS_PER_DAY = NANOS_PER_DAY // NANOS_PER_SECOND
 
 
 def count_nanos(values: pl.Series, unit: str) -> pl.Series:
@@ -80,7 +79,7 @@ def unit_after_midnight(batches: Iterable[pl.Series]) -> str:
     """Seconds, if a column's numbers can be seconds after midnight."""
     for values in batches:
         numbers = _magnitudes(values)
-        doubtful = [f"{number:.0f}" for number in numbers.filter(numbers > _SECONDS_PER_DAY).head(1)]
+        doubtful = [f"{number:.0f}" for number in numbers.filter(numbers > SECONDS_PER_DAY).head(1)]
         if values.dtype == pl.String:
             doubtful += values.filter(values.str.contains(r"^\s*0\d")).head(1).to_list()
         if doubtful:

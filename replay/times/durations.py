@@ -17,6 +17,7 @@ NANOS_PER_SECOND = 10**9
 NANOS_PER_MINUTE = 60 * NANOS_PER_SECOND
 NANOS_PER_HOUR = 60 * NANOS_PER_MINUTE
 NANOS_PER_DAY = 24 * NANOS_PER_HOUR
+SECONDS_PER_DAY = NANOS_PER_DAY // NANOS_PER_SECOND
 MAX_NANOS = 2**63 - 1
 
 _SPELLINGS: dict[int, str] = {
@@ -46,10 +47,20 @@ _DEEPHAVEN_CLOCK = re.compile(r"PT(?P<h>[0-9]+):(?P<m>[0-5][0-9])(?::(?P<s>[0-5]
 
 _HOW_TO_WRITE = "Write it like '250ms', '1h30m' or 'PT1M', or pass a timedelta."
 _NO_FIXED_LENGTH = "months and years have no fixed length. Use days, or a small 'm' for minutes."
+_REPR = reprlib.Repr()
+_REPR.maxstring = _REPR.maxother = 120
 
 
 class _UnusableError(Exception):
     """Why a value is not a duration. `duration_nanos` adds which value it was."""
+
+
+def short_repr(value: object) -> str:
+    """A value for an error message, even one whose own `repr` is huge or fails."""
+    try:
+        return _REPR.repr(value)
+    except ValueError:  # an integer of thousands of digits
+        return f"a huge {type(value).__name__}"
 
 
 def duration_nanos(value: object, what: str = "duration") -> int:
@@ -65,7 +76,7 @@ def duration_nanos(value: object, what: str = "duration") -> int:
         if abs(nanos) > MAX_NANOS:
             raise _UnusableError("64-bit nanoseconds reach only 292 years. Use a shorter one.")
     except _UnusableError as reason:
-        raise SettingError(f"Cannot use {reprlib.repr(value)} as {what}: {reason}") from None
+        raise SettingError(f"Cannot use {short_repr(value)} as {what}: {reason}") from None
     return int(nanos)
 
 
@@ -95,7 +106,8 @@ def format_duration(nanos: float) -> str:
 def _exact_nanos(value: object) -> Fraction:
     if isinstance(value, str):
         return _text_nanos(value.strip())
-    if hasattr(value, "to_timedelta64"):  # pandas keeps nanoseconds that timedelta's fields lack.
+    # pandas keeps nanoseconds that timedelta's fields lack.
+    if isinstance(value, timedelta) and hasattr(value, "to_timedelta64"):
         value = value.to_timedelta64()
     if isinstance(value, np.timedelta64):
         return _numpy_nanos(value)

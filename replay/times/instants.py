@@ -1,7 +1,6 @@
 """Points in time: from what users write to nanoseconds since 1970, and back to text."""
 
 import re
-import reprlib
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from typing import TypeAlias
 from zoneinfo import ZoneInfo
@@ -9,12 +8,13 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from replay.errors import SettingError
-from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND, duration_nanos
+from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND, short_repr
 
 Instant: TypeAlias = str | date | datetime | np.datetime64
 
 NANOS_PER_UNIT = {"ns": 1, "us": 1000, "ms": 1000000}
 
+_COUNTS_PER_NANO = {"ns": 1, "ps": 10**3, "fs": 10**6, "as": 10**9}
 _EPOCH = datetime(1970, 1, 1)
 _OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3])(?::?([0-5][0-9]))?")
 _ISO = re.compile(
@@ -36,6 +36,7 @@ _ZONE_ALIASES = {
     "z": "UTC",
 }
 _HOW_TO_WRITE = "Write it like '2024-03-01 09:30:00' or '2024-03-01T14:30:00Z', or pass a datetime."
+_FAR_YEAR = "its year is not between 1 and 9999."
 
 
 class _UnusableError(Exception):
@@ -78,8 +79,7 @@ def unbounded_instant_nanos(value: object, zone: str | None, what: str = "time")
             )
         offset = _utc_offset(wall, own_zone or _find_zone(zone or "UTC"))
     except _UnusableError as reason:
-        shown = reprlib.repr(value) if isinstance(value, str) and len(value) > 80 else repr(value)
-        raise SettingError(f"Cannot use {shown} as {what}: {reason}") from None
+        raise SettingError(f"Cannot use {short_repr(value)} as {what}: {reason}") from None
     return (wall - _EPOCH - offset) // timedelta(microseconds=1) * 1000 + extra_ns
 
 
@@ -105,20 +105,33 @@ def _split(value: object) -> tuple[datetime, int, tzinfo | None]:
     if isinstance(value, datetime | np.datetime64) and value != value:
         raise _UnusableError(f"it is a missing value. {_HOW_TO_WRITE}")
     if isinstance(value, np.datetime64):
-        seconds = value.astype("datetime64[s]")
-        wall = seconds.item()
-        if not isinstance(wall, datetime):
-            raise _UnusableError("its year is not between 1 and 9999.")
-        return wall, duration_nanos(value - seconds, "a fraction of a second"), None
+        return _split_numpy(value)
     if isinstance(value, datetime):
         if not 1 <= value.year <= 9999:  # pandas reaches further than its base class.
-            raise _UnusableError("its year is not between 1 and 9999.")
+            raise _UnusableError(_FAR_YEAR)
         offset = value.utcoffset()
         wall = datetime.combine(value.date(), value.time())
         return wall, getattr(value, "nanosecond", 0), None if offset is None else timezone(offset)
     if isinstance(value, date):
         return datetime(value.year, value.month, value.day), 0, None
     raise _UnusableError(f"it is not a date or a time. {_HOW_TO_WRITE}")
+
+
+def _split_numpy(value: np.datetime64) -> tuple[datetime, int, tzinfo | None]:
+    """In Python's integers, since NumPy wraps silently when it changes a far time's unit."""
+    item = value.item()
+    if not isinstance(item, int):
+        return _split(item)
+    unit, multiple = np.datetime_data(value.dtype)
+    if unit not in _COUNTS_PER_NANO:
+        raise _UnusableError(_FAR_YEAR)
+    nanos, rest = divmod(item * multiple, _COUNTS_PER_NANO[unit])
+    if rest:
+        raise _UnusableError("it is not a whole number of nanoseconds. Round it.")
+    try:
+        return _EPOCH + timedelta(microseconds=nanos // 1000), nanos % 1000, None
+    except OverflowError:
+        raise _UnusableError(_FAR_YEAR) from None
 
 
 def _split_text(text: str) -> tuple[datetime, int, tzinfo | None]:

@@ -18,6 +18,7 @@ from replay.engine.formulas.coercion import (
     settle,
 )
 from replay.engine.formulas.terms import (
+    DECIMAL_DIGITS,
     Computed,
     Constant,
     Moment,
@@ -62,7 +63,6 @@ _CASTS: dict[str, pl.DataType] = {
     "boolean": pl.Boolean(),
     "String": pl.String(),
 }
-_DECIMAL_DIGITS = 38
 _MAX_PRODUCT_SCALE = 20  # Leaves 18 digits before the point.
 
 
@@ -102,7 +102,7 @@ def convert(type_name: str, term: Term) -> Term:
         term = cast(term, pl.String())  # Categories would give their codes.
     elif dtype.is_integer() and term.dtype.is_decimal():
         term = Computed(term.expr.truncate(), term.dtype)  # As floats do; polars would round.
-    return Computed(term.expr.cast(dtype), dtype)
+    return Computed(_flat(term).expr.cast(dtype), dtype)
 
 
 def widen(term: Term, *, signed: bool) -> Term:
@@ -137,14 +137,20 @@ def _numbers(symbol: str, left: Term, right: Term) -> list[Term]:
     if symbol == "*" and isinstance(left.dtype, pl.Decimal) and isinstance(right.dtype, pl.Decimal):
         # polars rounds a product to the larger of the two scales.
         scale = max(left.dtype.scale, min(left.dtype.scale + right.dtype.scale, _MAX_PRODUCT_SCALE))
-        return [cast(left, pl.Decimal(_DECIMAL_DIGITS, scale)), right]
+        return [cast(left, pl.Decimal(DECIMAL_DIGITS, scale)), right]
     return [left, right]
 
 
 def _as_text(term: Term) -> Term:
     if kind_of(term) == "duration":  # polars has no cast for these.
         return Computed(term.expr.dt.to_string("iso"), pl.String())
-    return cast(term, pl.String())
+    return cast(_flat(term), pl.String())
+
+
+def _flat(term: Term) -> Term:
+    if term.dtype.is_nested():  # polars would cast each field of a struct, and keep the struct.
+        raise FormulaError(f"Cannot convert {describe(term)}. Take a value out of it with a polars expression.")
+    return term
 
 
 def _plain(number: Term) -> Term:

@@ -15,13 +15,12 @@ import polars as pl
 from numpy.typing import NDArray
 
 from replay.errors import QueryError
-from replay.times.durations import NANOS_PER_DAY, NANOS_PER_MINUTE, NANOS_PER_SECOND, format_duration
+from replay.times.durations import NANOS_PER_DAY, NANOS_PER_MINUTE, NANOS_PER_SECOND, SECONDS_PER_DAY, format_duration
 from replay.times.ticks import nanos_per_tick
 
 _MAX_PERIOD_NS = 3660 * NANOS_PER_DAY
 # Since 1980 every offset from UTC has been a multiple of this, so periods that divide it need no zone.
 _OFFSET_GRAIN_NS = 15 * NANOS_PER_MINUTE
-_SECONDS_PER_DAY = NANOS_PER_DAY // NANOS_PER_SECOND
 _DAYS_SEARCHED = (-46_000, 50_000)  # From 1844 to 2106: all the clock changes in the zone database.
 
 
@@ -35,15 +34,10 @@ def bucket_end(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: i
     return _bucket_edge(column, dtype, period_ns, offset_ns, buckets_ahead=1)
 
 
-def tick_nanos(dtype: pl.DataType) -> int:
-    """`nanos_per_tick`, for the types that have buckets."""
-    if isinstance(dtype, pl.Datetime | pl.Duration) or dtype == pl.Date:
-        return nanos_per_tick(dtype)
-    raise QueryError(f"Time buckets need a datetime, date or duration column, not {dtype}. Convert it first.")
-
-
 def _bucket_edge(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: int, buckets_ahead: int) -> pl.Expr:
-    tick_ns = tick_nanos(dtype)
+    if dtype not in (pl.Datetime, pl.Duration, pl.Date):
+        raise QueryError(f"Time buckets need a datetime, date or duration column, not {dtype}. Convert it first.")
+    tick_ns = nanos_per_tick(dtype)
     if not 0 < period_ns <= _MAX_PERIOD_NS:
         raise QueryError(
             f"A bucket cannot last {format_duration(period_ns)}. Use a period above zero, up to ten years."
@@ -133,7 +127,7 @@ def _offset_stretches(zone: str) -> list[tuple[int, int]]:
         wall = pl.Series(seconds * 1000).cast(pl.Datetime("ms", zone)).dt.replace_time_zone(None)
         return np.asarray(wall.to_physical().to_numpy() // 1000 - seconds, dtype=np.int64)
 
-    days = np.arange(*_DAYS_SEARCHED, dtype=np.int64) * _SECONDS_PER_DAY
+    days = np.arange(*_DAYS_SEARCHED, dtype=np.int64) * SECONDS_PER_DAY
     daily = offsets(days)
     changed = np.flatnonzero(np.diff(daily))
     before, after = days[changed], days[changed + 1]

@@ -6,7 +6,6 @@ from decimal import Decimal
 
 import polars as pl
 
-from replay.engine.formulas.buckets import tick_nanos
 from replay.engine.formulas.coercion import (
     TEMPORAL_KINDS,
     common_kind,
@@ -26,6 +25,7 @@ from replay.engine.formulas.terms import (
     kind_of,
     require_kind,
 )
+from replay.times.ticks import nanos_per_tick
 
 _OPERATORS: dict[str, Callable[[pl.Expr, pl.Expr | int], pl.Expr]] = {
     "==": operator.eq,
@@ -94,7 +94,7 @@ def _constant_nanos(column: Term, constant: Term) -> int | None:
 def _compare_ticks(symbol: str, column: Term, nanos: int) -> pl.Expr:
     """Compare as integers, which is exact even if the constant is finer than the column's unit."""
     ticks = column.expr.to_physical()
-    whole, remainder = divmod(nanos, tick_nanos(column.dtype))
+    whole, remainder = divmod(nanos, nanos_per_tick(column.dtype))
     if not remainder:
         return _OPERATORS[symbol](ticks, whole)
     if symbol in ("==", "!="):  # No row is equal, and null rows must still give null.
@@ -114,7 +114,7 @@ def _lookup_key(subject: Term, member: Term) -> str | int | float | None:
     if isinstance(value, int | float) and dtype.is_integer() and value % 1 == 0:
         return int(value)
     if (nanos := _constant_nanos(subject, member)) is not None:
-        whole, remainder = divmod(nanos, tick_nanos(dtype))
+        whole, remainder = divmod(nanos, nanos_per_tick(dtype))
         return None if remainder else whole
     return None
 

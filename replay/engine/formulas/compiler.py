@@ -1,7 +1,6 @@
 """The three things that a formula can be (a condition, columns, a call) and the cache in front of them."""
 
 import re
-import reprlib
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import TypeAlias, TypeVar, cast
@@ -16,6 +15,7 @@ from replay.engine.formulas.syntax import parse, require_readable, split_assignm
 from replay.engine.formulas.terms import kind_of
 from replay.engine.formulas.translator import Translator, column
 from replay.errors import FormulaError, require_column
+from replay.times.durations import short_repr
 
 Formula: TypeAlias = str | pl.Expr
 
@@ -60,7 +60,7 @@ def _compile_text(
     compile_as: _Compile[_Compiled], text: object, schema: pl.Schema, params: Mapping[str, object] | None
 ) -> _Compiled:
     if not isinstance(text, str):
-        raise FormulaError(f"A formula is a string or a polars expression, not {reprlib.repr(text)}.")
+        raise FormulaError(f"A formula is a string or a polars expression, not {short_repr(text)}.")
     require_readable(text)
     return cast(_Compiled, _cached(compile_as, text, tuple(schema.items()), read_parameters(params, text)))
 

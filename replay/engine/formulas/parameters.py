@@ -1,18 +1,19 @@
 """The values that users pass as `params`, as constants that can be part of a cache key."""
 
 import re
-import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date, time, timedelta
 from decimal import Decimal
 
 import numpy as np
+import pyarrow as pa
 
+from replay.engine.formulas.names import is_list
 from replay.engine.formulas.syntax import IDENTIFIER
 from replay.engine.formulas.terms import Constant, Moment, Scalar, Span
-from replay.errors import FormulaError, ReplayError
-from replay.times.durations import duration_nanos
+from replay.errors import FormulaError
+from replay.times.durations import duration_nanos, short_repr
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def read_parameters(params: Mapping[str, object] | None, text: str) -> Parameter
     if params is None:
         return _NO_PARAMETERS
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
-        raise FormulaError(f"params must map names to values, like {{'limit': 5}}, not {reprlib.repr(params)}.")
+        raise FormulaError(f"params must map names to values, like {{'limit': 5}}, not {short_repr(params)}.")
     words = set(re.findall(IDENTIFIER, text))
     used = {name: _read(name, value) for name, value in params.items() if name in words}
     return Parameters(tuple(params), repr(used), used)
@@ -42,17 +43,17 @@ def _read(name: str, value: object) -> Constant | tuple[Constant, ...]:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     try:
-        if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        if is_list(value) and not isinstance(value, Mapping):
             if iter(value) is value:
                 raise FormulaError("an iterator can be read only once. Pass a list.")
             return tuple(Constant(_scalar(item)) for item in value)
         return Constant(_scalar(value))
-    except ReplayError as error:
+    except (ValueError, OverflowError, NotImplementedError) as error:  # Ours, or from a value's own conversion.
         raise FormulaError(f"Cannot use the parameter {name!r}: {error}") from None
 
 
 def _scalar(value: object) -> Scalar:
-    if hasattr(value, "as_py"):  # An item of an Arrow array.
+    if isinstance(value, pa.Scalar):
         value = value.as_py()
     if isinstance(value, timedelta | np.timedelta64):
         return Span(duration_nanos(value, "a duration"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
-from replay.engine.formulas.names import BRACKETED_NAME, unbracket
+from replay.engine.formulas.names import BRACKETED_NAME, require_plain_text, unbracket
 from replay.errors import FormulaError
 
 if TYPE_CHECKING:
@@ -110,6 +110,7 @@ def require_readable(text: str) -> None:
             f"The formula has {len(text):,} characters, and the limit is {MAX_LENGTH:,}. "
             "Split it into several columns, or pass a long list in params."
         )
+    require_plain_text(text)
     if not text.strip():
         raise FormulaError("The formula is empty. Write one, or leave the argument out.")
 

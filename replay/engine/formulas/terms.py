@@ -16,6 +16,7 @@ TimeUnit: TypeAlias = Literal["ms", "us", "ns"]
 Kind: TypeAlias = Literal["null", "boolean", "number", "text", "time", "time of day", "duration", "other"]
 
 UNITS_COARSE_TO_FINE: tuple[TimeUnit, ...] = ("ms", "us", "ns")
+DECIMAL_DIGITS = 38
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ class Constant:
     def __post_init__(self) -> None:
         if isinstance(self.value, int) and not -(2**63) <= self.value < 2**64:
             raise FormulaError("This integer does not fit in 64 bits. Write it as a float, like 1e20.")
-        if isinstance(self.value, Decimal) and self.value.adjusted() >= 38:
-            raise FormulaError("This decimal has more than 38 digits. Pass it as a float.")
+        if isinstance(self.value, Decimal) and _digits(self.value) > DECIMAL_DIGITS:
+            raise FormulaError(f"This decimal has more than {DECIMAL_DIGITS} digits. Pass it as a float.")
         if isinstance(self.value, Span) and abs(self.value.nanos) > MAX_NANOS:
             raise FormulaError("This duration is longer than 292 years. Use a shorter one.")
 
@@ -110,6 +111,11 @@ _KINDS: dict[type, Kind] = {
     pl.Time: "time of day",
     pl.Duration: "duration",
 }
+
+
+def _digits(number: Decimal) -> int:
+    """Those before the point and those after it."""
+    return max(number.adjusted() + 1, 0) + max(-int(number.as_tuple().exponent), 0)
 
 
 def kind_of(term: Term) -> Kind:

@@ -58,17 +58,17 @@ class Translator:
             operands = [self.translate(node.children[0]), *self._members(node.children[1:])]
         else:
             operands = list(map(self.translate, node.children))
-        with self.pointing_at(node):
+        with self._pointing_at(node):
             result = self._apply(node, operands)
             return self._typed(result) if isinstance(result, pl.Expr) else result
 
     def finish(self, node: Node, term: Term) -> Computed:
         """`term` as an expression that has been tried on a frame with no rows."""
-        with self.pointing_at(node):
+        with self._pointing_at(node):
             return self._typed(settle(term).expr)
 
     @contextmanager
-    def pointing_at(self, node: Node) -> Iterator[None]:
+    def _pointing_at(self, node: Node) -> Iterator[None]:
         try:
             with polars_errors("Cannot compute this", self._schema):
                 yield
@@ -118,7 +118,7 @@ class Translator:
     def _members(self, nodes: tuple[Node, ...]) -> list[Term]:
         members: list[Term] = []
         for node in nodes:
-            with self.pointing_at(node):
+            with self._pointing_at(node):
                 listed = self._parameter(node.token) if node.kind == "name" else None
                 if node.kind == "column" and unbracket(node.token) not in self._schema:
                     raise FormulaError("Square brackets name a column. Write a list as (1, 2) or as 1, 2.")
