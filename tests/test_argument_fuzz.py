@@ -110,3 +110,17 @@ def test_what_would_fail_in_a_cycle_or_a_library_is_refused_on_its_line(formula,
     table = stepping().add_table(ROWS.with_columns(Pair=pl.struct("N")))
     with pytest.raises(replay.FormulaError, match=reason):
         table.update(formula, params={"p": value})
+
+
+@pytest.mark.parametrize("zone", ["localtime", "posix/UTC", "Factory"])
+def test_a_zone_that_only_the_system_knows_is_refused(zone):
+    with pytest.raises(replay.SettingError, match="not a time zone"):
+        stepping().add_table(ROWS, tz=zone)
+
+
+def test_casting_a_decimal_drops_its_fraction():
+    sim = stepping()
+    prices = ROWS.with_columns(Price=pl.Series([Decimal("1.7"), Decimal("-1.7"), Decimal("3.5")]))
+    whole = sim.add_table(prices).view("Whole=(int) Price")
+    sim.run()
+    assert whole.to_polars()["Whole"].to_list() == [1, -1, 3]

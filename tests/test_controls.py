@@ -382,3 +382,13 @@ def test_stop_does_not_wait_for_a_run_that_another_thread_began_meanwhile(monkey
     sim.start().stop()
     assert (ended, sim.state) == ([True], "paused")
     assert sim.stop().state != "paused"
+
+
+def test_starting_in_the_background_sets_the_signal_handler_anew(monkeypatch):
+    """That removes polars' native handler, which Python cannot see, and which aborts queries on any thread."""
+    sim, handlers, install = stepping(), [], signal.signal
+    sim.add_table(counting(2))
+    monkeypatch.setattr(signal, "signal", lambda number, handler: handlers.append(handler) or install(number, handler))
+    sim.start()
+    assert handlers[-1:] == [signal.default_int_handler]
+    assert sim.wait()

@@ -29,7 +29,9 @@ class Zone:
     def __post_init__(self) -> None:
         try:
             ZoneInfo(self.name)
-        except (KeyError, ValueError, OSError):
+            # polars has a list of its own, without such files of the system's as "localtime".
+            pl.Series(dtype=pl.Datetime("ns")).dt.replace_time_zone(self.name)
+        except (KeyError, ValueError, OSError, pl.exceptions.ComputeError):
             raise SettingError(
                 f"tz={self.name!r} is not a time zone. Use an IANA name such as 'America/New_York' or 'UTC'."
             ) from None

@@ -99,9 +99,7 @@ def convert(type_name: str, term: Term) -> Term:
     if dtype.is_numeric() and kind_of(term) in ("time", "duration"):
         term = in_unit(align_times([term])[0], "ns")
     elif kind_of(term) == "text":
-        term = cast(term, pl.String())  # Categories would give their codes.
-    elif dtype.is_integer() and term.dtype.is_decimal():
-        term = Computed(term.expr.truncate(), term.dtype)  # As floats do; polars would round.
+        term = cast(term, pl.String())  # polars casts categories to nothing but text.
     return Computed(_flat(term).expr.cast(dtype), dtype)
 
 
