@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import replay
 from replay.cli import commands
-from replay.measure.fit import as_polars
+from replay.measure.loading import as_polars
 
 PAGE = (Path(__file__).parents[1] / "docs" / "cli.md").read_text()
 SLOW_QUERY = """

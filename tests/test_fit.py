@@ -5,7 +5,8 @@ from polars.testing import assert_frame_equal
 from workloads import MS, costed, evenly
 
 import replay
-from replay.measure.fit import as_polars, fit_cost, fit_cycles, rows_per_cycle
+from replay.measure.fit import fit_cost, fit_cycles, rows_per_cycle
+from replay.measure.loading import as_polars
 
 
 def statistics_of(rows, nanos):

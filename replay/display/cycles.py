@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from replay.display.canvas import thinned
 from replay.display.time_axis import TimeAxis
 from replay.engine.jit import Array
-from replay.measure.fit import as_polars
+from replay.measure.loading import as_polars
 from replay.times.durations import NANOS_PER_DAY, NANOS_PER_SECOND
 
 if TYPE_CHECKING:

@@ -10,8 +10,6 @@ import polars as pl
 from replay.engine.jit import Array
 from replay.measure.loading import as_polars
 
-__all__ = ["CostFit", "as_polars", "fit_cost", "fit_cycles", "rows_per_cycle"]
-
 _EVEN_SAMPLE, _LARGEST_SAMPLE = 10_000, 1000
 _WARM_UP_FROM_CYCLES = 5
 _ROUNDS = 30
