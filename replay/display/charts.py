@@ -11,6 +11,7 @@ from matplotlib.ticker import PercentFormatter
 from replay.display import canvas
 from replay.display.canvas import REFERENCE, chart, in_counts, in_durations, legend, note
 from replay.display.cycles import Cycles, Statistics, quotient
+from replay.display.markup import shortened
 from replay.errors import SettingError, require_column
 from replay.measure.fit import fit_cost, rows_per_cycle
 from replay.settings import positive_duration, positive_number
@@ -215,7 +216,7 @@ def time_by_operator(profile: "pd.DataFrame | pl.DataFrame", ax: Axes | None = N
     nanos, shares, labels = zip(*slowest, strict=True)
     bars = ax.barh(range(len(nanos)), np.array(nanos) / NANOS_PER_SECOND, height=0.6)
     ax.bar_label(bars, [f"{share:.0%}" for share in shares], padding=3, fontsize="small")
-    short = [each if len(each) <= _LONGEST_LABEL else each[: _LONGEST_LABEL - 1] + "…" for each in labels]
+    short = [shortened(each, _LONGEST_LABEL) for each in labels]
     ax.set_yticks(range(len(nanos)), short, parse_math=False)
     ax.yaxis.set_inverted(True)
     ax.margins(x=0.08)

@@ -65,7 +65,11 @@ def _values(column: pl.Series) -> list[str]:
         "null" if value is None else str(float(f"{value:.12g}") if isinstance(value, float) else value)
         for value in column.to_list()
     ]
-    return [value if len(value) <= _LONGEST_VALUE else value[: _LONGEST_VALUE - 1] + "…" for value in values]
+    return [shortened(value, _LONGEST_VALUE) for value in values]
+
+
+def shortened(content: str, longest: int) -> str:
+    return content if len(content) <= longest else content[: longest - 1] + "…"
 
 
 def meter(fraction: float) -> str:

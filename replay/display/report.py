@@ -98,7 +98,7 @@ def _cost_figure(sim: AutoTuningSimulation, capacity: Capacity) -> Figure:
     figure = Figure(figsize=(11, 5.6 if has_lag else 3), layout="constrained")
     axes = figure.subplot_mosaic("CA;LL" if has_lag else "CA")
     charts.cycle_cost(cycles, axes["C"])
-    charts.arrival_rate(cycles, axes["A"], capacity=capacity.rows_per_second or None, speed=speed or 1)
+    charts.arrival_rate(cycles, axes["A"], capacity=capacity.rows_per_second, speed=speed or 1)
     if has_lag:
         charts.lag(cycles, axes["L"], max_lag=np.timedelta64(capacity.max_lag_nanos, "ns"))
     return figure

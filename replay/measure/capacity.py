@@ -55,6 +55,7 @@ class _MeasuredRun:
         self.cycles_with_rows = int(np.count_nonzero(self._totals))
         self.total_nanos = int(self._nanos.sum())
         self.fit = self._fit_with()
+        self._expected = self.fit.parts[0] + self._rows[self._chosen] @ self.fit.parts[1:]
 
     def _fit_with(self, *more_terms: Array) -> Regression:
         terms = np.column_stack([self._rows[self._chosen], *more_terms])
@@ -98,7 +99,7 @@ class _MeasuredRun:
     def lumpy(self) -> str | None:
         """Whether slow cycles, which the fit takes for outliers, keep coming and take much of the time."""
         nanos = self._nanos[self._chosen]
-        excess = nanos - 2 * (self.fit.parts[0] + self._rows[self._chosen] @ self.fit.parts[1:])
+        excess = nanos - 2 * self._expected
         lumps = np.sort(excess[excess > self._period_ns / 10])[:-1]  # the longest may be a one-off
         if len(lumps) < 2 or lumps.sum() < _MOST_IN_LUMPS * nanos.sum():
             return None
@@ -115,7 +116,7 @@ class _MeasuredRun:
 
     def costs(self, feeds: Sequence[Feed]) -> Costs:
         # A backlog adds up mean times of large cycles, whereas the fit follows typical cycles of any size.
-        expected = self.fit.parts[0] + self._rows[self._chosen] @ self.fit.parts[1:]
+        expected = self._expected
         large = expected >= expected.max() / 4
         measured = np.minimum(self._nanos[self._chosen], 2 * expected)
         parts = self.fit.parts * measured[large].sum() / expected[large].sum()
