@@ -112,7 +112,8 @@ def test_a_burst_fails_a_query_that_is_fast_on_average():
 def test_no_speed_helps_rows_that_share_a_timestamp():
     tied = pl.concat([evenly(5000), evenly(2000, 0, first=6 * SECOND)])
     capacity = costed([tied], [MS]).run().capacity()
-    assert (capacity.max_speed, capacity.keeps_up, capacity.sustains(2)) == (None, False, False)
+    assert (capacity.max_speed, capacity.keeps_up) == (None, False)
+    assert (capacity.sustains(2), capacity.sustains(0.5)) == (False, False)
     assert capacity.busiest_start == pd.Timestamp(6 * SECOND)
 
 

@@ -45,7 +45,7 @@ class Capacity:
             return speed <= self.max_speed
         if self.safe_speed is not None and speed <= self.safe_speed:
             return True
-        return False if self.keeps_up is False and speed >= 1 else None
+        return False if self.keeps_up is False else None
 
     def lines(self) -> list[str]:
         """The verdict, then a sentence for each thing behind it."""
