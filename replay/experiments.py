@@ -46,9 +46,9 @@ def sweep(
 
 
 def compare(runs: Mapping[str, Any]) -> "pd.DataFrame":
-    """A row per run, indexed by its name. A run is a simulation, its statistics, or a file that holds them.
+    """A row per run, indexed by its name. `Speedup` is a run's rows per second over the first run's.
 
-    `Speedup` is a run's rows per second over the first run's.
+    A run is a simulation, its statistics, a file that holds them, or an `AutoTuningIncrementalReleaseFilter`.
     """
     if not isinstance(runs, Mapping) or not runs:
         raise SettingError("Name the runs, as in compare({'before': first, 'after': second}).")
@@ -59,7 +59,7 @@ def compare(runs: Mapping[str, Any]) -> "pd.DataFrame":
 
 
 def _figures(run: Any, name: str) -> pl.DataFrame:
-    statistics = as_polars(run)
+    statistics = as_polars(getattr(run, "_sim", run))  # a release filter's own statistics leave out too much
     if not statistics["CycleRows"].sum():
         raise StateError(f"{name} has released no rows. Add tables to it, and run it first.")
     fit, table_rows = fit_cost(statistics), rows_per_cycle(statistics).sum(axis=0)

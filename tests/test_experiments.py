@@ -45,6 +45,21 @@ def test_runs_are_compared_from_simulations_frames_and_files(tmp_path):
     assert compared["WallNanos"].tolist() == [4000 * MS, 1000 * MS, 1000 * MS]
 
 
+def test_release_filters_are_compared_without_their_history():
+    def released(per_row):
+        timer = ManualTimer()
+        release = replay.AutoTuningIncrementalReleaseFilter(
+            evenly(10_500), initial_size=500, initial_release=100, timer=timer
+        )
+        charge(release.table, timer, per_row=per_row)
+        return release.run()
+
+    compared = replay.compare({"before": released(400_000), "after": released(100_000)})
+    assert compared["Rows"].tolist() == [10_000, 10_000]
+    assert compared["Speedup"].tolist() == pytest.approx([1, 4])
+    assert compared["NanosPerRow"].tolist() == pytest.approx([400_000, 100_000], rel=1e-3)
+
+
 def test_only_a_paced_run_has_a_lag():
     tuned, paced = (costed([evenly(1000)], [1000], speed=speed).run() for speed in (None, 1))
     lags = replay.compare({"tuned": tuned, "paced": paced})["MaxLagNanos"]
