@@ -115,7 +115,8 @@ def test_a_slow_reader_delays_rows_without_shifting_the_schedule():
     assert Reader(delay=300 * MS).play(rows, speed=1) == [0, 300, 300, 1000]
 
 
-def test_reading_stays_just_ahead_of_writing():
+@pytest.mark.parametrize("speed", [None, 1])
+def test_reading_stays_just_ahead_of_writing(speed):
     reader, frame, leads = Reader(), evenly(100), []
 
     def frames():
@@ -123,7 +124,7 @@ def test_reading_stays_just_ahead_of_writing():
             leads.append(read - len(reader.millis))
             yield piece
 
-    assert len(reader.play(replace(recorded(frame), frames=frames))) == 100
+    assert len(reader.play(replace(recorded(frame), frames=frames), speed)) == 100
     assert max(leads) <= 3
 
 

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import starmap
 from typing import BinaryIO
 
 import numpy as np
@@ -26,39 +27,50 @@ class _Lines:
     times: npt.NDArray[np.int64]
     text: pa.LargeBinaryArray
 
+    @classmethod
+    def of(cls, times: pl.Series, text: memoryview) -> "_Lines":
+        edges = np.concatenate([[0], np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1])
+        buffers = [None, pa.py_buffer(edges), pa.py_buffer(text)]
+        return cls(times.dt.epoch("ns").to_numpy(), pa.Array.from_buffers(pa.large_binary(), len(times), buffers))
+
     def __getitem__(self, rows: slice) -> "_Lines":
         return _Lines(self.times[rows], self.text[rows])
 
     def write(self, output: BinaryIO) -> None:
         _, offsets, data = self.text.buffers()
         edges = np.frombuffer(offsets, np.int64)[self.text.offset :]
-        unwritten = memoryview(data)[edges[0] : edges[len(self.text)]]
-        while unwritten:  # an unbuffered pipe may take only a part
-            unwritten = unwritten[output.write(unwritten) :]
-        output.flush()
+        _write(memoryview(data)[edges[0] : edges[len(self.text)]], output)
+
+
+def _write(unwritten: memoryview, output: BinaryIO) -> None:
+    while unwritten:  # an unbuffered pipe may take only a part
+        unwritten = unwritten[output.write(unwritten) :]
+    output.flush()
 
 
 def write_lines(
     tables: Mapping[str, Recording], output: BinaryIO, *, speed: float | None, skip_gaps: bool, timer: Timer
 ) -> None:
     """Writing blocks while the reader is busy, and nothing piles up meanwhile."""
-    merged = _merged([ReadAhead(_encoded(tag, recording)) for tag, recording in tables.items()])
+    encoded = [_encoded(tag, recording) for tag, recording in tables.items()]
+    if len(encoded) == 1 and speed is None:  # nothing to merge or pace, so no need to search for the lines' ends
+        for _, text in iter(ReadAhead(encoded[0]).next, None):
+            _write(text, output)
+        return
+    merged = _merged([ReadAhead(starmap(_Lines.of, pieces)) for pieces in encoded])
     for lines in merged if speed is None else _when_due(merged, speed, skip_gaps, timer):
         lines.write(output)
 
 
-def _encoded(tag: str, recording: Recording) -> Iterator[_Lines]:
+def _encoded(tag: str, recording: Recording) -> Iterator[tuple[pl.Series, memoryview]]:
+    """The times and the text of each piece."""
     columns = [_writable(pl.nth(number), name, dtype) for number, (name, dtype) in enumerate(recording.schema.items())]
     for frame in recording.frames():
         piece_rows = max(int(frame.height * _PIECE_BYTES / max(frame.estimated_size(), 1)), 1)
         for piece in frame.iter_slices(piece_rows):
             buffer = io.BytesIO()
             piece.select(table=pl.lit(tag), row=pl.struct(columns)).write_ndjson(buffer)
-            data = buffer.getbuffer()
-            edges = np.concatenate([[0], np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1])
-            buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
-            times = piece.get_column(recording.time_column).dt.epoch("ns").to_numpy()
-            yield _Lines(times, pa.Array.from_buffers(pa.large_binary(), piece.height, buffers))
+            yield piece.get_column(recording.time_column), buffer.getbuffer()
 
 
 def _writable(column: pl.Expr, name: str, dtype: pl.DataType) -> pl.Expr:
