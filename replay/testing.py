@@ -1,6 +1,6 @@
 """Tools for tests: a timer that moves only when told to, and a check that steps do not change answers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import TypeAlias
 
 import polars as pl
@@ -76,9 +76,11 @@ def assert_same_rows(
 def _named(tables: Tables) -> dict[str, Table]:
     if isinstance(tables, Table):
         return {"the table": tables}
-    if isinstance(tables, Mapping | list | tuple) and tables:
+    if isinstance(tables, list | tuple | Mapping):
         items = tables.items() if isinstance(tables, Mapping) else enumerate(tables)
-        return {f"table {name!r}": table for name, table in items}
+        named = {f"table {name!r}": table for name, table in items}
+        if named and all(isinstance(table, Table) for table in named.values()):
+            return named
     raise QueryError("query(sim) must return the table to check, or a list or dict of tables.")
 
 
@@ -95,6 +97,8 @@ def assert_step_invariant(
     `query` adds its tables to the simulation that it is given, and returns the tables to check. By default the
     steps cut the data into 7 and 61 cycles.
     """
+    if steps is not None and (isinstance(steps, str) or not isinstance(steps, Sized) or not len(steps)):
+        raise SettingError(f"Give the steps as a list, as in steps=['1s', '1m'], not {steps!r}.")
 
     def build(step_ns: int) -> tuple[AutoTuningSimulation, dict[str, Table]]:
         sim = AutoTuningSimulation(timer=ManualTimer(), progress=False, min_step="1ns")
