@@ -93,7 +93,7 @@ def test_files_of_one_name_are_tagged_with_their_paths():
         "a/day.parquet",
         "b/day.parquet",
     ]
-    assert_fails(cli("play a b --name same"), 1, "same tag")
+    assert_fails(cli("play a b --name same"), 2, "same tag")
 
 
 def test_errors_name_flags():

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from replay.cli import options
-from replay.cli.failures import Failure
 from replay.errors import SettingError, SourceError
 
 if TYPE_CHECKING:
@@ -100,7 +99,7 @@ def _open(
     uses = Counter(each.name for each in recordings)
     tags = [each.name if uses[each.name] == 1 else file for each, file in zip(recordings, files, strict=True)]
     if len(set(tags)) < len(tags) or (per_file["name"] and len(uses) < len(tags)):
-        raise Failure("Two tables have the same tag. Give --name once for each file, with different names.")
+        raise click.UsageError("Two tables have the same tag. Give --name once for each file, with different names.")
     return dict(zip(tags, recordings, strict=True))
 
 
