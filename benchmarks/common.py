@@ -57,15 +57,19 @@ def simulation(step, **options):
     return sim.set_maximum_step_nanos(step).set_minimum_step_nanos(step)
 
 
+def timed(run):
+    """The seconds that a run takes, and its result, which is not freed on the clock."""
+    gc.collect()
+    began = time.perf_counter()
+    result = run()
+    return time.perf_counter() - began, result
+
+
 def best_of(run, repeats=3, enough_seconds=3.0):
-    """The shortest of several runs, fewer if they are long. A result is kept until its run has been timed."""
+    """The shortest of several runs, fewer if they are long."""
     times = []
     while len(times) < repeats and (len(times) < 2 or sum(times) < enough_seconds):
-        gc.collect()
-        began = time.perf_counter()
-        result = run()
-        times.append(time.perf_counter() - began)
-        del result
+        times.append(timed(run)[0])
     return min(times)
 
 

@@ -1,13 +1,12 @@
 """One job, done by replay and by each peer on the same batches."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 import polars as pl
 
-from benchmarks.common import best_of, fixed_step, simulation, slices
+from benchmarks.common import best_of, fixed_step, simulation, slices, timed
 from replay.testing import assert_same_rows
 
 
@@ -22,7 +21,7 @@ class Job:
     sort_by: list[str] = field(default_factory=list)
     """Columns that put the rows in one order, where a peer's order is its own."""
 
-    def time(self, cycles):
+    def time(self, cycles, repeats=4):
         """Seconds for replay, from `add_table` to the end of the run, and for each peer."""
         origin, step = fixed_step(self.frames, cycles)
 
@@ -36,18 +35,20 @@ class Job:
         def theirs(loop):
             return loop(*(slices(frame, origin, step, cycles) for frame in self.frames))
 
-        result = ours()[0]
+        def best(run, first_seconds):
+            # A run of several seconds has long been warm.
+            return first_seconds if first_seconds > 3 else min(first_seconds, best_of(run, repeats - 1))
+
+        first_seconds, (result, _) = timed(ours)
         expected = (result.reverse() if result.name == "reverse()" else result).to_polars()
         peers = {}
         for peer, loop in self.loops.items():
-            began = time.perf_counter()
-            parts = theirs(loop)
-            first_run = time.perf_counter() - began
+            peers[peer], parts = timed(partial(theirs, loop))
             both = pl.concat(parts).select(expected.columns), expected
             both = (each.sort(self.sort_by) if self.sort_by else each for each in both)
             assert_same_rows(*both, f"{self.name}: {peer} disagrees. ", rtol=1e-6)
             del parts, both
-            # A peer that takes many seconds has long been warm.
-            peers[peer] = first_run if first_run > 5 else min(first_run, best_of(partial(theirs, loop)))
         del result, expected
-        return best_of(ours, 5), peers
+        return best(ours, first_seconds), {
+            peer: best(partial(theirs, self.loops[peer]), seconds) for peer, seconds in peers.items()
+        }

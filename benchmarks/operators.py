@@ -16,54 +16,76 @@ DEEPHAVEN_SECONDS = 10
 """Some of its runs take many minutes, long after the polars loop has finished."""
 TOTALS = ["N=count()", "Volume=sum(BidSize)", "High=max(Bid)", "Vwap=wavg(Bid, BidSize)"]
 MID = ((pl.col("Bid") + pl.col("Ask")) / 2).alias("Mid")
-NOT_IN_DEEPHAVEN = ("sort.head", "natural_join", "map_batches")
+NOT_IN_DEEPHAVEN = ("aj off the clock", "natural_join", "natural_join, live", "sort.head", "head", "map_batches")
 
 
 def with_mid(batch):
     return batch.with_columns(MID)
 
 
-def jobs(quotes, trades):
+def sent_late(frame):
+    """With the exchange's time, which is up to a second before the clock's, and so out of order."""
+    delay = pl.duration(microseconds=pl.int_range(pl.len()).hash(0) % 10**6)
+    return frame.with_columns(Sent=(pl.col("Timestamp") - delay).cast(frame.schema["Timestamp"]))
+
+
+def jobs(quotes, trades, keys=("Sym",)):
+    keys = list(keys)
+
     def job(name, query, loop, *, frames=(quotes,), sort_by=(), in_beavers=None):
         peers = {"polars": loop} | ({"beavers": in_beavers} if in_beavers and beavers_dags.IS_INSTALLED else {})
         return Job(name, frames, query, peers, list(sort_by))
 
-    def running(name, formula):
-        return job(name, lambda table: table.update_by(formula, "Sym"), getattr(loops, name))
+    def keyed(name, query, loop=None, **options):
+        return job(name, query, partial(loop or getattr(loops, name), keys=keys), **options)
 
-    lots = quotes.select(pl.col("Sym").unique()).with_row_index("Lot")
+    def running(name, formula):
+        return keyed(name, lambda table: table.update_by(formula, keys))
+
+    lots = quotes.select(keys).unique().with_row_index("Lot")
     spread = (pl.col("Ask") - pl.col("Bid")).alias("Spread")
     return [
-        job(
+        keyed(
             "raj",
-            lambda left, right: left.raj(right, "Sym,Timestamp", "Bid,Ask"),
-            partial(loops.raj, columns=["Bid", "Ask"]),
+            lambda left, right: left.raj(right, [*keys, "Timestamp"], "Bid,Ask"),
             frames=(trades, quotes),
-            sort_by=trades.columns,
+            sort_by=["Timestamp", *keys, "Price", "Size"],
+        ),
+        keyed(
+            "aj off the clock",
+            lambda left, right: left.aj(right, [*keys, "Sent"], "Price"),
+            loops.late_aj,
+            frames=(sent_late(quotes), sent_late(trades)),
+            sort_by=["Timestamp", "Sent", *keys, "Bid"],
         ),
         job(
-            "last_by",
-            lambda table: table.last_by("Sym"),
-            loops.last_by,
-            sort_by=["Sym"],
-            in_beavers=beavers_dags.last_by,
+            "natural_join",
+            lambda table: table.natural_join(lots, keys),
+            loops.each(lambda batch: batch.join(lots, on=keys, how="left", maintain_order="left")),
         ),
-        job("first_by", lambda table: table.first_by("Sym"), loops.first_by, sort_by=["Sym"]),
-        job("agg_by", lambda table: table.agg_by(TOTALS, "Sym"), loops.agg_by, sort_by=["Sym"]),
-        job("bars", lambda table: table.bars("1m", TOTALS, "Sym"), loops.bars, sort_by=["Timestamp", "Sym"]),
+        keyed(
+            "natural_join, live",
+            lambda table: table.natural_join(table.first_by(keys), keys, "Open=Bid"),
+            loops.join_first,
+        ),
+        keyed(
+            "last_by",
+            lambda table: table.last_by(keys),
+            sort_by=keys,
+            in_beavers=partial(beavers_dags.last_by, keys=keys),
+        ),
+        keyed("first_by", lambda table: table.first_by(keys), sort_by=keys),
+        keyed("agg_by", lambda table: table.agg_by(TOTALS, keys), sort_by=keys),
+        keyed("bars", lambda table: table.bars("1m", TOTALS, keys), sort_by=["Timestamp", *keys]),
         running("fill", "Filled=fill(Bid)"),
         running("cum_sum", "Total=cum_sum(BidSize)"),
         running("ema", "Ema=ema(Bid, '10s')"),
         running("rolling_sum", "Total=rolling_sum(BidSize, '1m')"),
         job("sort.head", lambda table: table.sort("Bid", True).head(10), loops.top, sort_by=["Timestamp"]),
-        job("tail", lambda table: table.tail(10), loops.tail),
         job("sort", lambda table: table.sort("Price"), loops.sort, frames=(trades,)),
-        job("merge", replay.merge, loops.merge, frames=(trades, trades), sort_by=trades.columns),
-        job(
-            "natural_join",
-            lambda table: table.natural_join(lots, "Sym"),
-            loops.each(lambda batch: batch.join(lots, on="Sym", how="left", maintain_order="left")),
-        ),
+        job("merge", replay.merge, loops.merge, frames=(trades, trades), sort_by=["Timestamp", *keys, "Price", "Size"]),
+        job("head", lambda table: table.head(10), loops.head),
+        job("tail", lambda table: table.tail(10), loops.tail),
         job(
             "where",
             lambda table: table.where("BidSize > 500"),

@@ -25,8 +25,8 @@ def _run(batches, build, *, keeps_all):
     return parts or [node.get_value()]
 
 
-def last_by(batches):
-    return _run(batches, lambda dag, source: dag.pl.last_by_keys(source, ["Sym"]), keeps_all=False)
+def last_by(batches, keys):
+    return _run(batches, lambda dag, source: dag.pl.last_by_keys(source, keys), keeps_all=False)
 
 
 def where(batches):

@@ -7,6 +7,7 @@ import math
 
 import polars as pl
 
+PER_SECOND = {"us": 10**6, "ns": 10**9}
 UNCHECKED = {"on": "Timestamp", "check_sortedness": False}
 
 
@@ -18,7 +19,7 @@ def _after(state, batch):
     return batch if state is None else pl.concat([state, batch])
 
 
-def aj(lefts, rights, columns, keys=("Sym",)):
+def aj(lefts, rights, columns, keys):
     latest, parts = None, []
     for left, right in zip(lefts, rights, strict=True):
         known = _after(latest, right.select(*keys, "Timestamp", *columns))
@@ -27,30 +28,61 @@ def aj(lefts, rights, columns, keys=("Sym",)):
     return parts
 
 
-def raj(lefts, rights, columns):
+def late_aj(lefts, rights, keys):
+    """On a column that lags the clock by at most a second. It gives a row once, when no match can come any more."""
+    left_held = right_held = None
+    parts = []
+
+    def join(left, right):
+        return left.sort("Sent").join_asof(right, on="Sent", by=keys, check_sortedness=False)
+
+    for left, right in zip(lefts, rights, strict=True):
+        left_held = _after(left_held, left)
+        right_held = _after(right_held, right.select(*keys, "Sent", "Price")).sort("Sent", maintain_order=True)
+        if left.height:
+            is_due = pl.col("Sent") < left["Timestamp"].tail(1).dt.offset_by("-1s")
+            parts.append(join(left_held.filter(is_due), right_held))
+            latest = right_held.filter(is_due).group_by(keys).last()
+            left_held, right_held = left_held.filter(~is_due), pl.concat([latest, right_held.filter(~is_due)])
+    return [*parts, join(left_held, right_held.sort("Sent", maintain_order=True))]
+
+
+def raj(lefts, rights, keys):
     waiting, parts = None, []
     for left, right in zip(lefts, rights, strict=True):
-        right = right.select("Sym", "Timestamp", *columns)
-        joined = _after(waiting, left).join_asof(right, by="Sym", strategy="forward", **UNCHECKED)
+        right = right.select(*keys, "Timestamp", "Bid", "Ask")
+        joined = _after(waiting, left).join_asof(right, by=keys, strategy="forward", **UNCHECKED)
         is_waiting = joined[:, -1].is_null()
         parts.append(joined.filter(~is_waiting))
         waiting = joined.filter(is_waiting)[:, : left.width]
     return [*parts, joined.filter(is_waiting)]
 
 
-def last_by(batches, keys=("Sym",)):
+def last_by(batches, keys):
     state = None
     for batch in batches:
         state = _after(state, batch).group_by(keys).last().select(batch.columns)
     return [state]
 
 
-def first_by(batches):
+def _with_new_keys(state, batch, keys):
+    new = batch if state is None else batch.join(state, on=keys, how="anti", maintain_order="left")
+    return _after(state, new.unique(keys, keep="first"))
+
+
+def first_by(batches, keys):
     state = None
     for batch in batches:
-        new = batch if state is None else batch.join(state, on="Sym", how="anti", maintain_order="left")
-        state = _after(state, new.unique("Sym", keep="first"))
+        state = _with_new_keys(state, batch, keys)
     return [state]
+
+
+def join_first(batches, keys):
+    state, parts = None, []
+    for batch in batches:
+        state = _with_new_keys(state, batch.select(*keys, Open="Bid"), keys)
+        parts.append(batch.join(state, on=keys, how="left", maintain_order="left"))
+    return parts
 
 
 PARTIAL = {
@@ -66,19 +98,19 @@ def _finished(totals):
     return totals.with_columns(Value=pl.col("Value") / pl.col("Volume")).rename({"Value": "Vwap"})
 
 
-def agg_by(batches, keys=("Sym",)):
+def agg_by(batches, keys):
     state = None
     for batch in batches:
         state = _after(state, batch.group_by(keys).agg(**PARTIAL)).group_by(keys).agg(COMBINED)
     return [_finished(state)]
 
 
-def bars(batches):
-    end = pl.col("Timestamp").dt.truncate("1m") + pl.duration(minutes=1, time_unit="ns")
+def bars(batches, keys):
+    end = pl.col("Timestamp").dt.truncate("1m").dt.offset_by("1m")
     still_open, parts = None, []
     for batch in batches:
         totals = (
-            _after(still_open, batch.group_by(end, "Sym").agg(**PARTIAL)).group_by("Timestamp", "Sym").agg(COMBINED)
+            _after(still_open, batch.group_by(end, *keys).agg(**PARTIAL)).group_by("Timestamp", *keys).agg(COMBINED)
         )
         is_open = totals["Timestamp"] == totals["Timestamp"].max()
         still_open = totals.filter(is_open)
@@ -90,13 +122,13 @@ def bars(batches):
 def _carrying(name, source, expression):
     """A running column whose last value per key is all that the next batch needs."""
 
-    def loop(batches):
+    def loop(batches, keys):
         carried, parts = None, []
         for batch in batches:
-            rows = _after(carried, batch.select("Sym", "Timestamp", pl.col(source).alias(name)))
-            rows = rows.with_columns(expression(pl.col(name)).over("Sym"))
+            rows = _after(carried, batch.select(*keys, "Timestamp", pl.col(source).alias(name)))
+            rows = rows.with_columns(expression(pl.col(name)).over(keys))
             parts.append(batch.with_columns(rows[name].tail(batch.height)))
-            carried = rows.group_by("Sym").last()
+            carried = rows.group_by(keys).last()
         return parts
 
     return loop
@@ -107,14 +139,14 @@ cum_sum = _carrying("Total", "BidSize", pl.Expr.cum_sum)
 ema = _carrying("Ema", "Bid", lambda value: value.ewm_mean_by("Timestamp", half_life=f"{round(1e10 * math.log(2))}ns"))
 
 
-def rolling_sum(batches):
+def rolling_sum(batches, keys):
     window, parts = None, []
-    total = pl.col("BidSize").rolling_sum_by("Timestamp", "1m").over("Sym")
+    total = pl.col("BidSize").rolling_sum_by("Timestamp", "1m").over(keys)
     for batch in batches:
-        rows = _after(window, batch.select("Sym", "Timestamp", "BidSize"))
+        rows = _after(window, batch.select(*keys, "Timestamp", "BidSize"))
         parts.append(batch.with_columns(Total=rows.select(total).to_series().tail(batch.height)))
-        ticks = rows["Timestamp"].to_physical()
-        window = rows.slice(ticks.search_sorted(ticks[-1] - 60 * 10**9))
+        ticks, minute = rows["Timestamp"].to_physical(), 60 * PER_SECOND[rows["Timestamp"].dtype.time_unit]
+        window = rows.slice(ticks.search_sorted(ticks[-1] - minute)) if rows.height else rows
     return parts
 
 
@@ -123,6 +155,13 @@ def top(batches):
     for batch in batches:
         best = _after(best, batch).top_k(10, by=["Bid", "Timestamp"], reverse=[False, True])
     return [best]
+
+
+def head(batches):
+    first = None
+    for batch in batches:
+        first = _after(first, batch).head(10) if first is None or first.height < 10 else first
+    return [first]
 
 
 def tail(batches):
