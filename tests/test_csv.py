@@ -186,6 +186,14 @@ def test_late_values_count(saved, monkeypatch):
     integers = ["1"] * 30_000
     assert replayed(saved(one_column([*integers, "2.5"])))["Value"][-1] == 2.5
     assert replayed(saved(one_column([*integers, '"2"'])))["Value"][-1] == 2
+    assert replayed(saved(one_column([*integers, "007"])))["Value"][-2:].to_list() == ["1", "007"]
+    assert replayed(saved(one_column([*integers, str(2**63)])))["Value"][-1] == 2**63
+    reals = ["1.5"] * 30_000
+    assert replayed(saved(one_column([*reals, '"1,000.5"'])))["Value"][-1] == 1000.5
+    with pytest.raises(SourceError, match=r"mixes decimal points .*'2,5'.*row 30000 "):
+        replayed(saved(one_column([*reals, '"2,5"'])))
+    with pytest.raises(SourceError, match=r"'x'.*row 0 "):
+        replayed(saved(one_column(["x", *reals])))
     with pytest.raises(SourceError, match=r"'x'.*row 30000 "):
         replayed(saved(one_column([*integers, "x"])))
     with pytest.raises(SourceError, match=r"ticks\.csv"):

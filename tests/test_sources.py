@@ -18,7 +18,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from replay.errors import SourceError
-from replay.sources import opening, parts, scratch
+from replay.sources import json_lines, opening, parts, scratch
 from replay.sources.opening import open_recording, read_whole
 
 NEW_YORK = "America/New_York"
@@ -373,6 +373,21 @@ def test_broken_json_lines(tmp_path, text, message):
     with pytest.raises(SourceError, match=message) as caught:
         opened(tmp_path / "t.jsonl")
     assert "t.jsonl" in str(caught.value)
+
+
+@pytest.mark.parametrize("columns", [None, ["Price", "Book", "Late"]])
+def test_json_lines_are_typed_by_their_last_blocks_too(tmp_path, monkeypatch, columns):
+    monkeypatch.setattr(json_lines, "_BLOCK_CHARACTERS", 1)
+    early = {"Timestamp": "2020-06-01", "Price": 1, "Book": {"Bid": 1}, "Late": None, "Other": 1}
+    changes = [{}, {}, {"Price": 2.5}, {"Book": {"Ask": 2}}, {"Late": "x"}, {"New": True}, {}]
+    (tmp_path / "t.jsonl").write_text("\n".join(json.dumps(early | change) for change in changes))
+    expected = pl.DataFrame([early | change for change in changes], infer_schema_length=None).drop("Timestamp")
+    found = replayed(tmp_path / "t.jsonl", columns=columns).drop("Timestamp")
+    assert_frame_equal(found, expected.select(columns or expected.columns))
+
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, [early, early, early | {"Price": "n/a"}])))
+    with pytest.raises(SourceError, match=r"'Price' .* mixes"):
+        opened(tmp_path / "t.jsonl", columns=columns)
 
 
 def test_json_lines_as_python_writes_floats(tmp_path):

@@ -16,6 +16,7 @@ from replay.sources.csv_types import ColumnTally, Converter, choose_converters
 from replay.sources.database import database
 from replay.sources.in_memory import from_arrow
 from replay.sources.parts import Part, Request, locating, reading
+from replay.sources.read_ahead import ReadAhead
 from replay.sources.scratch import Spool
 from replay.sources.text_files import open_text
 
@@ -49,12 +50,14 @@ def open_csv(paths: Sequence[Path], request: Request, spool: Spool) -> list[Part
             yield frame
 
     with database() as (connection, folder):
+        connection.execute("SET arrow_output_version = '1.4'; SET produce_arrow_string_view = true")  # as polars has it
         for path in paths:
             with reading(path):
                 delimiter, lines = _split_lines(connection, path, folder / "text.csv", options)
                 delimiters.add(delimiter)
-                rows = data_rows(lines, path, request, options)
-                parts.append(spool.part(path, pl.Schema(), tallied(path, rows)))
+                with ReadAhead(lines) as ahead:
+                    rows = data_rows(iter(ahead), path, request, options)
+                    parts.append(spool.part(path, pl.Schema(), tallied(path, rows)))
     options.require_columns([name for part in parts for name in part.schema], request)
     converters = choose_converters(list(tallies.values()), options.decimal_mark, ";" in delimiters)
     converters |= {name: options.converter(name) for name in options.types}

@@ -24,6 +24,8 @@ _NUMBER = {
 _DECORATED = rf"^\(?{_MINUS}(\p{{Sc}}\s?)?{_MINUS}[0-9][0-9.,{_SPACING}]*(\s?[\p{{Sc}}%]|-)?\)?$"
 _DECORATION = r"[\p{Sc}%(]|-$"
 _INTEGER = r"^[+-]?[0-9]+$"
+_WORD = "^[A-HJ-Za-hj-z]"
+"""Of the numbers, only "inf" starts with a letter."""
 _LEADING_ZERO = r"^0[0-9]+$"
 _ISO_TIME = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:"
 _INTEGER_TYPES = ((pl.Int64(), -(2**63), 2**63), (pl.UInt64(), 0, 2**64))
@@ -51,9 +53,15 @@ class ColumnTally:
     has_exponents: bool = False
 
     def add(self, text: pl.Series, path: Path, first_row: int) -> None:
-        present = text.drop_nulls()
-        values = without_missing(present).drop_nulls()
-        self.has_words_for_missing |= len(values) < len(present)
+        values = without_missing(text).drop_nulls()
+        self.has_words_for_missing |= len(values) < text.count()
+        if values.is_empty():
+            return
+        self.values += len(values)
+        self.is_boolean = self.is_boolean and values.str.contains("(?i)^(true|false)$").all()
+        self.time_zones = [zone for zone in self.time_zones if _are_iso_times(values, zone)]
+        self.has_leading_zeros |= values.filter(values.str.starts_with("0")).str.contains(_LEADING_ZERO).any()
+        values = self._count_plain(values)
         if values.is_empty():
             return
 
@@ -61,18 +69,7 @@ class ColumnTally:
             value = values.filter(chosen)[0]
             return f"{value!r}{place(path, first_row + (text == value).arg_true()[0])}"
 
-        self.values += len(values)
-        self.is_boolean = self.is_boolean and values.str.contains("(?i)^(true|false)$").all()
-        self.time_zones = [zone for zone in self.time_zones if _are_iso_times(values, zone)]
-        self.has_leading_zeros |= values.str.contains(_LEADING_ZERO).any()
-        is_integer = values.str.contains(_INTEGER)
-        integers = values.filter(is_integer).cast(pl.Int128, strict=False).fill_null(2**64)
-        if len(integers):
-            self.least = min(self.least, integers[integers.arg_min() or 0])
-            self.greatest = max(self.greatest, integers[integers.arg_max() or 0])
-        if len(integers) == len(values):
-            self.numbers += len(values)
-            return
+        self._note_integers(values.filter(values.str.contains(_INTEGER)).cast(pl.Int128, strict=False).fill_null(2**64))
         fits = {mark: values.str.contains(pattern) for mark, pattern in _NUMBER.items()}
         is_number = fits["."] | fits[","]
         if not is_number.all():
@@ -87,6 +84,22 @@ class ColumnTally:
                 self.misfits[mark] = first_of(~fit)
             if mark not in self.examples and (holds := values.str.contains(mark, literal=True)).any():
                 self.examples[mark] = first_of(holds)
+
+    def _count_plain(self, values: pl.Series) -> pl.Series:
+        """Count the values that can tell nothing new, and return the others for the slower patterns."""
+        if self.stranger:
+            return values.filter(~values.str.contains(_WORD))
+        has_points = "." in self.examples and "," in self.misfits
+        plain = values.cast(pl.Float64, strict=False).fill_nan(None) if has_points else values.cast(int, strict=False)
+        self.numbers += plain.count()
+        if not has_points:
+            self._note_integers(plain.drop_nulls())
+        return values.filter(plain.is_null())
+
+    def _note_integers(self, integers: pl.Series) -> None:
+        if len(integers):
+            self.least = min(self.least, integers[integers.arg_min() or 0])
+            self.greatest = max(self.greatest, integers[integers.arg_max() or 0])
 
     @property
     def is_numeric(self) -> bool:

@@ -1,8 +1,9 @@
-"""JSON Lines files. polars finds the types of all the lines, and Arrow holds every line to them."""
+"""JSON Lines files. polars finds the types, and Arrow holds every line to them."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -12,10 +13,12 @@ import pyarrow.json
 from replay.errors import SettingError, SourceError
 from replay.sources.in_memory import from_arrow
 from replay.sources.parts import Part, Request, reading
+from replay.sources.read_ahead import ReadAhead
 from replay.sources.scratch import Spool
 from replay.sources.text_files import open_text
 
 _BLOCK_CHARACTERS = 16 * 2**20
+_PARALLEL_BYTES = 2**20
 _STRING_OR_NAN = re.compile(r'("(?:[^"\\]|\\.)*")|NaN')
 
 
@@ -23,18 +26,47 @@ def open_json_lines(paths: Sequence[Path], request: Request, spool: Spool) -> li
     if unknown := set(request.reader_options) - {"encoding"}:
         raise SettingError(f"JSON Lines files take the reader option 'encoding' alone, not {unknown.pop()!r}.")
     encoding = request.reader_options.get("encoding", "utf-8")
-    empty = pl.DataFrame()
-    for path in paths:
-        with reading(path):
-            for block in _blocks(path, encoding):
-                empty = pl.concat([empty, _types(block, path, encoding).to_frame()], how="diagonal_relaxed")
-    schema = pl.Schema({name: _exact(name, empty.schema[name], request) for name in request.narrow(empty.columns)})
-    parts = []
-    for path in paths:
-        with reading(path):
-            frames = (_parse(block, schema, path) for block in _blocks(path, encoding))
-            parts.append(spool.part(path, schema, frames))
-    return parts
+    parser = _Parser(request, encoding)
+
+    def read(path: Path) -> Part:
+        with reading(path), ReadAhead(_blocks(path, encoding)) as blocks:
+            return spool.part(path, parser.schema, (parser.parse(block, path) for block in blocks))
+
+    parts = list(map(read, paths))
+    return list(map(read, paths)) if parser.has_changed_types else parts
+
+
+class _Parser:
+    """Finding types costs more than parsing, so it is done only for a block that does not fit those known."""
+
+    def __init__(self, request: Request, encoding: object) -> None:
+        self._request, self._encoding = request, encoding
+        self._known = pl.DataFrame()
+        self.schema = pl.Schema()
+        self.has_changed_types = False
+        """Whether blocks have been parsed with different types, and so must be parsed again."""
+
+    def parse(self, block: bytes, path: Path) -> pl.DataFrame:
+        # A field that is not known yet may be wanted, unless all the wanted ones are known and have no fields.
+        has_all = len(self.schema) < self._known.width and not any(each.is_nested() for each in self.schema.dtypes())
+        with suppress(pa.ArrowInvalid):
+            frame = _read(block, self.schema, _PARALLEL_BYTES, "ignore" if has_all else "error")
+            if self.schema and frame.schema == self.schema:
+                return frame
+        found = _types(block, path, self._encoding).to_frame()
+        self._known = known = pl.concat([self._known, found], how="diagonal_relaxed")
+        before, wanted = self.schema, self._request.narrow(known.columns)
+        self.schema = pl.Schema({name: _exact(name, known.schema[name], self._request) for name in wanted})
+        self.has_changed_types |= bool(before) and before != self.schema
+        try:
+            return _read(block, self.schema, len(block), "ignore")
+        except pa.ArrowInvalid as error:
+            if mixed := re.search(r"Column\(/(.*)\) changed from (\w+) to (\w+)", str(error)):
+                raise SourceError(
+                    f"Field {mixed[1]!r} of {path} mixes {mixed[2]} and {mixed[3]} values. "
+                    "Write it as one type, with null for what is missing, or leave it out with columns=."
+                ) from error
+            raise
 
 
 def _types(block: bytes, path: Path, encoding: object) -> pl.Schema:
@@ -83,19 +115,11 @@ def _with_plain_lists(dtype: pa.DataType) -> pa.DataType:
     return dtype
 
 
-def _parse(block: bytes, schema: pl.Schema, path: Path) -> pl.DataFrame:
+def _read(block: bytes, schema: pl.Schema, bytes_per_thread: int, other_fields: str) -> pl.DataFrame:
     types = pa.schema(_with_plain_lists(pa.struct(schema.to_frame().to_arrow().schema)))
-    try:
-        table = pyarrow.json.read_json(
-            pa.BufferReader(block),
-            pyarrow.json.ReadOptions(block_size=len(block)),
-            pyarrow.json.ParseOptions(explicit_schema=types, unexpected_field_behavior="ignore"),
-        )
-    except pa.ArrowInvalid as error:
-        if mixed := re.search(r"Column\(/(.*)\) changed from (\w+) to (\w+)", str(error)):
-            raise SourceError(
-                f"Field {mixed[1]!r} of {path} mixes {mixed[2]} and {mixed[3]} values. "
-                "Write it as one type, with null for what is missing, or leave it out with columns=."
-            ) from error
-        raise
+    table = pyarrow.json.read_json(
+        pa.BufferReader(block),
+        pyarrow.json.ReadOptions(block_size=bytes_per_thread),
+        pyarrow.json.ParseOptions(explicit_schema=types, unexpected_field_behavior=other_fields),
+    )
     return from_arrow(table)

@@ -4,7 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -32,3 +32,14 @@ class ReadAhead(Generic[T]):
             self._coming.popleft()
             self._coming.append(self._request())
         return item
+
+    def __iter__(self) -> Iterator[T]:
+        while (item := self.next()) is not None:
+            yield item
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Wait for the thread, so that whatever it reads from can be closed."""
+        self._executor.shutdown(cancel_futures=True)

@@ -51,7 +51,7 @@ class Spool:
         self._files += 1
         name = f"{self._files}.arrow"
         try:
-            frame.write_ipc(self._folder / name, compression="lz4")
+            frame.write_ipc(self._folder / name, compression="uncompressed", compat_level=pl.CompatLevel.newest())
         except OSError as error:
             raise no_room(error) from error
         return partial(self._load, name)
