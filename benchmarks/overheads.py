@@ -1,19 +1,20 @@
 """What the instrument itself costs: per cycle, per feature, and as the data grows."""
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import timeit
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import polars as pl
 
 import replay
-from benchmarks.common import best_of, fixed_step, header, market, row, seconds, simulation, times_faster
+from benchmarks.common import best_of, fixed_step, header, market, row, seconds, simulation, timed, times_faster
 from benchmarks.peers import beavers_dags
 from replay.clock.timer import SystemTimer
 from replay.engine.formulas import compile_columns
@@ -117,13 +118,13 @@ sim.step()
 def processes():
     added = float(subprocess.run([sys.executable, "-c", MILLION], check=True, capture_output=True).stdout)
     row("A million cycles of `aj`, results kept", f"{added:.0f} MB more memory")
-    with tempfile.TemporaryDirectory() as cache:
-        times = []
-        for _ in range(2):
-            began = time.perf_counter()
-            subprocess.run([sys.executable, "-c", FIRST_CYCLE], check=True, env=os.environ | {"NUMBA_CACHE_DIR": cache})
-            times.append(seconds(time.perf_counter() - began))
-    row("From starting Python to the first cycle", f"{times[0]} the first time, then {times[1]}")
+    with tempfile.TemporaryDirectory() as folder:
+        package = shutil.copytree(replay.__path__[0], f"{folder}/replay", ignore=shutil.ignore_patterns("__pycache__"))
+        for place, _, _ in os.walk(package):
+            Path(place, "__pycache__").touch()  # a file in the folder's place stops even root from writing there
+        command, own_cache = [sys.executable, "-c", FIRST_CYCLE], os.environ | {"XDG_CACHE_HOME": f"{folder}/cache"}
+        first, second = (timed(lambda: subprocess.run(command, check=True, cwd=folder, env=own_cache))[0] for _ in "12")
+    row("From starting Python to the first cycle, installed read-only", f"{seconds(first)}, then {seconds(second)}")
 
 
 def formulas(schema):

@@ -7,11 +7,13 @@
 import math
 import random
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import polars as pl
 
 import replay
+from replay.sources import feed
 from replay.testing import ManualTimer, assert_same_rows
 
 SECOND = 10**9
@@ -254,7 +256,8 @@ class Run:
         def released():
             return frame.filter(pl.col("Timestamp").dt.epoch("ns") <= self.clock)
 
-        return Both(self, self.sim.add_table(frame, name=name), released, name)
+        chunks = list(frame.iter_slices(self.rng.choice([4, 15, 100]))) or [frame]
+        return Both(self, self.sim.add_table(pl.concat(chunks, rechunk=False), name=name), released, name)
 
     def step(self):
         step = self.rng.choice([SECOND // 2, SECOND, 3 * SECOND, 8 * SECOND, 20 * SECOND, 40 * SECOND])
@@ -277,6 +280,7 @@ def _multiset(frame):
     return sorted(map(repr, frame.with_columns(pl.selectors.float().round(6) + 0.0).rows()))
 
 
+@mock.patch.object(feed, "_SMALLEST_BLOCK_ROWS", 1)  # so that each chunk is a block, as in a large file
 def check(query, seed):
     """Hold invariants 1 and 2 for `query(left, right)`, which is sometimes built after the run has begun."""
     run = Run(seed)

@@ -17,6 +17,7 @@ from replay.engine.jit import (
     POSITIONS,
     Array,
     allocate,
+    first_positions,
     grown,
     is_valid,
     kernel,
@@ -30,7 +31,7 @@ NOTHING = ~0
 _SPARE_ROWS = 4096
 
 
-@kernel(*[(POSITIONS, reads(carrier), reads(carrier), writes(carrier)) for carrier in (*CARRIERS, np.bool_)])
+@kernel(*[(POSITIONS, reads(carrier), reads(carrier), writes(carrier)) for carrier in CARRIERS])
 def _pick_into(picks: Array, fresh: Array, stored: Array, out: Array) -> None:
     if len(fresh) == 0:
         fresh = stored
@@ -39,6 +40,17 @@ def _pick_into(picks: Array, fresh: Array, stored: Array, out: Array) -> None:
         # Reading both costs less than a branch that cannot be predicted.
         from_batch, from_store = fresh[np.uint32(max(pick, 0))], stored[np.uint32(max(~pick, 0))]
         out[position] = from_batch if pick >= 0 else from_store
+
+
+@kernel((POSITIONS, MASK, MASK, writes(np.bool_)))
+def _pick_validity(picks: Array, fresh: Array, stored: Array, out: Array) -> int:
+    valid = 0
+    for position in range(len(picks)):
+        pick = picks[position]
+        from_batch, from_store = is_valid(fresh, np.uint32(max(pick, 0))), is_valid(stored, np.uint32(max(~pick, 0)))
+        out[position] = from_batch if pick >= 0 else from_store
+        valid += out[position]
+    return valid
 
 
 @kernel(*[(POSITIONS, POSITIONS, reads(each), MASK, writes(each), writes(np.bool_)) for each in CARRIERS])
@@ -63,6 +75,11 @@ def _pick_in_parts(picks: Array, fresh: Array, stored: Array, out: Array) -> Non
     in_parts(lambda start, stop: _pick_into(picks[start:stop], fresh, stored, out[start:stop]), 0, len(picks))
 
 
+def _valid_picks(picks: Array, fresh: Array, stored: Array) -> Array:
+    out = allocate(len(picks), np.bool_)
+    return out if _pick_validity(picks, fresh, stored, out) < len(out) else ALL_VALID
+
+
 def pick_between(picks: Array, first: Column, second: Column) -> Column:
     """Picks of `row` from the first column and `~row` from the second, which must have rows."""
     if isinstance(first, BoxedColumn) or isinstance(second, BoxedColumn):
@@ -71,7 +88,7 @@ def pick_between(picks: Array, first: Column, second: Column) -> Column:
         return BoxedColumn(gather(pl.concat([head, second.series()], rechunk=True), rows))
     values, valid = _pick(picks, first.values, second.values), ALL_VALID
     if len(first.valid) or len(second.valid):
-        valid = _pick(picks, first.mask(), second.mask())
+        valid = _valid_picks(picks, first.valid, second.valid)
     return FlatColumn(first.arrow_type, values, valid)
 
 
@@ -97,8 +114,7 @@ class ColumnStore:
             return BoxedColumn(self._boxed().pick(picks, fresh))
         values = _pick(picks, self._values if fresh is None else fresh.values, self._values)
         if found is None or self._has_nulls or (fresh is not None and len(fresh.valid)):
-            found = _pick(picks, ALL_VALID if fresh is None else fresh.mask(), self._valid)
-            found = ALL_VALID if found.all() else found
+            found = _valid_picks(picks, ALL_VALID if fresh is None else fresh.valid, self._valid)
         return FlatColumn(self._arrow_type, values, found)
 
     def put(self, slots: Array, column: Column, rows: Array) -> None:
@@ -130,13 +146,16 @@ class _Heap:
         self._row_of_slot = grown(self._row_of_slot, slots)
 
     def pick(self, picks: Array, fresh: Column | None) -> pl.Series:
-        if fresh is None:
-            return gather(pl.concat(self._chunks), self._row_of_slot[~picks])
-        # Fetching the stored values first leaves one gather from one chunk, which is the fast kind.
         from_store = positions(picks < 0)
-        rows = picks + np.int32(len(from_store))
-        rows[from_store] = np.arange(len(from_store))
-        return gather(pl.concat([self.pick(picks[from_store], None), fresh.series()], rechunk=True), rows)
+        if fresh is None or len(from_store) == len(picks):
+            return gather(pl.concat(self._chunks), self._row_of_slot[~picks])
+        if not len(from_store):
+            return fresh.take(picks).series()
+        # `fresh` may be far longer than the picks, so it is narrowed before anything is joined to it.
+        both = [fresh.take(np.maximum(picks, 0)).series(), self.pick(picks[from_store], None)]
+        rows = first_positions(len(picks))
+        rows[from_store] = np.arange(len(picks), len(picks) + len(from_store))
+        return gather(pl.concat(both, rechunk=True), rows)
 
     def put(self, slots: Array, values: pl.Series) -> None:
         self._row_of_slot[slots] = np.arange(self._length, self._length + len(values))

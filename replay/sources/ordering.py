@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from replay.times.instants import NANOS_PER_UNIT
+from replay.times.ticks import nanos_per_tick
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,9 @@ def in_time_order(frame: pl.DataFrame, time_column: str) -> pl.DataFrame:
     return frame if frame[time_column].is_sorted() else frame.sort(time_column, maintain_order=True)
 
 
-def tick_ns(times: pl.Series) -> int:
-    assert isinstance(times.dtype, pl.Datetime)
-    return NANOS_PER_UNIT[times.dtype.time_unit]
-
-
 def rows_until(times: pl.Series, last_ns: int) -> int:
     """How many of the sorted `times` are at or before `last_ns`."""
-    ticks, last = times.to_physical(), last_ns // tick_ns(times)
+    ticks, last = times.to_physical(), last_ns // nanos_per_tick(times.dtype)
     if ticks.is_empty() or last < ticks[0]:
         return 0
     return len(ticks) if last >= ticks[-1] else ticks.search_sorted(last, side="right")
@@ -39,7 +34,7 @@ def rows_until(times: pl.Series, last_ns: int) -> int:
 def bounds_ns(times: pl.Series) -> tuple[int, int]:
     """The first and last of the sorted `times`."""
     ticks = times.to_physical()
-    return ticks[0] * tick_ns(times), ticks[-1] * tick_ns(times)
+    return ticks[0] * nanos_per_tick(times.dtype), ticks[-1] * nanos_per_tick(times.dtype)
 
 
 def most_rows_overlapping(pieces: Sequence[Piece]) -> int:

@@ -1,12 +1,14 @@
 """`aj` on two clock columns: one pass over both batches, with the last right row of each key as its state.
 
-Rows with equal times are released together, so a stored row is always earlier than every new left row.
+Rows with equal times are released together, so a known row is always earlier than every new left row. It is
+read where it lies for as long as the right table stays in one block, and only then copied into the store.
 """
 
 import numpy as np
 
-from replay.engine.batch import Batch
+from replay.engine.batch import Batch, Block
 from replay.engine.change import Change, Kind
+from replay.engine.column import Column, take
 from replay.engine.jit import (
     ALL_VALID,
     FLAG,
@@ -24,14 +26,15 @@ from replay.engine.jit import (
 )
 from replay.engine.node import Node, RowKeeping, Tick
 from replay.engine.operators.join_spec import JoinSpec
-from replay.engine.store import NOTHING, RowStore
+from replay.engine.sorted_index import HIGHEST
+from replay.engine.store import NOTHING, ColumnStore, RowStore
 
 NO_TOLERANCE = -1
 SIDE = (INTS, INT, POSITIONS)
 """A batch's times, their scale and its key codes."""
 
 
-@kernel((*SIDE, *SIDE, FLAG, INT, writes(np.int32), writes(np.int64), *[writes(np.int32)] * 3))
+@kernel((*SIDE, *SIDE, INT, FLAG, INT, writes(np.int32), writes(np.int64), writes(np.int32), INT, writes(np.int32)))
 def _match(
     left_times: Array,
     left_scale: int,
@@ -39,42 +42,32 @@ def _match(
     right_times: Array,
     right_scale: int,
     right_codes: Array,
+    first_row: int,
     strict: bool,
     tolerance: int,
     latest: Array,
     latest_time: Array,
+    unstored: Array,
+    listed: int,
     picks: Array,
-    new_codes: Array,
-    new_rows: Array,
 ) -> tuple[int, int]:
-    """Pick a right row for each left row, and list each key's last right row. Returns (listed, unmatched)."""
-    right, rights = np.uint64(0), np.uint64(len(right_times))
-    for left in range(len(left_times)):
-        reach = left_times[left] * left_scale - strict
+    """Pick a right row for each left row, and list the keys whose last row is new. Returns (listed, unmatched)."""
+    right, rights, unmatched = np.uint64(0), np.uint64(len(right_times)), 0
+    for left in range(len(picks) + 1):
+        reach = left_times[left] * left_scale - strict if left < len(picks) else HIGHEST
         while right < rights and right_times[right] * right_scale <= reach:
-            latest[np.uint32(right_codes[right])] = right
+            code = unstored[np.uint32(listed)] = np.uint32(right_codes[right])
+            listed += latest[code] < 0
+            latest[code] = first_row + np.int64(right)
+            if tolerance != NO_TOLERANCE:
+                latest_time[code] = right_times[right] * right_scale
             right += np.uint64(1)
-        picks[left] = latest[np.uint32(left_codes[left])]
-    for row in range(right, rights):
-        latest[np.uint32(right_codes[row])] = row
-
-    if tolerance != NO_TOLERANCE:
-        for left in range(len(picks)):
-            pick = picks[left]
-            time = right_times[pick] * right_scale if pick >= 0 else latest_time[~pick]
-            if np.uint64(left_times[left] * left_scale - time) > np.uint64(tolerance):
-                picks[left] = NOTHING
-    unmatched = 0
+        if left < len(picks):
+            code = np.uint32(left_codes[left])
+            is_near = tolerance == NO_TOLERANCE or np.uint64(reach + strict - latest_time[code]) <= np.uint64(tolerance)
+            picks[left] = latest[code] if is_near else NOTHING
     for left in range(len(picks)):
         unmatched += picks[left] == NOTHING
-
-    listed = 0
-    for row in range(len(right_codes)):
-        new_rows[np.uint32(listed)] = row
-        listed += latest[np.uint32(right_codes[row])] == row
-    for position in range(listed):
-        code = new_codes[position] = right_codes[new_rows[position]]
-        latest[code], latest_time[code] = ~code, right_times[new_rows[position]] * right_scale
     return listed, unmatched
 
 
@@ -96,14 +89,13 @@ class ClockAj(RowKeeping):
         self._spec, self._as_of = spec, spec.match
         self._tolerance = NO_TOLERANCE if spec.match.tolerance is None else spec.match.tolerance
         self._store = RowStore(spec.added)
-        self._columns = [(name, source, self._store.columns[name]) for name, source in spec.joins.items()]
-        self._latest, self._latest_time = NO_POSITIONS, NO_INTS
-        self._reserve(spec.left_keys.space.size)
-
-    def _reserve(self, size: int) -> None:
-        self._latest, self._latest_time = grown(self._latest, size, NOTHING), grown(self._latest_time, size)
-        self._new_codes, self._new_rows = np.empty((2, len(self._latest)), np.int32)
-        self._store.reserve(size)
+        self._columns: list[tuple[str, ColumnStore, Column | None]] = [
+            (name, store, None) for name, store in self._store.columns.items()
+        ]
+        """For each new column, the two places that a pick can name: the store, and the right table's column."""
+        self._block: Block | None = None
+        self._latest = self._unstored = NO_POSITIONS
+        self._latest_time, self._listed = NO_INTS, 0
 
     def step(self, tick: Tick) -> Change | None:
         spec, as_of = self._spec, self._as_of
@@ -111,25 +103,42 @@ class ClockAj(RowKeeping):
         change, right = left_input.change, final_rows(right_input.change, right_input)
         left_times = right_times = NO_INTS
         left_codes = right_codes = NO_POSITIONS
+        first_row = 0
         if change is not None:
             left_times, left_codes = change.rows.times(as_of.left), change.rows.codes(spec.left_keys)
         if right is not None:
             right_times, right_codes = right.times(as_of.right), right.codes(spec.right_keys)
-        if spec.left_keys.space.size > len(self._latest):
-            self._reserve(spec.left_keys.space.size)
+            is_same_block = right.block is self._block is not None and not right.added
+            first_row = right.start if is_same_block else self._move_on_to(right)
+        if spec.left_keys.space.size >= len(self._latest):
+            self._reserve(spec.left_keys.space.size + 1)
 
         picks = allocate(len(left_times), np.int32)
-        listed, unmatched = _match(
-            left_times, as_of.left_scale, left_codes, right_times, as_of.right_scale, right_codes,
-            as_of.strict, self._tolerance, self._latest, self._latest_time, picks, self._new_codes, self._new_rows,
+        self._listed, unmatched = _match(
+            left_times, as_of.left_scale, left_codes, right_times, as_of.right_scale, right_codes, first_row,
+            as_of.strict, self._tolerance, self._latest, self._latest_time, self._unstored, self._listed, picks,
         )  # fmt: skip
-        found = picks != NOTHING if unmatched else ALL_VALID
-        codes, rows = self._new_codes[:listed], self._new_rows[:listed]
-        added = {}
-        for name, source, store in self._columns:
-            fresh = None if right is None else right.column(source)
-            if change is not None:
-                added[name] = store.pick(picks, fresh, found)
-            if fresh is not None:
-                store.put(codes, fresh, rows)
-        return None if change is None else change.with_rows(change.rows.beside(added))
+        if change is None:
+            return None
+        found, added = picks != NOTHING if unmatched else ALL_VALID, {}
+        for name, store, column in self._columns:
+            added[name] = store.pick(picks, column, found)
+        return change.with_rows(change.rows.beside(added))
+
+    def _reserve(self, size: int) -> None:
+        self._latest, self._latest_time = grown(self._latest, size, NOTHING), grown(self._latest_time, size)
+        self._unstored = grown(self._unstored, size)
+        self._store.reserve(len(self._latest))
+
+    def _move_on_to(self, right: Batch) -> int:
+        """Store the rows still needed from the last right block, and return where `right` starts in the next."""
+        codes = self._unstored[: self._listed]
+        rows = take(self._latest, codes)
+        for _, store, column in self._columns:
+            if column is not None:
+                store.put(codes, column, rows)
+        self._latest[codes], self._listed = ~codes, 0
+        self._block = None if right.added else right.block
+        whole = right if self._block is None else self._block
+        self._columns = [(name, store, whole.column(self._spec.joins[name])) for name, store, _ in self._columns]
+        return 0 if self._block is None else right.start
