@@ -14,6 +14,7 @@ from replay.engine.jit import (
     INTS,
     MASK,
     NO_INTS,
+    NO_POSITIONS,
     Array,
     allocate,
     grown,
@@ -21,6 +22,7 @@ from replay.engine.jit import (
     is_valid,
     kernel,
     mixed,
+    prefetch,
     writes,
 )
 from replay.engine.parallel import SHARED_FROM_ROWS, in_parts
@@ -34,6 +36,7 @@ _CODES_USED, _TEXT_USED, _ANY_MISSING = range(3)
 _ADD, _LOOK_UP, _FILL_IN = range(3)
 """Modes: add unknown values; give them 0, which threads can do side by side; add those that were given 0."""
 _LEARNT_FROM_ROWS = 100_000
+_CACHED_KEYS, _AHEAD = 16_384, 8
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
@@ -48,6 +51,12 @@ def _word_at(_typing_context: Any, _address: Any) -> Any:
 def _text_word(address: int, length: int, index: int) -> Any:
     # The last word overlaps the one before it, so nothing past the string's end is read.
     return _word_at(address + min(8 * index, length - 8))
+
+
+@inlined
+def _words_of(words: Array, row: int, is_view: bool) -> tuple[int, int]:
+    row = np.uint64(row)  # type: ignore[assignment]
+    return (words[row + row], words[row + row + np.uint64(1)]) if is_view else (words[row], 0)
 
 
 @kernel(
@@ -71,12 +80,17 @@ def _encode(
     is_view = len(words) > len(codes)
     slot_mask = len(slots) - 1
     for row in range(np.uint64(first_row), np.uint64(stop_row)):
+        if len(keys) > _CACHED_KEYS and np.int64(row) + 2 * _AHEAD < stop_row:
+            far_low, far_high = _words_of(words, np.int64(row) + 2 * _AHEAD, is_view)
+            near_low, near_high = _words_of(words, np.int64(row) + _AHEAD, is_view)
+            prefetch(slots, mixed(far_low, far_high) & slot_mask)
+            prefetch(keys, slots[mixed(near_low, near_high) & slot_mask])
         if mode == _FILL_IN and codes[row]:
             continue
         if not is_valid(valid, row):
             codes[row] = NULL_CODE
             continue
-        low, high = (words[row + row], words[row + row + np.uint64(1)]) if is_view else (words[row], 0)
+        low, high = _words_of(words, row, is_view)
         length = low & 0xFFFFFFFF
         address = text_words = 0
         if is_view and length > _INLINE_BYTES:
@@ -115,6 +129,8 @@ def _encode(
 @kernel((writes(np.int64, 2), INT, writes(np.int32)))
 def _rehash(keys: Array, codes_used: int, slots: Array) -> None:
     for code in range(NULL_CODE + 1, codes_used):
+        ahead = min(code + 2 * _AHEAD, codes_used - 1)
+        prefetch(slots, mixed(keys[ahead, 0], keys[ahead, 1]) & (len(slots) - 1))
         slot = mixed(keys[code, 0], keys[code, 1]) & (len(slots) - 1)
         while slots[slot]:
             slot = (slot + 1) & (len(slots) - 1)
@@ -178,7 +194,7 @@ class Dictionary:
 
     def _empty_slots(self) -> Array:
         # A collision costs a mispredicted branch, so the table stays sparse while it fits the cache.
-        return np.zeros(len(self._keys) * (16 if len(self._keys) <= 16_384 else 2), np.int32)
+        return grown(NO_POSITIONS, len(self._keys) * (16 if len(self._keys) <= _CACHED_KEYS else 2))
 
     def state_bytes(self) -> int:
         return self._keys.nbytes + self._text_start.nbytes + self._text.nbytes + self._slots.nbytes

@@ -20,6 +20,7 @@ Kernel: TypeAlias = Callable[..., Any]
 
 INT, FLOAT, FLAG = numba.int64, numba.float64, numba.boolean
 _POOLED_FROM_ROWS = 2048
+_SPARSE_FROM_ROWS = 20_000_000
 # Kernels allocate nothing, so they need none of the reference counting that would slow their loops.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
@@ -88,10 +89,13 @@ def grown(array: Array, length: int, fill: int = 0) -> Array:
     """`array`, or a longer copy with room for `length` rows. Doubling keeps the cost per row constant."""
     if length <= len(array):
         return array
-    longer = np.zeros((max(length, 2 * len(array)), *array.shape[1:]), array.dtype)
-    longer[: len(array)] = array
-    if fill:
+    shape = (max(length, 2 * len(array)), *array.shape[1:])
+    if length > max(4 * len(array), _SPARSE_FROM_ROWS) and not fill:
+        longer = np.zeros(shape, array.dtype)  # takes memory only where it is used
+    else:
+        longer = np.empty(shape, array.dtype)  # gets huge pages, which cost an eighth as much to touch
         longer[len(array) :] = fill
+    longer[: len(array)] = array
     return longer
 
 

@@ -2,20 +2,29 @@
 
 import numpy as np
 
-from replay.engine.jit import INTS, POSITIONS, Array, grown, inlined, kernel, mixed, writes
+from replay.engine.jit import INTS, NO_POSITIONS, POSITIONS, Array, grown, inlined, kernel, mixed, writes
 
 _MAP = (writes(np.int32), writes(np.int64))
 _POOL = (writes(np.bool_), writes(np.int32), writes(np.int64))
 _FREE_COUNT, _NEXT_UNUSED = 0, 1
 _ASSIGNED_AT_ONCE = 16_384
+# Ids mostly come in runs, so sixteen neighbours get neighbouring buckets, and a probe steps over such a run.
+_RUN_BITS, _PROBE_STEP = 4, 17
+_PROBES_PER_BUCKET = pow(_PROBE_STEP, -1, 2**31)
+"""Multiplying a distance in buckets by this gives it in probes, in any table whose size is a power of two."""
+
+
+@inlined
+def _home(wanted: int) -> int:
+    return mixed(wanted >> _RUN_BITS, 0) + (wanted & (2**_RUN_BITS - 1))  # type: ignore[no-any-return]
 
 
 @inlined
 def _bucket_of(table: Array, ids: Array, wanted: int) -> int:
-    bucket = mixed(wanted, 0) & (len(table) - 1)
-    while table[bucket] and ids[table[bucket]] != wanted:
-        bucket = (bucket + 1) & (len(table) - 1)
-    return bucket  # type: ignore[no-any-return]
+    bucket = np.uint64(_home(wanted) & (len(table) - 1))
+    while table[bucket] and ids[np.uint32(table[bucket])] != wanted:
+        bucket = np.uint64((np.int64(bucket) + _PROBE_STEP) & (len(table) - 1))
+    return bucket  # type: ignore[return-value]
 
 
 @kernel((*_MAP, INTS, writes(np.int32)))
@@ -47,13 +56,14 @@ def _release(table: Array, ids: Array, in_use: Array, free: Array, counts: Array
             continue
         in_use[slot], free[counts[_FREE_COUNT]] = False, slot
         counts[_FREE_COUNT] += 1
-        hole = _bucket_of(table, ids, ids[slot])
-        bucket = (hole + 1) & mask
+        hole = np.int64(_bucket_of(table, ids, ids[slot]))
+        bucket = (hole + _PROBE_STEP) & mask
         # Entries that probed past the hole move back into it, so no tombstones build up.
         while table[bucket]:
-            if (bucket - mixed(ids[table[bucket]], 0)) & mask >= (bucket - hole) & mask:
+            from_home = (bucket - _home(ids[table[bucket]])) & mask
+            if from_home * _PROBES_PER_BUCKET & mask >= ((bucket - hole) & mask) * _PROBES_PER_BUCKET & mask:
                 table[hole], hole = table[bucket], bucket
-            bucket = (bucket + 1) & mask
+            bucket = (bucket + _PROBE_STEP) & mask
         table[hole] = 0
 
 
@@ -110,7 +120,7 @@ class Slots:
             self.ids, self._in_use, self._free = (
                 grown(array, capacity) for array in (self.ids, self._in_use, self._free)
             )
-            self._table = np.zeros(4 * capacity, np.int32)
+            self._table = grown(NO_POSITIONS, 4 * capacity)
             _rehash(self._table, self.ids, self.in_use())
 
     def state_bytes(self) -> int:

@@ -13,14 +13,22 @@ _MUTABLE, _FROZEN = (writes(np.int64, 2),) * 2, (reads(np.int64, 2),) * 2
 
 
 @inlined
+def _is_below(entries: Array, position: int, value: int, tie: int) -> bool:
+    found = entries[np.uint64(position), _VALUE]
+    return found < value or (found == value and entries[np.uint64(position), _TIE] < tie)  # type: ignore[no-any-return]
+
+
+@inlined
 def _first_from(entries: Array, start: int, stop: int, value: int, tie: int) -> int:
-    """The first position whose entry is not below (value, tie)."""
-    if start == stop or entries[stop - 1, _VALUE] < value:
-        return stop
+    """The first position whose entry is not below (value, tie). It is mostly near the end, so that comes first."""
+    reach = 1
+    while stop - reach >= start and not _is_below(entries, stop - reach, value, tie):
+        stop -= reach
+        reach *= 2
+    start = max(start, stop - reach + 1)
     while start < stop:
         middle = (start + stop) >> 1
-        found = entries[middle, _VALUE]
-        if found < value or (found == value and entries[middle, _TIE] < tie):
+        if _is_below(entries, middle, value, tie):
             start = middle + 1
         else:
             stop = middle
@@ -97,6 +105,20 @@ def _remove(groups: Array, entries: Array, codes: Array, values: Array, ties: Ar
         groups[code, _START if from_front else _STOP] = target + from_front
 
 
+@kernel((*_MUTABLE, POSITIONS))
+def _close_up(groups: Array, entries: Array, codes: Array) -> int:
+    """Move the groups to the front, in the order that they lie in. Each keeps some of its room to grow."""
+    top = 0
+    for code in codes:
+        start, length = groups[code, _START], groups[code, _STOP] - groups[code, _START]
+        for offset in range(length):
+            _move(entries, start + offset, top + offset)
+        room = min(2 * length, groups[code, _LIMIT] - start)
+        groups[code, _START], groups[code, _STOP], groups[code, _LIMIT] = top, top + length, top + room
+        top += room
+    return top
+
+
 @kernel((*_FROZEN, POSITIONS, INTS, FLAG, FLAG, writes(np.int32), writes(np.int64)))
 def _nearest(
     groups: Array, entries: Array, codes: Array, values: Array, forward: bool, strict: bool, slots: Array, found: Array
@@ -148,11 +170,13 @@ class SortedIndex:
         self._groups, self._scratch = grown(self._groups, codes), grown(self._scratch, codes)
 
     def insert(self, codes: Array, values: Array, ties: Array, slots: Array) -> None:
-        is_sorted = (values[1:] > values[:-1]) | ((values[1:] == values[:-1]) & (ties[1:] > ties[:-1]))
-        if not is_sorted.all():
-            order = np.lexsort((ties, values))
+        if not len(codes):
+            return
+        ties_rise = (ties[1:] > ties[:-1]).all()
+        if not (ties_rise and (values[1:] >= values[:-1]).all()):
+            order = values.argsort(kind="stable") if ties_rise else np.lexsort((ties, values))
             codes, values, ties, slots = codes[order], values[order], ties[order], slots[order]
-        if self._top > 4 * self._compacted_top + len(self._groups) + 1024:
+        if self._top > 2 * self._compacted_top + len(self._groups) + 1024:
             self._compact()
         needed = _count_pending(self._groups, codes)
         self._entries = grown(self._entries, self._top + needed)
@@ -161,13 +185,8 @@ class SortedIndex:
 
     def _compact(self) -> None:
         """Give back the stretches that groups have moved out of."""
-        groups = self._groups
-        lengths = groups[:, _STOP] - groups[:, _START]
-        live = self._entries[np.repeat(groups[:, _STOP] - lengths.cumsum(), lengths) + np.arange(lengths.sum())]
-        groups[:, _STOP] = groups[:, _LIMIT] = lengths.cumsum()
-        groups[:, _START] = groups[:, _STOP] - lengths
-        self._entries[: len(live)] = live
-        self._top = self._compacted_top = len(live)
+        order = self._groups[:, _START].argsort().astype(np.int32)
+        self._top = self._compacted_top = _close_up(self._groups, self._entries, order)
 
     def remove(self, codes: Array, values: Array, ties: Array) -> None:
         _remove(self._groups, self._entries, codes, values, ties, self._scratch)
