@@ -1,9 +1,12 @@
 """The package's errors, and the check that most of them start from."""
 
+import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 _COLUMNS_LISTED = 20
+_REPR = reprlib.Repr()
+_REPR.maxstring = _REPR.maxother = 120
 
 
 class ReplayError(Exception):
@@ -34,6 +37,14 @@ class OutputError(ReplayError, OSError):
     """A file cannot be written."""
 
 
+def short_repr(value: object) -> str:
+    """A value for an error message, even one whose own `repr` is huge or fails."""
+    try:
+        return _REPR.repr(value)
+    except ValueError:  # an integer of thousands of digits
+        return f"a huge {type(value).__name__}"
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
@@ -45,8 +56,10 @@ def require_column(
     name: str, columns: Iterable[str], table: str = "The table", error: type[ReplayError] = QueryError
 ) -> str:
     """Return `name` if it is one of `columns`; otherwise raise, suggesting the nearest."""
+    if not isinstance(name, str):
+        raise error(f"Expected the name of a column, not {short_repr(name)}.")
     names = list(columns)
     if name in names:
         return name
     listed = ", ".join(names[:_COLUMNS_LISTED]) + (", ..." if len(names) > _COLUMNS_LISTED else "")
-    raise error(f"{table} has no column {name!r}.{suggestion(str(name), names)} Its columns are: {listed}.")
+    raise error(f"{table} has no column {name!r}.{suggestion(name, names)} Its columns are: {listed}.")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from replay.clock.tuning import RULES, StepBounds
-from replay.errors import SettingError, suggestion
-from replay.times.durations import MAX_NANOS, duration_nanos, format_duration, short_repr
+from replay.errors import SettingError, short_repr, suggestion
+from replay.times.durations import MAX_NANOS, duration_nanos, format_duration
 from replay.times.instants import Instant, instant_nanos, window_nanos
 
 

@@ -256,7 +256,7 @@ class AutoTuningSimulation:
         driver = self._driver
         if driver.has_failed:
             return "failed"
-        if self._loop.is_finished:
+        if self._loop.is_finished and not driver.is_running:  # until then, its files may be unfinished
             return "complete"
         if driver.is_running or driver.is_iterating:
             return "paused" if driver.is_paused else "running"

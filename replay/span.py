@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+
+import numpy as np
 
 from replay.clock.data_clock import is_stray_gap
 from replay.settings import Settings
@@ -10,6 +11,7 @@ from replay.sources.feed import Feed
 from replay.times.durations import NANOS_PER_DAY
 
 _MOST_STRAY_ROWS = 1000
+_SHORTEST_STRAY_GAP_NS = 30 * NANOS_PER_DAY
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,12 @@ def span_of(feeds: Sequence[Feed], settings: Settings, zone: str | None) -> Span
 
 
 def _leading_strays(feeds: Sequence[Feed], last: int, longest_step: int) -> list[tuple[int, int]]:
-    times = sorted(time for feed in feeds for time in feed.times_ahead(_MOST_STRAY_ROWS))
+    times = np.sort(np.concatenate([feed.times_ahead(_MOST_STRAY_ROWS) for feed in feeds]))
+    times = times[: min(_MOST_STRAY_ROWS, len(times) // 2 + 1)]
     few = sum(feed.recording.rows for feed in feeds) // 100
+    long_gaps = (np.diff(times).view(np.uint64) > _SHORTEST_STRAY_GAP_NS).nonzero()[0].tolist()
     return [
         (early, late)
-        for rows, (early, late) in enumerate(pairwise(times[: min(_MOST_STRAY_ROWS, len(times) // 2 + 1)]), 1)
-        if is_stray_gap(late - early, longest_step)
-        or (rows <= few and late - early > max(30 * NANOS_PER_DAY, 20 * (last - late)))
+        for row, early, late in ((row, times.item(row), times.item(row + 1)) for row in long_gaps)
+        if is_stray_gap(late - early, longest_step) or (row < few and late - early > 20 * (last - late))
     ]

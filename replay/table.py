@@ -23,7 +23,7 @@ from replay.engine.operators.ordering import Reverse, Sort
 from replay.engine.operators.update import Update
 from replay.engine.operators.update_by import UpdateBy
 from replay.engine.operators.where import Where
-from replay.errors import QueryError
+from replay.errors import QueryError, short_repr
 from replay.results.formats import Format, converter
 from replay.results.outlets import Subscriber
 from replay.results.output_files import CsvFile, OutputFile, ParquetFile
@@ -45,7 +45,8 @@ def _flattened(formulas: Iterable[Formulas]) -> list[Formula]:
 
 
 def _label(operation: str, *arguments: object) -> str:
-    shown = ", ".join(str(each) for each in _flattened(arguments) if each is not None)  # type: ignore[arg-type]
+    given = (each for each in _flattened(arguments) if each is not None)  # type: ignore[arg-type]
+    shown = ", ".join(short_repr(each) if isinstance(each, int) else str(each) for each in given)
     return f"{operation}({textwrap.shorten(shown[:500], 80, placeholder=' ...')})"
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from replay.engine.formulas import bucket_end, bucket_start
+from replay.engine.formulas.buckets import bucket_end, bucket_start
 from replay.errors import QueryError
 from replay.times.durations import duration_nanos
 from replay.times.instants import instant_nanos

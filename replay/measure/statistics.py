@@ -1,6 +1,7 @@
 """One row per cycle. Only what cannot be worked out later is stored, as plain integers."""
 
 from array import array
+from functools import cache
 
 import numpy as np
 import polars as pl
@@ -90,6 +91,13 @@ class StatisticsLog:
         )
 
 
+@cache
+def _schema(zone: str | None) -> pl.Schema:
+    log = StatisticsLog()
+    log.zone = zone
+    return log.frame(0, 0).schema
+
+
 class StatisticsSource(Node):
     """Feeds operators and subscribers on the statistics. It only runs once there is one."""
 
@@ -102,12 +110,12 @@ class StatisticsSource(Node):
         self.time_column = "Timestamp"
         self.log = log
         self._zone = log.zone
-        self.schema = dict(log.frame(0, 0).schema)
+        self.schema = dict(_schema(log.zone))
 
     def in_zone(self, zone: str | None, running: list[Node]) -> "StatisticsSource":
         """A source whose data times have this zone. Queries built before it was known keep their plain times."""
         if zone != self._zone and not self.has_readers:
-            self._zone, self.schema = zone, dict(self.log.frame(0, 0).schema)
+            self._zone, self.schema = zone, dict(_schema(zone))
         if zone == self._zone:
             return self
         running.append(StatisticsSource(self.log))

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from replay.engine.batch import Batch, Block
-from replay.engine.jit import Array
+from replay.engine.jit import NO_INTS, Array
 from replay.engine.keys import KeyReader
 from replay.errors import SourceError
 from replay.sources.read_ahead import ReadAhead
@@ -115,7 +115,8 @@ class Feed:
 
     def _append(self, block: _TimedBlock) -> None:
         first = (self._unread - self.recording.rows) % self.sample_stride
-        self._samples.append(np.asarray(block.ticks)[first :: self.sample_stride] * self.scale)
+        sample = np.asarray(block.ticks)[first :: self.sample_stride]
+        self._samples.append(sample if self.recording.in_memory else sample.copy())  # a view would hold the block
         self._blocks.append(block)
         self._unread -= block.rows
         self.bytes_read += block.bytes
@@ -130,10 +131,10 @@ class Feed:
             rows += block.rows
         return rows
 
-    def times_ahead(self, most: int) -> list[int]:
+    def times_ahead(self, most: int) -> Array:
         """The next few times that have been read."""
         ticks = self._blocks[0].ticks[self._start : self._start + most] if self._blocks else []
-        return [tick * self.scale for tick in ticks]
+        return np.array(ticks, np.int64) * self.scale
 
     def release(self, time_ns: int) -> Batch | None:
         """The rows up to a time that has been read, or None if there are none."""
@@ -167,4 +168,5 @@ class Feed:
 
     def arrivals(self) -> Array:
         """The time of every `sample_stride`-th row read so far, from the first on."""
-        return np.concatenate([np.empty(0, np.int64), *self._samples])
+        ticks: Array = np.concatenate([NO_INTS, *self._samples])
+        return ticks * self.scale

@@ -46,7 +46,7 @@ class Layout:
         if len(self.time_inputs) == 1 and self.time_inputs[0] != self.time_column:
             frame = frame.rename({self.time_inputs[0]: self.time_column})
         if self.time_column in frame:
-            return frame.with_columns(times.alias(self.time_column))
+            return frame.clone().replace_column(frame.get_column_index(self.time_column), times.alias(self.time_column))
         return pl.DataFrame([times.alias(self.time_column), *frame])
 
     def groups(self) -> Iterator[tuple[Part, range, Extremes | None]]:

@@ -2,14 +2,13 @@
 
 import math
 import re
-import reprlib
 from datetime import timedelta
 from fractions import Fraction
 from typing import TypeAlias
 
 import numpy as np
 
-from replay.errors import SettingError
+from replay.errors import SettingError, short_repr
 
 Duration: TypeAlias = str | timedelta | np.timedelta64
 
@@ -47,20 +46,10 @@ _DEEPHAVEN_CLOCK = re.compile(r"PT(?P<h>[0-9]+):(?P<m>[0-5][0-9])(?::(?P<s>[0-5]
 
 _HOW_TO_WRITE = "Write it like '250ms', '1h30m' or 'PT1M', or pass a timedelta."
 _NO_FIXED_LENGTH = "months and years have no fixed length. Use days, or a small 'm' for minutes."
-_REPR = reprlib.Repr()
-_REPR.maxstring = _REPR.maxother = 120
 
 
 class _UnusableError(Exception):
     """Why a value is not a duration. `duration_nanos` adds which value it was."""
-
-
-def short_repr(value: object) -> str:
-    """A value for an error message, even one whose own `repr` is huge or fails."""
-    try:
-        return _REPR.repr(value)
-    except ValueError:  # an integer of thousands of digits
-        return f"a huge {type(value).__name__}"
 
 
 def duration_nanos(value: object, what: str = "duration") -> int:

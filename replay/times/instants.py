@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from replay.errors import SettingError
-from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND, short_repr
+from replay.errors import SettingError, short_repr
+from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
 
 Instant: TypeAlias = str | date | datetime | np.datetime64
 

@@ -16,6 +16,8 @@ Nonexistent = Literal["raise", "shift", "null"]
 _DAY = timedelta(days=1)
 # No zone has changed its offset and changed it back within this time.
 _SHORTEST_SEASON = timedelta(days=7)
+# After this year polars stops changing the clocks, and Python does not.
+_LAST_YEAR_OF_RULES = 2099
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Zone:
         first, last = (
             datetime(1970, 1, 1) + timedelta(microseconds=nanos // 1000) for nanos in (first_wall_ns, last_wall_ns)
         )
+        if last.year >= _LAST_YEAR_OF_RULES:
+            return None
         offsets = {ZoneInfo(self.name).utcoffset(moment) for moment in (first - _DAY, last + _DAY)}
         offset = offsets.pop()
         if offset is None or offsets or (last - first > _SHORTEST_SEASON and self.name != "UTC"):

@@ -1,6 +1,6 @@
 """Formula strings and polars expressions in; checked, row-wise polars expressions out."""
 
-from replay.engine.formulas.buckets import bucket_end, bucket_start
+from replay.engine.formulas.buckets import bucket_grid
 from replay.engine.formulas.calls import Call
 from replay.engine.formulas.compiler import Formula, compile_call, compile_columns, compile_condition
 from replay.engine.formulas.names import Pair, parse_names, parse_pairs
@@ -11,8 +11,7 @@ __all__ = [
     "Formula",
     "Pair",
     "Span",
-    "bucket_end",
-    "bucket_start",
+    "bucket_grid",
     "compile_call",
     "compile_columns",
     "compile_condition",

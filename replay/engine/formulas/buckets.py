@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from itertools import pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
@@ -17,6 +18,8 @@ from numpy.typing import NDArray
 from replay.errors import QueryError
 from replay.times.durations import NANOS_PER_DAY, NANOS_PER_MINUTE, NANOS_PER_SECOND, SECONDS_PER_DAY, format_duration
 from replay.times.ticks import nanos_per_tick
+
+Ticks = TypeVar("Ticks", pl.Expr, NDArray[np.int64])
 
 _MAX_PERIOD_NS = 3660 * NANOS_PER_DAY
 # Since 1980 every offset from UTC has been a multiple of this, so periods that divide it need no zone.
@@ -35,6 +38,18 @@ def bucket_end(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: i
 
 
 def _bucket_edge(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: int, buckets_ahead: int) -> pl.Expr:
+    grid, ticks = bucket_grid(dtype, period_ns, offset_ns), column.cast(pl.Int64)
+    if len(grid.run_ends):
+        find_edges = _keeping_nulls(partial(grid.edges, buckets_ahead))
+        return ticks.map_batches(find_edges, pl.Int64, is_elementwise=True).cast(dtype)
+    return _edges(ticks, grid.lengths.item(), grid.phases.item(), buckets_ahead).cast(dtype)
+
+
+def _edges(ticks: Ticks, length: Any, phase: Any, buckets_ahead: int) -> Ticks:
+    return (ticks - phase) // length * length + (phase + buckets_ahead * length)  # type: ignore[no-any-return]
+
+
+def bucket_grid(dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> "Grid":
     if dtype not in (pl.Datetime, pl.Duration, pl.Date):
         raise QueryError(f"Time buckets need a datetime, date or duration column, not {dtype}. Convert it first.")
     tick_ns = nanos_per_tick(dtype)
@@ -48,18 +63,14 @@ def _bucket_edge(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns:
             "Use a whole number of steps, or cast the column to a finer unit."
         )
     offset_ns %= period_ns
-    ticks = column.cast(pl.Int64)
     zone = dtype.time_zone if isinstance(dtype, pl.Datetime) else None
     if zone is None or zone == "UTC" or _OFFSET_GRAIN_NS % period_ns == 0:
-        period, offset = period_ns // tick_ns, offset_ns // tick_ns
-        shifted = ticks - offset if offset else ticks
-        return (shifted // period * period + (offset + buckets_ahead * period)).cast(dtype)
-    find_edges = partial(_local_grid(zone, period_ns, offset_ns, tick_ns).edges, buckets_ahead)
-    return ticks.map_batches(_keeping_nulls(find_edges), pl.Int64, is_elementwise=True).cast(dtype)
+        return Grid(np.empty(0, np.int64), np.array([period_ns // tick_ns]), np.array([offset_ns // tick_ns]))
+    return _local_grid(zone, period_ns, offset_ns, tick_ns)
 
 
 @dataclass(frozen=True, eq=False)
-class _Grid:
+class Grid:
     """Runs of equal buckets, in ticks. A bucket that spans a clock change is a run of its own."""
 
     run_ends: NDArray[np.int64]  # One fewer than the runs: the first and last go on for ever.
@@ -70,9 +81,7 @@ class _Grid:
         first, last = self.run_ends.searchsorted([ticks.min(), ticks.max()], side="right")
         # Nearly every batch lies within one run, and then no row needs a search.
         run = first if first == last else self.run_ends.searchsorted(ticks, side="right")
-        length, phase = self.lengths[run], self.phases[run]
-        edges: NDArray[np.int64] = (ticks - phase) // length * length + (phase + buckets_ahead * length)
-        return edges
+        return _edges(ticks, self.lengths[run], self.phases[run], buckets_ahead)
 
 
 def _keeping_nulls(kernel: Callable[[NDArray[np.int64]], NDArray[np.int64]]) -> Callable[[pl.Series], pl.Series]:
@@ -87,7 +96,7 @@ def _keeping_nulls(kernel: Callable[[NDArray[np.int64]], NDArray[np.int64]]) -> 
 
 
 @lru_cache(maxsize=256)
-def _local_grid(zone: str, period_ns: int, offset_ns: int, tick_ns: int) -> _Grid:
+def _local_grid(zone: str, period_ns: int, offset_ns: int, tick_ns: int) -> Grid:
     stretches = _offset_stretches(zone)
     lengths: dict[int, int | None] = {}  # By run start. None marks one bucket that lasts until the next run.
     wall_reached = stretches[0][0] - NANOS_PER_DAY
@@ -109,7 +118,7 @@ def _local_grid(zone: str, period_ns: int, offset_ns: int, tick_ns: int) -> _Gri
         for start, following in pairwise(sorted(lengths))
     ]
     starts, run_lengths = np.array(runs, dtype=np.int64).T
-    return _Grid(np.ascontiguousarray(starts[1:]), run_lengths, starts % run_lengths)
+    return Grid(np.ascontiguousarray(starts[1:]), run_lengths, starts % run_lengths)
 
 
 def _round_up(nanos: int, period_ns: int, phase_ns: int) -> int:

@@ -14,8 +14,7 @@ from replay.engine.formulas.parameters import Parameters, read_parameters
 from replay.engine.formulas.syntax import parse, require_readable, split_assignment
 from replay.engine.formulas.terms import kind_of
 from replay.engine.formulas.translator import Translator, column
-from replay.errors import FormulaError, require_column
-from replay.times.durations import short_repr
+from replay.errors import FormulaError, require_column, short_repr
 
 Formula: TypeAlias = str | pl.Expr
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
-from replay.errors import FormulaError
-from replay.times.durations import short_repr
+from replay.errors import FormulaError, short_repr
 
 # One inner level of brackets is allowed, for names like "Price [USD]".
 BRACKETED_NAME = r"\[(?:[^\[\]]|\[[^\[\]]*\])+\]"

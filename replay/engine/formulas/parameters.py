@@ -12,8 +12,8 @@ import pyarrow as pa
 from replay.engine.formulas.names import is_list
 from replay.engine.formulas.syntax import IDENTIFIER
 from replay.engine.formulas.terms import Constant, Moment, Scalar, Span
-from replay.errors import FormulaError
-from replay.times.durations import duration_nanos, short_repr
+from replay.errors import FormulaError, short_repr
+from replay.times.durations import duration_nanos
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The as-of columns of a join, and the int64 scale on which their values are compared."""
 
 import math
+import sys
+from typing import TypeGuard
 
 import numpy as np
 import polars as pl
@@ -10,7 +12,7 @@ from replay.engine.column import Column, column_of
 from replay.engine.jit import Array
 from replay.engine.keys import Key
 from replay.engine.sorted_index import HIGHEST
-from replay.errors import QueryError
+from replay.errors import QueryError, short_repr
 from replay.times.durations import duration_nanos
 from replay.times.ticks import nanos_per_tick
 
@@ -34,6 +36,10 @@ def _family(dtype: pl.DataType) -> str | None:
     return "number" if dtype.is_numeric() else None
 
 
+def _is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, np.timedelta64)
+
+
 def _in_order(bits: Array) -> Array:
     """Float bits as integers that sort as the floats do. It is its own inverse."""
     return bits ^ ((bits >> 63) & HIGHEST)  # type: ignore[no-any-return]
@@ -53,18 +59,21 @@ class AsOfMatch:
         """Times are compared in the finer of their two units."""
         self.left_scale = nanos_per_tick(left_type) // self.nanos_per_value
         self.right_scale = nanos_per_tick(right_type) // self.nanos_per_value
-        self._is_real = family == "number" and not (left_type.is_integer() and right_type.is_integer())
-        self.tolerance = self._read_tolerance(tolerance, is_number=family == "number")
+        self._is_number = family == "number"
+        self._is_real = self._is_number and not (left_type.is_integer() and right_type.is_integer())
+        self.tolerance = self._read_tolerance(tolerance)
 
-    def _read_tolerance(self, tolerance: object, *, is_number: bool) -> float | None:
+    def _read_tolerance(self, tolerance: object) -> float | None:
         if tolerance is None:
             return None
-        if not is_number:
+        if not self._is_number:
             amount: float = duration_nanos(tolerance, "tolerance") // self.nanos_per_value
-        elif isinstance(tolerance, int | float | np.integer | np.floating) and math.isfinite(tolerance):
+        elif _is_number(tolerance) and abs(tolerance) <= sys.float_info.max:
             amount = float(tolerance) if self._is_real else min(math.floor(tolerance), HIGHEST)
         else:
-            raise QueryError(f"{self.left!r} is a number, so tolerance must be a number too, not {tolerance!r}.")
+            raise QueryError(
+                f"{self.left!r} is a number, so tolerance must be a number too, not {short_repr(tolerance)}."
+            )
         if amount < 0:
             raise QueryError(f"tolerance is a distance and cannot be negative, but it is {tolerance!r}.")
         return amount
@@ -75,15 +84,14 @@ class AsOfMatch:
         if self._is_real:
             reals = rows.series(name).cast(pl.Float64).to_numpy() + 0.0  # adding zero makes -0.0 positive
             return _in_order(reals.view(np.int64)), ~np.isnan(reals)
-        column = as_int64(rows.series(name), name)
+        column = as_int64(rows.series(name), name) if self._is_number else rows.column(name)
         ticks, valid = column.numbers(np.int64), column.mask()
         if scale > 1 and (np.abs(ticks[valid]) > HIGHEST // scale).any():
             raise QueryError(f"{name!r} has times too far from 1970 for the other table's unit. Give both one unit.")
-        return ticks * scale, valid
+        return ticks * scale if scale > 1 else ticks, valid
 
     def is_too_far(self, left: Array, right: Array) -> Array:
-        if self.tolerance is None:
-            return np.zeros(len(left), np.bool_)
+        assert self.tolerance is not None
         if self._is_real:
             with np.errstate(invalid="ignore"):
                 return np.abs(_in_order(left).view(np.float64) - _in_order(right).view(np.float64)) > self.tolerance

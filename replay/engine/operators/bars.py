@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import polars as pl
 
 from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind
-from replay.engine.column import Column, column_of, column_of_numbers, take
+from replay.engine.column import Column, column_of_numbers, take
 from replay.engine.dictionary import Dictionary
-from replay.engine.formulas import Call, bucket_end
+from replay.engine.formulas import Call, bucket_grid
 from replay.engine.jit import (
     INT,
     INTS,
@@ -98,7 +97,7 @@ class Bars(Aggregate):
         readers: KeyReaders,
     ) -> None:
         self._time, self._time_type = parent.require_time(time, "bars")
-        self._bucket_end = bucket_end(pl.col("time"), self._time_type, period_ns)
+        self._grid = bucket_grid(self._time_type, period_ns)
         super().__init__(label, parent, calls, by, readers, [(self._time, self._time_type)])
         self._closes = parent.follows_clock(self._time)
         self.kind, self.time_column = Kind.SETTLES, self._time
@@ -161,7 +160,7 @@ class Bars(Aggregate):
         return take(groups, places)
 
     def _bucket_runs(self, rows: Batch) -> tuple[Array, Array]:
-        """The bucket end and the length of each run of rows. Zone rules are slow, so each run is one lookup."""
+        """The bucket end and the length of each run of rows. Division is slow, so it is done once for each run."""
         times, ticks, (known_from, known_end) = rows.column(self._time), rows.times(self._time), self._known_bucket
         if not rows.length:
             return NO_INTS, NO_POSITIONS
@@ -173,8 +172,9 @@ class Bars(Aggregate):
         count = _run_starts(ticks, times.valid, self._grain, starts)
         starts[count] = rows.length
         lengths, starts = starts[1 : count + 1] - starts[:count], starts[:count]
-        found = column_of(times.take(starts).series("time").to_frame().select(self._bucket_end).to_series())
-        ends = np.where(found.mask(), found.numbers(np.int64), _NO_END)
+        ends = self._grid.edges(1, take(ticks, starts))
+        if len(times.valid):
+            ends[~times.valid[starts]] = _NO_END
         if ends[-1] != _NO_END:
             self._known_bucket = ticks[starts[-1]], ends[-1]
         return ends, lengths

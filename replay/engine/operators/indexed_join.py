@@ -8,10 +8,11 @@ as-of value is the same.
 import numpy as np
 
 from replay.engine.batch import Batch
-from replay.engine.change import Change, Kind, RowsById
+from replay.engine.change import Change, Kind, RowsById, concat_changes
+from replay.engine.column import take
 from replay.engine.deadlines import Deadlines
 from replay.engine.groups import GroupFinder
-from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, grown, positions
+from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, first_positions, grown, positions
 from replay.engine.keys import KeyReader
 from replay.engine.node import Node, Tick
 from replay.engine.operators.join_spec import JoinSpec
@@ -28,35 +29,36 @@ class _Side:
         self.index = SortedIndex()
         self.codes, self.values = NO_POSITIONS, NO_INTS
         self._keys, self._as_of, self._on_left = keys, spec.match, on_left
+        self._appends = node.kind is Kind.APPENDS
         self._tie_sign = -1 if node.order.ids_descend and not on_left else 1
 
-    def apply(self, change: Change | None) -> tuple[Array, Array, Array]:
-        """The slots put, and the code and value of every row that came or went."""
-        if change is None:
-            return NO_POSITIONS, NO_POSITIONS, NO_INTS
-        ids, codes, values = change.ids, change.rows.codes(self._keys), np.zeros(change.rows.length, np.int64)
-        if self._as_of is not None:
-            values, has_value = self._as_of.values(change.rows, on_left=self._on_left)
-            codes = codes * has_value
-        self.index.reserve(self._keys.space.size)
-        old = self.rows.find(np.concatenate([change.removed, ids]))
-        touched = np.concatenate([self.codes[old], codes]), np.concatenate([self.values[old], values])
-        self._unindex(old)
-        self.rows.discard(change.removed)
-        slots = self.rows.put(ids, change.rows)
+    def read(self, rows: Batch) -> tuple[Array, Array]:
+        """Each row's code and as-of value."""
+        codes = rows.codes(self._keys)
+        if self._as_of is None:
+            return codes, np.zeros(rows.length, np.int64)
+        values, has_value = self._as_of.values(rows, on_left=self._on_left)
+        return codes * has_value, values
+
+    def outdated_by(self, change: Change) -> Array:
+        """The slots of the rows that a change removes or replaces."""
+        return NO_POSITIONS if self._appends else self.rows.find(np.concatenate([change.removed, change.ids]))
+
+    def add(self, change: Change, rows: Array, codes: Array, values: Array) -> Array:
+        """Hold some rows of a change, given the codes and values of all, and return their slots."""
+        ids, codes, values = change.ids_at(rows), take(codes, rows), take(values, rows)
+        slots = self.rows.put(ids, change.rows, rows)
         self.codes, self.values = (grown(each, self.rows.slots.capacity) for each in (self.codes, self.values))
         self.codes[slots], self.values[slots] = codes, values
-        indexed = codes > 0
+        indexed = slice(None) if codes.all() else codes > 0
         self.index.insert(codes[indexed], values[indexed], self._tie_sign * ids[indexed], slots[indexed])
-        return slots, *touched
+        return slots
 
     def drop(self, slots: Array) -> None:
-        self._unindex(slots)
-        self.rows.slots.release(slots)
-
-    def _unindex(self, slots: Array) -> None:
-        slots = slots[self.codes[slots] > 0]
-        self.index.remove(self.codes[slots], self.values[slots], self._tie_sign * self.rows.slots.ids[slots])
+        if len(slots):
+            indexed = slots[self.codes[slots] > 0]
+            self.index.remove(self.codes[indexed], self.values[indexed], self._tie_sign * self.rows.slots.ids[indexed])
+            self.rows.slots.release(slots)
 
     def state_bytes(self) -> int:
         return self.rows.state_bytes() + self.index.state_bytes() + self.codes.nbytes + self.values.nbytes
@@ -75,6 +77,7 @@ class IndexedJoin(Node):
         self._right = _Side(right, needed, spec.right_keys, spec, on_left=False)
         self._matched = NO_POSITIONS
         self._left_is_final = self._right_is_new = np.zeros(1, np.bool_)
+        self._match_is_final = as_of is None and right.kind is Kind.APPENDS
         self._finder = GroupFinder()
         self._by_deadline, self._by_time = Deadlines(), Deadlines()
         settles = as_of is not None and left.kind is not Kind.CHANGES and right.follows_clock(as_of.right)
@@ -83,50 +86,81 @@ class IndexedJoin(Node):
         self.clocks = left.clocks & {left.time_column or ""} if settles else frozenset()
 
     def step(self, tick: Tick) -> Change | None:
-        left, right = self._left, self._right
+        left = self._left
         left_change, right_change = (source.change for source in self.inputs)
-        put, _, _ = left.apply(left_change)
-        new_right, codes, values = right.apply(right_change)
-        for side in (left, right):
-            side.index.reserve(self._spec.left_keys.space.size)
-        self._matched = grown(self._matched, left.rows.slots.capacity)
-        self._left_is_final = grown(self._left_is_final, left.rows.slots.capacity)
-        self._right_is_new = grown(self._right_is_new, right.rows.slots.capacity)
+        arrivals = None if left_change is None else left.read(left_change.rows)
         if left_change is not None:
-            self._left_is_final[put] = left_change.final
+            left.drop(left.outdated_by(left_change))
+        new_right, concerned = self._take_in_right(right_change)
+        if self.kind is Kind.SETTLES:
+            due = self._by_deadline.pop_through(self._settled_through(tick))
+            concerned = left.rows.slots.in_use() if tick.is_last else np.concatenate([concerned, left.rows.find(due)])
+
+        changes = self._revised(concerned, new_right, tick) if len(concerned) else []
+        if left_change is not None and arrivals is not None:
+            changes.append(self._arrived(left_change, *arrivals, tick))
+        self._by_time.earliest(left.rows.slots.find)  # lets go of those that are final
+        return concat_changes(changes, self.schema) if changes else None
+
+    def _take_in_right(self, change: Change | None) -> tuple[Array, Array]:
+        """The slots of the right rows put, and of the left rows whose match may have changed."""
+        right = self._right
+        arrivals = None if change is None else right.read(change.rows)
+        for side in (self._left, right):
+            side.index.reserve(self._spec.left_keys.space.size)
+        if change is None or arrivals is None:
+            return NO_POSITIONS, NO_POSITIONS
+        old, (codes, values) = right.outdated_by(change), arrivals
+        touched = np.concatenate([right.codes[old], codes]), np.concatenate([right.values[old], values])
+        right.drop(old)
+        slots = right.add(change, first_positions(len(codes)), codes, values)
         if self._spec.match is None:
-            self._require_unique(new_right)
+            self._require_unique(slots)
+        return slots, self._concerned(*touched)
 
-        self._matched[put] = -1  # differs from any match, so these rows are passed on
-        settled_through = self._settled_through(tick)
-        concerned = [put, self._concerned(codes, values)]
-        if self.kind is Kind.SETTLES:
-            due = self._by_deadline.pop_through(settled_through)
-            concerned.append(left.rows.slots.in_use() if tick.is_last else left.rows.find(due))
-        slots, _, _ = self._finder.ends(np.concatenate(concerned), left.rows.slots.capacity)
-        matched, deadlines = self._look_up(slots)
-        final = np.full(len(slots), self.kind is Kind.SETTLES)
-        final &= tick.is_last | (self._left_is_final[slots] & (deadlines <= settled_through))
-        self._right_is_new[new_right] = True
-        changed = final | (matched != self._matched[slots]) | self._right_is_new[matched]
-        self._right_is_new[new_right] = False
-
-        slots, matched, deadlines, final = (slots[changed], matched[changed], deadlines[changed], final[changed])
+    def _revised(self, slots: Array, new_right: Array, tick: Tick) -> list[Change]:
+        """Match held rows again, and pass on those that have another match or have become final."""
+        left = self._left
+        slots, _, _ = self._finder.ends(slots, left.rows.slots.capacity)
+        matched, deadlines = self._look_up(left.codes[slots], left.values[slots])
+        final = self._is_final(self._left_is_final[slots], matched, deadlines, tick)
+        is_new = self._right_is_new = grown(self._right_is_new, self._right.rows.slots.capacity)
+        is_new[new_right] = True
+        changed = positions(final | (matched != self._matched[slots]) | is_new[matched])
+        is_new[new_right] = False
+        if not len(changed):
+            return []
+        slots, matched, deadlines, final = (take(each, changed) for each in (slots, matched, deadlines, final))
         self._matched[slots] = matched
-        joined = right.rows.store.take(matched, self._spec.joins.values(), or_null=True)
-        rows = left.rows.store.take(slots).beside({new: joined.column(old) for new, old in self._spec.joins.items()})
-        ids = left.rows.slots.ids[slots]
+        change = Change(left.rows.store.take(slots), left.rows.slots.ids[slots], final)
+        left.drop(slots[final])
+        return [self._joined(change, matched, deadlines)]
+
+    def _arrived(self, change: Change, codes: Array, values: Array, tick: Tick) -> Change:
+        """Match new rows, and hold those that are not final at once."""
+        matched, deadlines = self._look_up(codes, values)
+        final = self._is_final(change.final, matched, deadlines, tick)
+        held = positions(~final)
+        slots = self._left.add(change, held, codes, values)
+        capacity = self._left.rows.slots.capacity
+        self._matched, self._left_is_final = grown(self._matched, capacity), grown(self._left_is_final, capacity)
+        self._matched[slots], self._left_is_final[slots] = take(matched, held), take(change.final, held)
+        return self._joined(Change(change.rows, change.ids, final, change.removed), matched, deadlines)
+
+    def _is_final(self, left_is_final: Array, matched: Array, deadlines: Array, tick: Tick) -> Array:
         if self.kind is Kind.SETTLES:
-            self._wait(rows, ids, deadlines, ~final)
-            left.drop(slots[final])
-            self._by_time.earliest(left.rows.slots.find)  # lets go of those that are final
-        removed = NO_INTS if left_change is None else left_change.removed
-        return Change(rows, ids, final, removed) if len(ids) or len(removed) else None
+            return tick.is_last | (left_is_final & (deadlines <= self._settled_through(tick)))
+        return left_is_final & (matched > 0) & self._match_is_final
+
+    def _joined(self, change: Change, matched: Array, deadlines: Array) -> Change:
+        if self.kind is Kind.SETTLES:
+            self._wait(change.rows, change.ids, deadlines, ~change.final)
+        joined = self._right.rows.store.take(matched, self._spec.joins.values(), or_null=True)
+        return change.with_rows(change.rows.beside({new: joined.column(old) for new, old in self._spec.joins.items()}))
 
     def _settled_through(self, tick: Tick) -> int:
-        """The as-of value up to which the right table is complete, if it follows the clock."""
-        if self.kind is Kind.CHANGES or self._spec.match is None:
-            return 0
+        """The as-of value up to which the right table is complete."""
+        assert self._spec.match is not None
         return self.parents[1].frontier(tick) // self._spec.match.nanos_per_value
 
     def _concerned(self, codes: Array, values: Array) -> Array:
@@ -134,15 +168,16 @@ class IndexedJoin(Node):
         lows, highs = (neighbours, values) if self._forward else (values, neighbours)
         return self._left.index.between(codes, lows, highs)
 
-    def _look_up(self, slots: Array) -> tuple[Array, Array]:
+    def _look_up(self, codes: Array, values: Array) -> tuple[Array, Array]:
         """Each left row's right slot, and the value that the right table must reach for that to be final."""
-        codes, values, as_of = self._left.codes[slots], self._left.values[slots], self._spec.match
+        as_of = self._spec.match
         matched, found = self._right.index.nearest(codes, values, forward=self._forward, strict=self._strict)
         if as_of is None:
             return matched, values
         if self.parents[1].order.keys:
             self._break_ties(matched, codes, found)
-        matched[as_of.is_too_far(values, found)] = 0
+        if as_of.tolerance is not None:
+            matched[as_of.is_too_far(values, found)] = 0
         if self.kind is Kind.CHANGES:
             return matched, values
         deadlines = np.minimum(as_of.last_match_of(values), found if self._forward else HIGHEST)

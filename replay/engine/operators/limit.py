@@ -7,7 +7,7 @@ from replay.engine.change import Change, Kind, RowsById
 from replay.engine.jit import NO_INTS, Array, grown, positions
 from replay.engine.node import Node, Tick
 from replay.engine.operators.accumulators import fits_int64
-from replay.errors import QueryError
+from replay.errors import QueryError, short_repr
 
 _MOST_ROWS = 2**32 - 1
 """No polars frame is longer."""
@@ -15,7 +15,7 @@ _MOST_ROWS = 2**32 - 1
 
 def limit(label: str, parent: Node, rows: int, *, from_end: bool) -> Node:
     if isinstance(rows, bool) or not isinstance(rows, int | np.integer) or rows < 0:
-        raise QueryError(f"The number of rows must be a whole number from 0 up, not {rows!r}.")
+        raise QueryError(f"The number of rows must be a whole number from 0 up, not {short_repr(rows)}.")
     if parent.kind is not Kind.APPENDS or parent.order.keys:
         return Best(label, parent, min(int(rows), _MOST_ROWS), from_end)
     return (Oldest if from_end == parent.order.ids_descend else Newest)(label, parent, min(int(rows), _MOST_ROWS))

@@ -94,13 +94,9 @@ class Merge(Node):
     def _interleaved(self, runs: list[Batch]) -> Batch:
         if len(runs) == 1:
             return runs[0]
-        if len(runs) > 2:
-            # All but the last are sorted together, which is cheaper than a pass over the columns for each.
-            others = Batch.of_frame(pl.concat([run.frame() for run in runs[:-1]], rechunk=True))
-            runs = [
-                others.take(np.argsort(others.times(self._time), kind="stable").astype(np.int32), self.schema),
-                runs[-1],
-            ]
+        if len(runs) > 2:  # one sort is cheaper than a pass over the columns for each run
+            rows = Batch.of_frame(pl.concat([run.frame() for run in runs], rechunk=True))
+            return rows.take(np.argsort(rows.times(self._time), kind="stable").astype(np.int32), self.schema)
         first, second = runs
         picks = allocate(first.length + second.length, np.int32)
         _interleave(first.times(self._time), second.times(self._time), picks)
