@@ -17,6 +17,8 @@ from replay.engine.jit import Array, first_positions
 HIDDEN = "\x1f"
 """Starts the names of columns that users never see."""
 
+_STREAMED_FROM_ROWS = 500_000
+"""The streaming engine of polars sorts many rows faster, but takes half a millisecond to start."""
 _serials = count()
 
 
@@ -65,4 +67,5 @@ class Order:
                 maintain_order=is_in_id_order,
             )
         )
-        return (ranked if limit is None else ranked.head(limit)).select("row").collect().to_series().to_numpy()
+        ranked = (ranked if limit is None else ranked.head(limit)).select("row")
+        return ranked.collect(engine="streaming" if len(ids) > _STREAMED_FROM_ROWS else "in-memory")["row"].to_numpy()

@@ -53,12 +53,16 @@ def _pick_validity(picks: Array, fresh: Array, stored: Array, out: Array) -> int
     return valid
 
 
-@kernel(*[(POSITIONS, POSITIONS, reads(each), MASK, writes(each), writes(np.bool_)) for each in CARRIERS])
-def _put(slots: Array, rows: Array, values: Array, valid: Array, stored: Array, stored_valid: Array) -> None:
+@kernel(*[(POSITIONS, POSITIONS, reads(each), writes(each)) for each in (*CARRIERS, np.bool_)])
+def _put(slots: Array, rows: Array, values: Array, stored: Array) -> None:
     for position in range(len(slots)):
-        slot, row = np.uint32(slots[position]), np.uint32(rows[position])
-        stored[slot] = values[row]
-        stored_valid[slot] = is_valid(valid, row)
+        stored[np.uint32(slots[position])] = values[np.uint32(rows[position])]
+
+
+@kernel((POSITIONS, writes(np.bool_)))
+def _mark(slots: Array, flags: Array) -> None:
+    for slot in slots:
+        flags[np.uint32(slot)] = True
 
 
 def _pick(picks: Array, fresh: Array, stored: Array) -> Array:
@@ -95,16 +99,17 @@ def pick_between(picks: Array, first: Column, second: Column) -> Column:
 class ColumnStore:
     """One value per slot: in an array while the values are flat, in a polars heap once one is not."""
 
-    def __init__(self, dtype: pl.DataType) -> None:
+    def __init__(self, dtype: pl.DataType, *, starts_null: bool = True) -> None:
+        """Unless it `starts_null`, a slot must be put before it is read, which saves tracking that."""
         layout = flat_layout(dtype)
         self._arrow_type = layout[0] if layout else None
         self._values: Array = np.zeros(1, layout[1] if layout else np.int8)
         self._valid = np.zeros(1, np.bool_)
-        self._has_nulls = False
+        self._has_nulls = starts_null
         self._heap = _Heap(pl.Series([None], dtype=dtype)) if self._arrow_type is None else None
 
     def reserve(self, slots: int) -> None:
-        self._values, self._valid = grown(self._values, slots), grown(self._valid, slots)
+        self._values, self._valid = grown(self._values, slots), grown(self._valid, slots, not self._has_nulls)
         if self._heap is not None:
             self._heap.reserve(slots)
 
@@ -121,9 +126,12 @@ class ColumnStore:
         if self._heap is not None or isinstance(column, BoxedColumn):
             self._boxed().put(slots, column.take(rows).series())
             return
+        _put(slots, rows, column.values, self._values)
         if len(column.valid):
             self._has_nulls = True
-        _put(slots, rows, column.values, column.valid, self._values, self._valid)
+            _put(slots, rows, column.valid, self._valid)
+        elif self._has_nulls:
+            _mark(slots, self._valid)
 
     def _boxed(self) -> "_Heap":
         if self._heap is None:
@@ -179,7 +187,7 @@ class RowStore:
     """One row per slot."""
 
     def __init__(self, schema: Mapping[str, pl.DataType]) -> None:
-        self.columns = {name: ColumnStore(dtype) for name, dtype in schema.items()}
+        self.columns = {name: ColumnStore(dtype, starts_null=False) for name, dtype in schema.items()}
         self.capacity = 1
 
     def reserve(self, slots: int) -> None:

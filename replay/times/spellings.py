@@ -55,7 +55,8 @@ def as_text(values: pl.Series) -> pl.Series:
 
 
 def without_missing(text: pl.Series) -> pl.Series:
-    return text.set(text.is_in(_MISSING_WORDS).fill_null(False), None)
+    is_missing = text.is_in(_MISSING_WORDS)
+    return text.set(is_missing.fill_null(False), None) if is_missing.any() else text
 
 
 class Spelling:

@@ -44,7 +44,7 @@ def carry(one: int, other: int) -> int:
 
 @inlined
 def beats(value: Any, best: Any, largest: bool) -> Any:
-    return (value > best if largest else value < best) or best != best  # any number beats NaN
+    return (value > best if largest else value < best) | (best != best)  # any number beats NaN
 
 
 @kernel((INT_STATE, POSITIONS, MASK))
@@ -97,8 +97,12 @@ def _spread(state: Array, groups: Array, values: Array, valid: Array) -> None:
 def _extreme(state: Array, groups: Array, values: Array, valid: Array, largest: bool) -> None:
     for row in range(len(groups)):
         group = np.uint32(groups[row])
-        if is_valid(valid, row) and (beats(values[row], state[group, 1], largest) or state[group, 0] == 0):
-            state[group, 0], state[group, 1] = 1, values[row]
+        if is_valid(valid, row):
+            value, best = values[row], state[group, 1]
+            state[group, 0], state[group, 1] = (
+                1,
+                value if beats(value, best, largest) | (state[group, 0] == 0) else best,
+            )
 
 
 @kernel((reads(np.int64, 2), POSITIONS, writes(np.int64, 2)))

@@ -9,6 +9,8 @@ from replay.engine.node import Node, Tick
 from replay.engine.operators.accumulators import fits_int64
 from replay.errors import QueryError, short_repr
 
+_SPARE_CANDIDATES = 256
+"""Holding this many rows too many costs less than a ranking to be rid of them."""
 _MOST_ROWS = 2**32 - 1
 """No polars frame is longer."""
 
@@ -74,7 +76,7 @@ class Best(Node):
         self._candidates = RowsById(parent.schema)
         self._is_final = np.zeros(0, np.bool_)
         self._member_ids = NO_INTS
-        self._prune_at = 2 * rows
+        self._prune_at = 2 * rows + _SPARE_CANDIDATES
         self._cut: Array | None = None
         """The last member's first sort value, which lets most new rows be turned away unranked."""
         keys = self._ranking.keys
@@ -94,7 +96,7 @@ class Best(Node):
                 if not len(hopeful):
                     return None
                 change = change.take(hopeful, self.schema)
-            if change.rows.length > self._size:
+            if change.rows.length > self._size + _SPARE_CANDIDATES:
                 change = change.take(self._ranking.arrange(change.rows, change.ids, self._size), self.schema)
         ids = change.ids
         candidates.discard(change.removed)
@@ -103,7 +105,7 @@ class Best(Node):
         self._is_final[slots] = change.final
 
         shaken = np.concatenate([change.removed, ids]) if self._ranking.keys else change.removed
-        if np.isin(before, shaken).any():
+        if self.parents[0].kind is not Kind.APPENDS and np.isin(before, shaken).any():
             members = self._best(candidates.slots.in_use())
         else:
             members = self._best(np.union1d(slots, candidates.find(before)))
@@ -132,4 +134,4 @@ class Best(Node):
             held = slots.in_use()
             final = held[self._is_final[held]]
             slots.release(np.setdiff1d(final, self._best(final)))
-            self._prune_at = 2 * len(slots) + 64
+            self._prune_at = 2 * len(slots) + _SPARE_CANDIDATES

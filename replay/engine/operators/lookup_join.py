@@ -12,7 +12,7 @@ from replay.engine.groups import GroupFinder
 from replay.engine.jit import ALL_VALID, grown, positions
 from replay.engine.node import Node, RowKeeping, Tick
 from replay.engine.operators.join_spec import JoinSpec
-from replay.engine.store import RowStore
+from replay.engine.store import NOTHING, RowStore
 from replay.errors import QueryError
 
 
@@ -51,16 +51,16 @@ class LookupJoin(RowKeeping):
         self._store.reserve(size)
         for name, source in spec.joins.items():
             self._store.columns[name].put(codes, right.column(source), first)
-        self._is_known = np.zeros(size, np.bool_)
-        self._is_known[codes] = True
+        self._pick_of_code = np.full(size, NOTHING, np.int32)
+        self._pick_of_code[codes] = ~codes
 
     def step(self, tick: Tick) -> Change:
         change = self.inputs[0].change
         assert change is not None
-        codes, size = change.rows.codes(self._keys), self._keys.space.size
-        self._store.reserve(size)
-        self._is_known = grown(self._is_known, size)
-        picks, found = ~codes, take(self._is_known, codes)
+        codes = change.rows.codes(self._keys)
+        self._pick_of_code = grown(self._pick_of_code, self._keys.space.size, NOTHING)
+        picks = take(self._pick_of_code, codes)
+        found = picks != NOTHING
         found = ALL_VALID if found.all() else found
         added = {name: store.pick(picks, None, found) for name, store in self._store.columns.items()}
         return change.with_rows(change.rows.beside(added))
