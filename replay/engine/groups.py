@@ -16,17 +16,18 @@ _FIRST_REACH = 2
 
 @kernel((POSITIONS, writes(np.int32), writes(np.int32, 2)))
 def _ends(codes: Array, seen_at: Array, found: Array) -> int:
-    count = 0
-    for row in range(len(codes)):
-        code = np.uint32(codes[row])
-        found[1, np.uint32(count)] = row
-        count += seen_at[code] == 0
+    """Fill `found` from the back, apart from one spare place, and return where the groups start."""
+    start = stop = found.shape[1]
+    for row in range(len(codes) - 1, -1, -1):
+        code = np.uint32(codes[np.uint64(row)])
+        found[2, np.uint32(start - 1)] = row
+        start -= seen_at[code] == 0
         seen_at[code] = row + 1
-    for position in range(count):
-        code = np.uint32(codes[found[1, position]])
-        found[0, position], found[2, position] = code, seen_at[code] - 1
+    for position in range(start, stop):
+        code = np.uint32(codes[found[2, position]])
+        found[0, position], found[1, position] = code, seen_at[code] - 1
         seen_at[code] = 0
-    return count
+    return start  # type: ignore[no-any-return]
 
 
 class GroupFinder:
@@ -34,11 +35,14 @@ class GroupFinder:
         self._seen_at = np.zeros(0, np.int32)
 
     def ends(self, codes: Array, size: int) -> tuple[Array, Array, Array]:
-        """The distinct codes (all below `size`) in order of appearance, and the first and last row of each."""
+        """The distinct codes (all below `size`), and the first and last row of each.
+
+        They are in order of their last rows, so that fetching those reads memory in one direction.
+        """
         self._seen_at = grown(self._seen_at, size)
         found = allocate(3 * (min(len(codes), size) + 1), np.int32).reshape(3, -1)
-        count = _ends(codes, self._seen_at, found)
-        return found[0, :count], found[1, :count], found[2, :count]
+        start = _ends(codes, self._seen_at, found)
+        return found[0, start:], found[1, start:], found[2, start:]
 
 
 class GroupedRows:

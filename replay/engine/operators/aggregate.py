@@ -135,6 +135,8 @@ class Aggregate(Node):
         new = (take(self._ids, touched) == NO_ID).nonzero()[0]
         new_groups = NO_POSITIONS
         if len(new):
+            if self.kind is Kind.APPENDS:  # its rows must come in the table's order
+                new = new[first[new].argsort(kind="stable")]
             new_groups, first = touched[new], first[new]
             self._ids[new_groups] = change.ids_at(first)
             self._first_store.put(new_groups, rows, first)
