@@ -82,12 +82,7 @@ def features(frames):
     row("The live panel, at 20,000 cycles", slowdown(joining(frames, 20_000), watched, 7))
 
 
-def growth(frames):
-    tenth = [frame.head(frame.height // 10) for frame in frames]
-    row(
-        "Ten times the rows and cycles",
-        f"{best_of(joining(frames, 2000)) / best_of(joining(tenth, 200)):.1f}× the time",
-    )
+def growth():
     for keys in (5000, 500_000):
         nanos = joining(market(10_000_000, 2_000_000, keys), 10_000)()[0].statistics["CycleNanos"].to_numpy()
         early, late = (micros(np.median(part) / 1e9) for part in (nanos[2000:3000], nanos[-1000:]))
@@ -143,7 +138,7 @@ def main():
     frames = market(20_000_000, 4_000_000, 5000)
     small_cycles()
     features(frames)
-    growth(frames)
+    growth()
     processes()
     formulas(frames[0].schema)
     source, target = np.ones(50_000_000), np.ones(50_000_000)

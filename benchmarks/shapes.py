@@ -22,6 +22,7 @@ def in_small_chunks(frame):
 
 
 NUMBER = pl.col("Sym").str.slice(1).cast(pl.Int64)
+NEED_ONE_VALUE = ("aj", "natural_join", "last_by", "first_by", "fill", "ema", "sort.head", "sort", "head", "tail")
 SHAPES = {
     "plain": {},
     "1,000 rows": {"rows": 1000, "cycles": 50},
@@ -36,6 +37,7 @@ SHAPES = {
         "reshape": changed((NUMBER % 7).alias("Venue"), pl.col("Sym").str.head(4)),
         "by": ("Sym", "Venue"),
     },
+    "3 columns": {"reshape": lambda frame: frame[:, :3], "only": NEED_ONE_VALUE},
     "200 columns": {
         "rows": 500_000,
         "reshape": changed(*((NUMBER + n).alias(f"C{n}") for n in range(196))),
@@ -66,7 +68,8 @@ def shape_jobs(rows=ROWS, keys=KEYS, cycles=CYCLES, reshape=None, by=("Sym",), p
     if reshape:
         quotes, trades = reshape(quotes), reshape(trades)
     right = trades.rename({payload: "Payload"}) if payload else trades
-    as_of = join("aj", quotes, right, ["Price", "Payload" if payload else "Size"], "TradeTime", by)
+    columns = [name for name in ("Price", "Payload" if payload else "Size") if name in right]
+    as_of = join("aj", quotes, right, columns, "TradeTime", by)
     return [(job, cycles) for job in [as_of, *operators.jobs(quotes, trades, by)] if not only or job.name in only]
 
 

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import DAY_START, header, market, row, seconds, times_faster
+from benchmarks.common import DAY_START, header, market, row, seconds, timed, times_faster
 
 PREAMBLE = """
 import resource, sys, time, polars as pl, replay.simulation
@@ -34,6 +34,7 @@ REPORT = """
 peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print(time.perf_counter() - began, peak * 1024, answer["N"].sum(), answer["Volume"].sum())
 """
+JOINED_ROW_BYTES = 72
 DAY_QUOTES, DAY_TRADES = 16_000_000, 4_000_000
 
 
@@ -53,6 +54,13 @@ def measure(folder, program, repeats):
     return min(float(run[0]) for run in runs), max(int(run[1]) for run in runs), runs[0][2:]
 
 
+def seconds_to_write(size):
+    """What the disk alone takes for as many bytes as a held join spills."""
+    block = bytes(32 << 20)
+    with tempfile.TemporaryFile(buffering=0) as file:
+        return timed(lambda: [file.write(block) for _ in range(size // len(block))])[0]
+
+
 def main():
     header("Rows", "Files", "Tables", "Time", "Peak memory", "polars, read and join once")
     for days, files_per_day in [(1, 1), (10, 1), (1, 50), (10, 50)]:
@@ -69,3 +77,6 @@ def main():
                 )
                 rows = f"{days * (DAY_QUOTES + DAY_TRADES) // 10**6}M"
                 row(rows, f"{2 * days * files_per_day:,}", program, seconds(elapsed), f"{peak / 1e6:,.0f} MB", against)
+    header("Writing the join's bytes to a temporary file", "Time")
+    for size in (days * DAY_QUOTES * JOINED_ROW_BYTES for days in (1, 10)):
+        row(f"{size / 1e9:.1f} GB", seconds(seconds_to_write(size)))
