@@ -14,7 +14,7 @@ from replay.engine.graph import Graph, blamed, failure_of
 from replay.engine.jit import positions
 from replay.engine.keys import KeyReaders
 from replay.engine.node import Node, Step, Tick
-from replay.engine.sorted_index import LOWEST
+from replay.engine.numbers import LOWEST
 from replay.errors import OutputError, StateError
 from replay.interrupts import Interrupts
 from replay.results.history import Contents, History

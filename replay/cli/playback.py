@@ -54,7 +54,7 @@ def write_lines(
     """Writing blocks while the reader is busy, and nothing piles up meanwhile."""
     encoded = [_encoded(tag, recording) for tag, recording in tables.items()]
     if len(encoded) == 1 and speed is None:  # nothing to merge or pace, so no need to search for the lines' ends
-        for _, text in iter(ReadAhead(encoded[0]).next, None):
+        for _, text in ReadAhead(encoded[0]):
             _write(text, output)
         return
     merged = _merged([ReadAhead(starmap(_Lines.of, pieces)) for pieces in encoded])

@@ -85,6 +85,13 @@ class Node(Step):
     def step(self, tick: Tick) -> Change | None:
         raise NotImplementedError
 
+    @property
+    def incoming(self) -> Change:
+        """The change that an operator with one input is stepped for."""
+        change = self.inputs[0].change
+        assert change is not None
+        return change
+
     def frontier(self, tick: Tick) -> int:
         """The time, in nanoseconds, up to which all of the table's rows have come and are final."""
         return self.parents[0].frontier(tick) if self.parents else tick.clock

@@ -3,8 +3,7 @@
 import numpy as np
 
 from replay.engine.jit import FLAG, INT, INTS, POSITIONS, Array, grown, inlined, kernel, reads, writes
-
-LOWEST, HIGHEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
+from replay.engine.numbers import HIGHEST, LOWEST
 
 # Each group owns a stretch of one shared arena, and moves to a larger stretch when it outgrows it.
 _START, _STOP, _LIMIT, _PENDING = range(4)

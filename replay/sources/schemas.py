@@ -6,6 +6,7 @@ import polars as pl
 
 from replay.errors import SourceError
 from replay.sources.parts import Part, place
+from replay.times.ticks import common_datetime
 
 _TEXTS = (pl.String, pl.Categorical, pl.Enum)
 
@@ -68,10 +69,8 @@ def _widest(dtypes: list[pl.DataType]) -> pl.DataType | None:
     if all(dtype.is_numeric() for dtype in distinct):
         empties = [pl.DataFrame(schema={"value": dtype}) for dtype in distinct]
         return pl.concat(empties, how="vertical_relaxed").dtypes[0]
-    times = [dtype for dtype in distinct if isinstance(dtype, pl.Datetime)]
-    if len(times) == len(distinct) and len({dtype.time_zone is None for dtype in times}) == 1:
-        finest = max((dtype.time_unit for dtype in times), key=("ms", "us", "ns").index)
-        return pl.Datetime(finest, times[0].time_zone)
+    if times := common_datetime(distinct):
+        return times
     lists = [dtype.inner for dtype in distinct if isinstance(dtype, pl.List)]
     if len(lists) == len(distinct):
         inner = _widest([dtype if isinstance(dtype, pl.DataType) else dtype() for dtype in lists])

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from replay.engine.batch import Batch
-from replay.engine.column import BoxedColumn, Column, column_of, column_of_numbers, flat_layout
+from replay.engine.column import BoxedColumn, Column, column_of, column_of_numbers
 from replay.engine.dictionary import Dictionary
 from replay.engine.formulas import Call
 from replay.engine.inputs import Inputs
@@ -21,30 +21,17 @@ from replay.engine.jit import (
     Array,
     first_positions,
     grown,
-    inlined,
     is_valid,
     kernel,
     reads,
     writes,
 )
 from replay.engine.keys import KeyReaders
+from replay.engine.numbers import FLOAT_STATE, INT_STATE, beats, carry, fits_int64, overflow_error, real_type
 from replay.engine.store import ColumnStore
 from replay.errors import QueryError
 
-INT_STATE, FLOAT_STATE = writes(np.int64, 2), writes(np.float64, 2)
 _NO_FLOATS = np.empty(0, np.float64)
-
-
-@inlined
-def carry(one: int, other: int) -> int:
-    """By how many times 2**64 the sum of two int64 differs from their wrapped sum."""
-    total = np.int64(np.uint64(one) + np.uint64(other))
-    return (((one ^ total) & (other ^ total)) >> 63) & ((other >> 63) | 1)  # type: ignore[return-value]
-
-
-@inlined
-def beats(value: Any, best: Any, largest: bool) -> Any:
-    return (value > best if largest else value < best) | (best != best)  # any number beats NaN
 
 
 @kernel((INT_STATE, POSITIONS, MASK))
@@ -99,10 +86,8 @@ def _extreme(state: Array, groups: Array, values: Array, valid: Array, largest: 
         group = np.uint32(groups[row])
         if is_valid(valid, row):
             value, best = values[row], state[group, 1]
-            state[group, 0], state[group, 1] = (
-                1,
-                value if beats(value, best, largest) | (state[group, 0] == 0) else best,
-            )
+            is_best = beats(value, best, largest) | (state[group, 0] == 0)
+            state[group, 0], state[group, 1] = 1, value if is_best else best
 
 
 @kernel((reads(np.int64, 2), POSITIONS, writes(np.int64, 2)))
@@ -117,19 +102,6 @@ def _clear(state: Array, groups: Array) -> None:
     for group in groups:
         for field in range(state.shape[1]):
             state[np.uint32(group), field] = 0
-
-
-def overflow_error(output: str, dtype: object) -> QueryError:
-    return QueryError(f"The result in {output!r} does not fit {dtype}. Cast the column to Float64 first.")
-
-
-def fits_int64(dtype: pl.DataType) -> bool:
-    is_whole = dtype.is_integer() or dtype.is_temporal()
-    return dtype == pl.Boolean or (is_whole and dtype != pl.UInt64 and flat_layout(dtype) is not None)
-
-
-def real_type(dtype: pl.DataType) -> pl.DataType:
-    return dtype if dtype.is_float() else pl.Float64()
 
 
 class Accumulator:

@@ -100,8 +100,7 @@ class Aggregate(Node):
         self.schema[call.output] = self._accumulators[call.output].dtype
 
     def step(self, tick: Tick) -> Change | None:
-        change = self.inputs[0].change
-        assert change is not None
+        change = self.incoming
         rows, groups = self._inputs.added_to(change.rows), change.rows.codes(self._keys)
         self._reserve(self._keys.space.size)
         touched, lasts = self._take_in(change, rows, groups)

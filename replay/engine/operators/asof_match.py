@@ -8,24 +8,12 @@ import numpy as np
 import polars as pl
 
 from replay.engine.batch import Batch
-from replay.engine.column import Column, column_of
 from replay.engine.jit import Array
 from replay.engine.keys import Key
-from replay.engine.sorted_index import HIGHEST
+from replay.engine.numbers import HIGHEST, as_int64
 from replay.errors import QueryError, short_repr
 from replay.times.durations import duration_nanos
 from replay.times.ticks import nanos_per_tick
-
-
-def as_int64(series: pl.Series, name: str) -> Column:
-    """Integers, times, or a decimal's digits."""
-    narrowed = series.to_physical().cast(pl.Int64, strict=False)
-    if narrowed.null_count() > series.null_count():
-        raise QueryError(
-            f"{name!r} is worked out in 64 bits, and a value of type {series.dtype} does not fit them."
-            " Cast the column to Float64, or to fewer decimal places, first."
-        )
-    return column_of(narrowed)
 
 
 def _family(dtype: pl.DataType) -> str | None:

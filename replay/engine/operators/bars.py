@@ -27,9 +27,9 @@ from replay.engine.jit import (
 )
 from replay.engine.keys import KeyReaders
 from replay.engine.node import Node, Tick
+from replay.engine.numbers import HIGHEST
 from replay.engine.operators.aggregate import NO_ID, Aggregate
 from replay.engine.slots import Slots
-from replay.engine.sorted_index import HIGHEST
 from replay.times.durations import NANOS_PER_SECOND
 from replay.times.ticks import nanos_per_tick
 

@@ -24,9 +24,10 @@ from replay.engine.jit import (
     positions,
     writes,
 )
+from replay.engine.keys import KeyReader
 from replay.engine.node import Node, RowKeeping, Tick
+from replay.engine.numbers import HIGHEST
 from replay.engine.operators.join_spec import JoinSpec
-from replay.engine.sorted_index import HIGHEST
 from replay.engine.store import NOTHING, ColumnStore, RowStore
 
 NO_TOLERANCE = -1
@@ -71,7 +72,11 @@ def _match(
     return listed, unmatched
 
 
-def final_rows(change: Change | None, node: Node) -> Batch | None:
+def times_and_codes(rows: Batch | None, time: str, keys: KeyReader) -> tuple[Array, Array]:
+    return (NO_INTS, NO_POSITIONS) if rows is None else (rows.times(time), rows.codes(keys))
+
+
+def _final_rows(change: Change | None, node: Node) -> Batch | None:
     """The rows of a punctual table that became final, in time order."""
     if change is None or node.kind is Kind.APPENDS:
         return None if change is None else change.rows
@@ -100,14 +105,11 @@ class ClockAj(RowKeeping):
     def step(self, tick: Tick) -> Change | None:
         spec, as_of = self._spec, self._as_of
         left_input, right_input = self.inputs
-        change, right = left_input.change, final_rows(right_input.change, right_input)
-        left_times = right_times = NO_INTS
-        left_codes = right_codes = NO_POSITIONS
+        change, right = left_input.change, _final_rows(right_input.change, right_input)
+        left_times, left_codes = times_and_codes(None if change is None else change.rows, as_of.left, spec.left_keys)
+        right_times, right_codes = times_and_codes(right, as_of.right, spec.right_keys)
         first_row = 0
-        if change is not None:
-            left_times, left_codes = change.rows.times(as_of.left), change.rows.codes(spec.left_keys)
         if right is not None:
-            right_times, right_codes = right.times(as_of.right), right.codes(spec.right_keys)
             is_same_block = right.block is self._block is not None and not right.added
             first_row = right.start if is_same_block else self._move_on_to(right)
         if spec.left_keys.space.size >= len(self._latest):

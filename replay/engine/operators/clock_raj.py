@@ -6,9 +6,10 @@ from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind, RowsById, concat_changes
 from replay.engine.column import take
 from replay.engine.deadlines import Deadlines
-from replay.engine.jit import FLAG, NO_INTS, NO_POSITIONS, Array, allocate, grown, kernel, positions, writes
+from replay.engine.jit import FLAG, NO_POSITIONS, Array, allocate, grown, kernel, positions, writes
 from replay.engine.node import Node, Tick
-from replay.engine.operators.clock_aj import SIDE
+from replay.engine.numbers import HIGHEST, LOWEST
+from replay.engine.operators.clock_aj import SIDE, times_and_codes
 from replay.engine.operators.join_spec import JoinSpec
 from replay.engine.sorted_index import SortedIndex
 from replay.engine.store import NOTHING, RowStore
@@ -32,7 +33,7 @@ def _match(
     """Pick a right row for each left row, from the back, and list each key's first right row."""
     right, listed = len(right_times) - 1, 0
     for left in range(len(left_times) - 1, -2, -1):
-        reach = left_times[left] * left_scale + strict if left >= 0 else np.iinfo(np.int64).min
+        reach = left_times[left] * left_scale + strict if left >= 0 else LOWEST
         while right >= 0 and right_times[np.uint64(right)] * right_scale >= reach:
             code = codes[np.uint32(listed)] = np.uint32(right_codes[np.uint64(right)])
             listed += earliest[code] == NOTHING
@@ -67,12 +68,8 @@ class ClockRaj(Node):
         spec, as_of = self._spec, self._as_of
         left, right_change = (source.change for source in self.inputs)
         right = None if right_change is None else right_change.rows
-        left_times = right_times = NO_INTS
-        left_codes = right_codes = NO_POSITIONS
-        if left is not None:
-            left_times, left_codes = left.rows.times(as_of.left), left.rows.codes(spec.left_keys)
-        if right is not None:
-            right_times, right_codes = right.times(as_of.right), right.codes(spec.right_keys)
+        left_times, left_codes = times_and_codes(None if left is None else left.rows, as_of.left, spec.left_keys)
+        right_times, right_codes = times_and_codes(right, as_of.right, spec.right_keys)
         size = spec.left_keys.space.size
         self._earliest, self._first_row = grown(self._earliest, size, NOTHING), grown(self._first_row, size)
         self._by_key.reserve(size)
@@ -103,10 +100,10 @@ class ClockRaj(Node):
 
     def _expired_through(self, tick: Tick) -> int:
         """The latest left time for which no match can come any more."""
-        limits, tolerance = np.iinfo(np.int64), self._as_of.tolerance
+        tolerance = self._as_of.tolerance
         if tick.is_last or tolerance is None:
-            return limits.max if tick.is_last else limits.min
-        return max((tick.clock - int(tolerance) * self._as_of.nanos_per_value) // self._nanos_per_tick, limits.min)
+            return HIGHEST if tick.is_last else LOWEST
+        return max((tick.clock - int(tolerance) * self._as_of.nanos_per_value) // self._nanos_per_tick, LOWEST)
 
     def _wait(self, left: Change, rows: Array, times: Array, codes: Array) -> None:
         ids, codes = left.ids_at(rows), codes[rows]

@@ -15,9 +15,10 @@ from replay.engine.groups import GroupFinder
 from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, first_positions, grown, positions
 from replay.engine.keys import KeyReader
 from replay.engine.node import Node, Tick
+from replay.engine.numbers import HIGHEST
 from replay.engine.operators.join_spec import JoinSpec
 from replay.engine.operators.lookup_join import duplicate_key_error
-from replay.engine.sorted_index import HIGHEST, SortedIndex
+from replay.engine.sorted_index import SortedIndex
 from replay.times.ticks import nanos_per_tick
 
 

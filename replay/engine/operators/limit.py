@@ -6,7 +6,7 @@ from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind, RowsById
 from replay.engine.jit import NO_INTS, Array, grown, positions
 from replay.engine.node import Node, Tick
-from replay.engine.operators.accumulators import fits_int64
+from replay.engine.numbers import fits_int64
 from replay.errors import QueryError, short_repr
 
 _SPARE_CANDIDATES = 256
@@ -36,8 +36,7 @@ class Oldest(Node):
         self._room = rows
 
     def step(self, tick: Tick) -> Change | None:
-        change = self.inputs[0].change
-        assert change is not None
+        change = self.incoming
         taken = min(self._room, change.rows.length)
         self._room -= taken
         return change.with_rows(_part(self, change.rows, 0, taken)) if taken else None
@@ -53,8 +52,7 @@ class Newest(Node):
         self._seen = 0
 
     def step(self, tick: Tick) -> Change:
-        change = self.inputs[0].change
-        assert change is not None
+        change = self.incoming
         before, length = self._seen, change.rows.length
         self._seen += length
         oldest = max(self._seen - self._size, 0)
@@ -86,8 +84,7 @@ class Best(Node):
             self._misses_cut = below if keys[0].descending else above
 
     def step(self, tick: Tick) -> Change | None:
-        change = self.inputs[0].change
-        assert change is not None
+        change = self.incoming
         candidates, before = self._candidates, self._member_ids
         if self.parents[0].kind is Kind.APPENDS:
             if self._cut is not None:

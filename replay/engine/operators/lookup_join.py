@@ -55,8 +55,7 @@ class LookupJoin(RowKeeping):
         self._pick_of_code[codes] = ~codes
 
     def step(self, tick: Tick) -> Change:
-        change = self.inputs[0].change
-        assert change is not None
+        change = self.incoming
         codes = change.rows.codes(self._keys)
         self._pick_of_code = grown(self._pick_of_code, self._keys.space.size, NOTHING)
         picks = take(self._pick_of_code, codes)

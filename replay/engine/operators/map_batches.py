@@ -91,8 +91,7 @@ class MapBatches(Node):
         self._made = 0
 
     def step(self, tick: Tick) -> Change | None:
-        change = self.inputs[0].change
-        assert change is not None
+        change = self.incoming
         given = self.parents[0].shown(change.rows)
         if self._needs_row_identity:
             frame, kept = self._traced(given, 0)

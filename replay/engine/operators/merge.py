@@ -13,7 +13,7 @@ from replay.engine.node import Node, Tick
 from replay.engine.order import Order, SortKey, hidden_name
 from replay.engine.store import pick_between
 from replay.errors import QueryError
-from replay.times.instants import NANOS_PER_UNIT
+from replay.times.ticks import common_datetime
 
 
 @kernel((INTS, INTS, writes(np.int32)))
@@ -31,9 +31,8 @@ def _interleave(first: Array, second: Array, picks: Array) -> None:
 
 def _common_type(name: str, dtypes: list[pl.DataType]) -> pl.DataType:
     first = dtypes[0]
-    times = [dtype for dtype in dtypes if isinstance(dtype, pl.Datetime)]
-    if len(times) == len(dtypes) and len({dtype.time_zone is None for dtype in times}) == 1:
-        return pl.Datetime(min((each.time_unit for each in times), key=NANOS_PER_UNIT.__getitem__), times[0].time_zone)
+    if times := common_datetime(dtypes):
+        return times
     for dtype in dtypes:
         if dtype != first:
             raise QueryError(

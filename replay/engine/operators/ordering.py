@@ -43,7 +43,6 @@ class Sort(RowKeeping):
         self.order = Order(keys + parent.order.keys, parent.order.ids_descend)
 
     def step(self, tick: Tick) -> Change:
-        change = self.inputs[0].change
-        assert change is not None
+        change = self.incoming
         rows = change.rows
         return change.with_rows(rows.beside({copy: rows.column(name) for copy, name in self._copies.items()}))

@@ -29,7 +29,7 @@ from replay.engine.jit import (
     prefetch,
     writes,
 )
-from replay.engine.operators.accumulators import FLOAT_STATE, INT_STATE, carry, overflow_error
+from replay.engine.numbers import FLOAT_STATE, INT_STATE, carry, overflow_error
 from replay.engine.operators.running import MAX, MIN, SUM, Running
 
 AVG, STD, COUNT = range(3, 6)
@@ -137,17 +137,11 @@ def _roll(
                 arena[entry, _COUNT], arena_values[entry, _FIRST], arena_values[entry, _SECOND] = (count, first, second)
             keys[code, _MIDDLE], keys[code, _NEWER_COUNT] = tail + 1, 0
         else:
-            count, first, second = (
-                keys[code, _NEWER_COUNT],
-                key_values[code, _NEWER_FIRST],
-                key_values[code, _NEWER_SECOND],
-            )
+            count = keys[code, _NEWER_COUNT]
+            first, second = key_values[code, _NEWER_FIRST], key_values[code, _NEWER_SECOND]
             count, first, second = _combined(how, exact, count, first, second, present, values[row], zero)
-            keys[code, _NEWER_COUNT], key_values[code, _NEWER_FIRST], key_values[code, _NEWER_SECOND] = (
-                count,
-                first,
-                second,
-            )
+            keys[code, _NEWER_COUNT] = count
+            key_values[code, _NEWER_FIRST], key_values[code, _NEWER_SECOND] = first, second
             if head < keys[code, _MIDDLE]:
                 entry = np.uint64(base + (head & wrap))
                 more, third, fourth = (arena[entry, _COUNT], arena_values[entry, _FIRST], arena_values[entry, _SECOND])

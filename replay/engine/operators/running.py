@@ -22,7 +22,7 @@ from replay.engine.jit import (
     kernel,
     writes,
 )
-from replay.engine.operators.accumulators import FLOAT_STATE, INT_STATE, beats, carry, overflow_error
+from replay.engine.numbers import FLOAT_STATE, INT_STATE, beats, carry, overflow_error
 from replay.engine.store import NOTHING, ColumnStore
 from replay.errors import QueryError
 

@@ -66,8 +66,7 @@ class Update(Node):
             self.parents[0].encode_ahead(reader)
 
     def step(self, tick: Tick) -> Change:
-        change = self.inputs[0].change
-        assert change is not None
+        change = self.incoming
         frame = self.evaluated(change.rows, self._computed)
         if self.order.keys:
             frame = frame.hstack([change.rows.series(name) for name in self.hidden])

@@ -14,8 +14,8 @@ from replay.engine.inputs import Inputs, require_new
 from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, grown
 from replay.engine.keys import KeyReader, KeyReaders
 from replay.engine.node import Node, Tick
+from replay.engine.numbers import HIGHEST, LOWEST
 from replay.engine.operators.windows import Window
-from replay.engine.sorted_index import HIGHEST, LOWEST
 from replay.times.ticks import nanos_per_tick
 
 

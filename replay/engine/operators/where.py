@@ -20,8 +20,7 @@ class Where(Node):
         self._kept = 0
 
     def step(self, tick: Tick) -> Change | None:
-        change = self.inputs[0].change
-        assert change is not None
+        change = self.incoming
         if self.kind is Kind.APPENDS:
             if self.order.keys:
                 frame = change.rows.frame().filter(self._passes(change.rows))

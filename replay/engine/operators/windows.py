@@ -12,11 +12,9 @@ from replay.engine.formulas import Call, Span
 from replay.engine.inputs import Inputs, require_function
 from replay.engine.jit import NO_INTS, Array, positions
 from replay.engine.node import Node
-from replay.engine.operators.accumulators import fits_int64, real_type
-from replay.engine.operators.asof_match import as_int64
+from replay.engine.numbers import HIGHEST, as_int64, fits_int64, real_type
 from replay.engine.operators.rolling import AVG, COUNT, STD, Rolling
 from replay.engine.operators.running import MAX, MIN, SUM, Cumulative, Delta, Ema, LookBack, Running
-from replay.engine.sorted_index import HIGHEST
 from replay.engine.store import NOTHING, ColumnStore
 from replay.errors import QueryError
 from replay.times.ticks import nanos_per_tick
