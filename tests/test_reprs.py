@@ -5,6 +5,7 @@ import sys
 
 import polars as pl
 import pytest
+from helpers import counting, stepping
 from IPython.core.completer import IPCompleter, provisionalcompleter
 from IPython.core.interactiveshell import InteractiveShell
 from polars.testing import assert_series_equal
@@ -103,3 +104,11 @@ print(sorted({"matplotlib", "IPython", "ipywidgets", "pandas"} & set(sys.modules
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stdout == "[]\n"
+
+
+def test_a_summary_reads_well_from_the_start():
+    sim = stepping()
+    sim.add_table(counting(5))
+    assert str(sim.summary()).split() == ["Rows:", "none", "yet"]
+    sim.step()
+    assert "in 1 cycle so far" in str(sim.summary())

@@ -36,15 +36,17 @@ class Summary:
 
     def lines(self) -> list[tuple[str, str]]:
         """Each figure's name and value, as they are printed."""
+        if not self.cycles:
+            return [("Rows", "none yet"), *(("Note", note) for note in self.notes)]
         percentiles = zip(
             ("median", "95%", "99%", "max"),
             (self.cycle_nanos_p50, self.cycle_nanos_p95, self.cycle_nanos_p99, self.cycle_nanos_max),
             strict=True,
         )
         cycle_time = ", ".join(f"{name} {format_duration(nanos)}" for name, nanos in percentiles)
-        ratio = self.data_time_real_time_ratio
+        ratio, cycles = self.data_time_real_time_ratio, f"{self.cycles:,} cycle{'s' * (self.cycles > 1)}"
         lines = [
-            ("Rows", f"{self.rows:,} in {self.cycles:,} cycles" + ("" if self.complete else " so far")),
+            ("Rows", f"{self.rows:,} in {cycles}" + ("" if self.complete else " so far")),
             ("Time", f"{format_duration(self.data_nanos)} of data in {format_duration(self.wall_nanos)}"),
             ("Rows per second", f"{self.rows_per_second:,.0f}"),
             ("Data time / real time", f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.3g}×"),
