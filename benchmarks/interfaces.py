@@ -9,6 +9,7 @@ import replay
 from benchmarks.common import best_of, fixed_step, market, simulation, slices
 from benchmarks.peers import polars_loops as loops
 from benchmarks.shapes import CYCLES, KEYS, ROWS
+from replay.testing import assert_same_rows
 
 
 def ways_in(folder, is_wanted):
@@ -60,6 +61,7 @@ def ways_in(folder, is_wanted):
             return loops.aj(*(slices(read(each), origin, step, CYCLES) for each in sources), ["Price", "Size"], ["Sym"])
 
         if is_wanted(name):
+            assert_same_rows(ours()[0].to_polars(), pl.concat(theirs()), f"From {name}: the loop disagrees. ")
             yield f"from {name}", best_of(ours), best_of(theirs)
 
 

@@ -11,7 +11,7 @@ from replay.sources.feed import Feed
 from replay.times.durations import NANOS_PER_DAY
 
 _MOST_STRAY_ROWS = 1000
-_SHORTEST_STRAY_GAP_NS = 30 * NANOS_PER_DAY
+_SHORTEST_STRAY_GAP_NS = 30 * NANOS_PER_DAY  # no rule, here or in the clock, takes a shorter gap for one
 
 
 @dataclass(frozen=True)

@@ -215,6 +215,7 @@ def test_the_external_sort_keeps_every_type_and_cleans_up(tmp_path, temporary_fo
 
 def test_spooled_rows_go_with_the_recording(temporary_folder, monkeypatch):
     monkeypatch.setattr(scratch, "_MEMORY_BYTES", 0)
+    monkeypatch.setattr(scratch, "_UNCOMPRESSED_BYTES", 1000)
     recording = opened(every_type().lazy())
     assert_frame_equal(pl.concat(recording.frames()), stably_sorted(every_type()))
     assert any(temporary_folder.iterdir())
@@ -388,6 +389,22 @@ def test_json_lines_are_typed_by_their_last_blocks_too(tmp_path, monkeypatch, co
     (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, [early, early, early | {"Price": "n/a"}])))
     with pytest.raises(SourceError, match=r"'Price' .* mixes"):
         opened(tmp_path / "t.jsonl", columns=columns)
+
+
+def test_json_lines_in_several_files_read_as_one(tmp_path):
+    def saved(*files):
+        for number, rows in enumerate(files):
+            lines = (json.dumps({"Timestamp": "2020-06-01", **row} if row else {}) for row in rows)
+            (tmp_path / f"{number}.jsonl").write_text("\n".join(lines))
+        return tmp_path
+
+    assert replayed(saved([{"X": 1}, {"X": "a"}], [{"A": 1}]), columns=["A"])["A"].to_list() == [None, None, 1]
+    assert replayed(saved([{}], [{"A": 1}]), on_null="drop")["A"].to_list() == [1]
+    assert replayed(saved([{"A": 2**63 + 1}], [{"A": 1.0}]))["A"].dtype == pl.Float64
+    try:  # some versions of Arrow have no limit
+        assert len(replayed(saved([{"A": "x" * 1_100_000}], []))["A"][0]) == 1_100_000
+    except SourceError as error:
+        assert "line of over 1 MB" in str(error)
 
 
 def test_json_lines_as_python_writes_floats(tmp_path):

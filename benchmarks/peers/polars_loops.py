@@ -1,6 +1,6 @@
 """Each operator as the loop that a polars user would write. All take batches and return the result's parts.
 
-The benchmarks compare every result with replay's, so neither side can win by doing less.
+The benchmarks compare each loop's result with replay's, so neither side can win by doing less.
 """
 
 import math

@@ -105,11 +105,11 @@ class ColumnStore:
         self._arrow_type = layout[0] if layout else None
         self._values: Array = np.zeros(1, layout[1] if layout else np.int8)
         self._valid = np.zeros(1, np.bool_)
-        self._has_nulls = starts_null
+        self._tracks_nulls = starts_null
         self._heap = _Heap(pl.Series([None], dtype=dtype)) if self._arrow_type is None else None
 
     def reserve(self, slots: int) -> None:
-        self._values, self._valid = grown(self._values, slots), grown(self._valid, slots, not self._has_nulls)
+        self._values, self._valid = grown(self._values, slots), grown(self._valid, slots, not self._tracks_nulls)
         if self._heap is not None:
             self._heap.reserve(slots)
 
@@ -118,7 +118,7 @@ class ColumnStore:
         if self._heap is not None or isinstance(fresh, BoxedColumn):
             return BoxedColumn(self._boxed().pick(picks, fresh))
         values = _pick(picks, self._values if fresh is None else fresh.values, self._values)
-        if found is None or self._has_nulls or (fresh is not None and len(fresh.valid)):
+        if found is None or self._tracks_nulls or (fresh is not None and len(fresh.valid)):
             found = _valid_picks(picks, ALL_VALID if fresh is None else fresh.valid, self._valid)
         return FlatColumn(self._arrow_type, values, found)
 
@@ -128,9 +128,9 @@ class ColumnStore:
             return
         _put(slots, rows, column.values, self._values)
         if len(column.valid):
-            self._has_nulls = True
+            self._tracks_nulls = True
             _put(slots, rows, column.valid, self._valid)
-        elif self._has_nulls:
+        elif self._tracks_nulls:
             _mark(slots, self._valid)
 
     def _boxed(self) -> "_Heap":
@@ -197,7 +197,7 @@ class RowStore:
                 store.reserve(self.capacity)
 
     def take(self, slots: Array, names: Iterable[str] | None = None, *, or_null: bool = False) -> Batch:
-        """The rows in these slots, which must have been put, unless `or_null`."""
+        """The rows in these slots, which must have been put. With `or_null`, slot 0 may be among them."""
         picks, stores, found = ~slots, self.columns, None if or_null else ALL_VALID
         taken = {name: stores[name].pick(picks, None, found) for name in (stores if names is None else names)}
         return Batch.of_columns(taken, len(slots))

@@ -30,12 +30,12 @@ _BATCH_VALUES = 1_000_000
 _NEVER_NULL = "\x01\x02"
 
 
-def open_csv(paths: Sequence[Path], request: Request, spool: Spool) -> list[Part]:
+def open_csv(paths: Sequence[Path], request: Request) -> list[Part]:
     """Read the files through once, so that their columns are typed as if they were one file."""
     options = CsvOptions.parse(request.reader_options)
     tallies: dict[str, ColumnTally] = {}
     delimiters = set()
-    parts = []
+    parts, spool = [], Spool()
 
     def tallied(path: Path, frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         first_row = 0

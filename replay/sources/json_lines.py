@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import polars as pl
@@ -18,55 +19,66 @@ from replay.sources.scratch import Spool
 from replay.sources.text_files import open_text
 
 _BLOCK_CHARACTERS = 16 * 2**20
-_PARALLEL_BYTES = 2**20
+_PARALLEL_BYTES = _LONGEST_LINE_BYTES = 2**20
+_HUGE_INTEGER = pl.Decimal(38, 0)
 _STRING_OR_NAN = re.compile(r'("(?:[^"\\]|\\.)*")|NaN')
 
 
-def open_json_lines(paths: Sequence[Path], request: Request, spool: Spool) -> list[Part]:
+def open_json_lines(paths: Sequence[Path], request: Request) -> list[Part]:
+    """Finding types costs more than parsing, so all blocks are searched only if one does not fit the first's."""
     if unknown := set(request.reader_options) - {"encoding"}:
         raise SettingError(f"JSON Lines files take the reader option 'encoding' alone, not {unknown.pop()!r}.")
     encoding = request.reader_options.get("encoding", "utf-8")
-    parser = _Parser(request, encoding)
 
-    def read(path: Path) -> Part:
-        with reading(path), ReadAhead(_blocks(path, encoding)) as blocks:
-            return spool.part(path, parser.schema, (parser.parse(block, path) for block in blocks))
+    def types(paths: Sequence[Path], most_blocks: int | None) -> pl.Schema:
+        empty = pl.DataFrame()
+        for path in paths:
+            with reading(path):
+                for block in islice(_blocks(path, encoding), most_blocks):
+                    empty = pl.concat([empty, _types(block, path, encoding).to_frame()], how="diagonal_relaxed")
+        return empty.schema
 
-    parts = list(map(read, paths))
-    return list(map(read, paths)) if parser.has_changed_types else parts
+    def parts(found: pl.Schema, parse: Callable[[bytes, pl.Schema, Path], pl.DataFrame]) -> Iterator[Part]:
+        schema = pl.Schema({name: _exact(name, found[name], request) for name in request.narrow(found.names())})
+        spool = Spool()
+        for path in paths:
+            with reading(path), ReadAhead(_blocks(path, encoding)) as blocks:
+                yield spool.part(path, schema, (parse(block, schema, path) for block in blocks))
+
+    first = types(paths[:1], 1)
+    with suppress(_MisfitError):
+        return list(parts(first, lambda block, schema, _: _parse_if_fitting(block, schema, len(schema) < len(first))))
+    return list(parts(types(paths, None), _parse))
 
 
-class _Parser:
-    """Finding types costs more than parsing, so it is done only for a block that does not fit those known."""
+class _MisfitError(Exception):
+    """A block may have fields or types that the first has not."""
 
-    def __init__(self, request: Request, encoding: object) -> None:
-        self._request, self._encoding = request, encoding
-        self._known = pl.DataFrame()
-        self.schema = pl.Schema()
-        self.has_changed_types = False
-        """Whether blocks have been parsed with different types, and so must be parsed again."""
 
-    def parse(self, block: bytes, path: Path) -> pl.DataFrame:
-        # A field that is not known yet may be wanted, unless all the wanted ones are known and have no fields.
-        has_all = len(self.schema) < self._known.width and not any(each.is_nested() for each in self.schema.dtypes())
+def _parse_if_fitting(block: bytes, schema: pl.Schema, has_all_wanted: bool) -> pl.DataFrame:
+    may_ignore = has_all_wanted and not any(dtype.is_nested() for dtype in schema.dtypes())
+    if schema and _HUGE_INTEGER not in schema.dtypes():  # Arrow would take text and fractions for such integers
         with suppress(pa.ArrowInvalid):
-            frame = _read(block, self.schema, _PARALLEL_BYTES, "ignore" if has_all else "error")
-            if self.schema and frame.schema == self.schema:
+            frame = _read(block, schema, _PARALLEL_BYTES, "ignore" if may_ignore else "error")
+            if frame.schema == schema:
                 return frame
-        found = _types(block, path, self._encoding).to_frame()
-        self._known = known = pl.concat([self._known, found], how="diagonal_relaxed")
-        before, wanted = self.schema, self._request.narrow(known.columns)
-        self.schema = pl.Schema({name: _exact(name, known.schema[name], self._request) for name in wanted})
-        self.has_changed_types |= bool(before) and before != self.schema
-        try:
-            return _read(block, self.schema, len(block), "ignore")
-        except pa.ArrowInvalid as error:
-            if mixed := re.search(r"Column\(/(.*)\) changed from (\w+) to (\w+)", str(error)):
-                raise SourceError(
-                    f"Field {mixed[1]!r} of {path} mixes {mixed[2]} and {mixed[3]} values. "
-                    "Write it as one type, with null for what is missing, or leave it out with columns=."
-                ) from error
-            raise
+    raise _MisfitError
+
+
+def _parse(block: bytes, schema: pl.Schema, path: Path) -> pl.DataFrame:
+    try:
+        return _read(block, schema, len(block), "ignore")
+    except pa.ArrowInvalid as error:
+        if mixed := re.search(r"Column\(/(.*)\) changed from (\w+) to (\w+)", str(error)):
+            raise SourceError(
+                f"Field {mixed[1]!r} of {path} mixes {mixed[2]} and {mixed[3]} values. "
+                "Write it as one type, with null for what is missing, or leave it out with columns=."
+            ) from error
+        if max(map(len, block.splitlines())) > _LONGEST_LINE_BYTES:
+            raise SourceError(
+                f"{path} has a line of over 1 MB, which Arrow cannot read. Pass polars.read_ndjson(path) instead."
+            ) from error
+        raise
 
 
 def _types(block: bytes, path: Path, encoding: object) -> pl.Schema:
@@ -92,7 +104,7 @@ def _name_broken_line(path: Path, encoding: object) -> None:
 def _exact(name: str, dtype: pl.DataType, request: Request) -> pl.DataType:
     if dtype.is_float() and request.is_time(name):
         return pl.Decimal(38, 18)  # A float has too few digits for seconds with nanoseconds.
-    return pl.Decimal(38, 0) if dtype in (pl.Int128, pl.UInt128) else dtype
+    return _HUGE_INTEGER if dtype in (pl.Int128, pl.UInt128) else dtype
 
 
 def _blocks(path: Path, encoding: object) -> Iterator[bytes]:

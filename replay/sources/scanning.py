@@ -35,7 +35,7 @@ def scan_files(listing: Listing, request: Request) -> Scan:
     for format, open_together in (("csv", open_csv), ("json", open_json_lines)):
         paths = [path for path, other in zip(listing.files, formats, strict=True) if other == format]
         if paths:
-            opened |= dict(zip(paths, open_together(paths, request, spool), strict=True))
+            opened |= dict(zip(paths, open_together(paths, request), strict=True))
     parts = []
     for index, (path, format) in enumerate(zip(listing.files, formats, strict=True)):
         with reading(path):

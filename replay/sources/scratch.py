@@ -13,6 +13,8 @@ from replay.errors import SourceError
 from replay.sources.parts import Part, frame_rows
 
 _MEMORY_BYTES = 64 * 2**20
+_UNCOMPRESSED_BYTES = 512 * 2**20
+"""Compressing doubles the time to keep a frame, so it starts only where the room matters."""
 _PREFIX = "replay-source-"
 
 
@@ -50,8 +52,9 @@ class Spool:
             return lambda columns: frame[columns]
         self._files += 1
         name = f"{self._files}.arrow"
+        is_large = self._held_bytes > _UNCOMPRESSED_BYTES
         try:
-            frame.write_ipc(self._folder / name, compression="uncompressed", compat_level=pl.CompatLevel.newest())
+            frame.write_ipc(self._folder / name, compression="lz4" if is_large else "uncompressed")
         except OSError as error:
             raise no_room(error) from error
         return partial(self._load, name)

@@ -99,8 +99,10 @@ class ClockAj(RowKeeping):
         ]
         """For each new column, the two places that a pick can name: the store, and the right table's column."""
         self._block: Block | None = None
-        self._latest = self._unstored = NO_POSITIONS
-        self._latest_time, self._listed = NO_INTS, 0
+        self._latest, self._latest_time = NO_POSITIONS, NO_INTS
+        """By key, the pick of its last right row; and that row's time, if there is a tolerance."""
+        self._unstored, self._listed = NO_POSITIONS, 0
+        """The keys whose pick names a row of the block, and how many they are."""
 
     def step(self, tick: Tick) -> Change | None:
         spec, as_of = self._spec, self._as_of
@@ -110,7 +112,7 @@ class ClockAj(RowKeeping):
         right_times, right_codes = times_and_codes(right, as_of.right, spec.right_keys)
         first_row = 0
         if right is not None:
-            is_same_block = right.block is self._block is not None and not right.added
+            is_same_block = self._block is not None and right.block is self._block and not right.added
             first_row = right.start if is_same_block else self._move_on_to(right)
         if spec.left_keys.space.size >= len(self._latest):
             self._reserve(spec.left_keys.space.size + 1)

@@ -77,7 +77,7 @@ class IndexedJoin(Node):
         self._left = _Side(left, list(left.schema), spec.left_keys, spec, on_left=True)
         self._right = _Side(right, needed, spec.right_keys, spec, on_left=False)
         self._matched = NO_POSITIONS
-        self._left_is_final = self._right_is_new = np.zeros(1, np.bool_)
+        self._left_is_final, self._right_is_new = np.zeros((2, 1), np.bool_)
         self._match_is_final = as_of is None and right.kind is Kind.APPENDS
         self._finder = GroupFinder()
         self._by_deadline, self._by_time = Deadlines(), Deadlines()
@@ -170,7 +170,7 @@ class IndexedJoin(Node):
         return self._left.index.between(codes, lows, highs)
 
     def _look_up(self, codes: Array, values: Array) -> tuple[Array, Array]:
-        """Each left row's right slot, and the value that the right table must reach for that to be final."""
+        """Each left row's right slot, and, if the join settles, the value at which that match is final."""
         as_of = self._spec.match
         matched, found = self._right.index.nearest(codes, values, forward=self._forward, strict=self._strict)
         if as_of is None:
