@@ -82,6 +82,9 @@ QUERIES = {
         DIRECTORY, ["Sym"], {"Name": "Name", "Lot": "Lot"}
     ),
     "natural_join": lambda left, right: left.natural_join(right.last_by(["Sym"]), ["Sym"], PAYLOAD),
+    "natural_join of first_by": lambda left, right: waiting(left, right).natural_join(
+        right.first_by(["Sym"]), ["Sym"], PAYLOAD
+    ),
     "last_by": lambda left, right: left.last_by(["Venue", "Sym"]),
     "last_by of a sorted table": lambda left, right: left.sort("LReal").last_by(["Sym"]),
     "first_by": lambda left, right: left.first_by(["Sym"]),
@@ -97,6 +100,7 @@ QUERIES = {
     ),
     "bars": lambda left, right: left.bars(10, AGGREGATES, ["Venue"]),
     "bars off the clock": lambda left, right: left.bars(5, AGGREGATES, [], "LSent"),
+    "bars that empty and fill again": lambda left, right: left.tail(2).bars(600, {"N": ("count",)}, ["Sym"]),
     "bars of raj": lambda left, right: waiting(left, right).bars(10, AGGREGATES, ["Next"]),
     "update_by": lambda left, right: left.update_by(RUNNING, ["Sym"]),
     "update_by of raj": lambda left, right: waiting(left, right).update_by(RUNNING, ["Venue"]),

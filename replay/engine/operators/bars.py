@@ -35,6 +35,7 @@ from replay.times.ticks import nanos_per_tick
 
 _NO_END = HIGHEST
 """The end of the bucket that holds null times."""
+_BUCKET, _BAR = range(2)
 
 
 @kernel((INTS, MASK, INT, writes(np.int32)))
@@ -54,33 +55,40 @@ def _run_starts(ticks: Array, valid: Array, grain: int, starts: Array) -> int:
     return count
 
 
-@kernel((POSITIONS, POSITIONS, INTS, POSITIONS, writes(np.int32), writes(np.int32), writes(np.int64), writes(np.int64)))
-def _pair_up(
+@kernel((POSITIONS, POSITIONS, INTS, POSITIONS, writes(np.int32, 2), writes(np.int32), *[writes(np.int64)] * 2))
+def _find_bars(
     codes: Array,
     buckets: Array,
     run_ends: Array,
     run_lengths: Array,
     latest: Array,
-    places: Array,
+    bars: Array,
     pairs: Array,
     ends: Array,
 ) -> int:
-    """List (bucket, key) pairs, once for each stretch of one bucket, and give each row its place in the list."""
-    count = row = stretch_start = 0
+    """Give each row its key's latest bar. If that is of another bucket, list the pair and give it `~place`."""
+    count = row = 0
     for run in range(len(buckets)):
-        if run and buckets[run] != buckets[run - 1]:
-            stretch_start = count
+        bucket = buckets[run]
         for _ in range(run_lengths[run]):
             code = np.uint32(codes[np.uint64(row)])
-            is_new = latest[code] <= stretch_start
-            pairs[np.uint64(count)], ends[np.uint64(count)] = (np.int64(buckets[run]) << 32 | code, run_ends[run])
+            is_new = latest[code, _BUCKET] != bucket
+            pairs[np.uint64(count)], ends[np.uint64(count)] = (np.int64(bucket) << 32 | code, run_ends[run])
+            bar = ~count if is_new else latest[code, _BAR]
+            latest[code, _BUCKET], latest[code, _BAR], bars[np.uint64(row)] = bucket, bar, bar
             count += is_new
-            place = count if is_new else latest[code]
-            latest[code], places[np.uint64(row)] = place, place - 1
             row += 1
-    for place in range(count):
-        latest[pairs[place] & 0xFFFFFFFF] = 0
     return count
+
+
+@kernel((INTS, POSITIONS, writes(np.int32, 2), writes(np.int32)))
+def _fill_in(pairs: Array, found: Array, latest: Array, bars: Array) -> None:
+    """Put the bars that were found for the listed pairs in their places."""
+    for place in range(len(pairs)):
+        latest[np.uint32(pairs[place]), _BAR] = found[place]
+    for row in range(len(bars)):
+        bar, listed = bars[row], found[np.uint32(max(~bars[row], 0))]
+        bars[row] = bar if bar >= 0 else listed
 
 
 class Bars(Aggregate):
@@ -108,7 +116,7 @@ class Bars(Aggregate):
         self._known_bucket = (0, 0)
         self._bucket_codes = Dictionary()
         self._open = Slots()
-        self._latest = NO_POSITIONS
+        self._latest = np.zeros((0, 2), np.int32)
         self._end_of = self._ids_open_at_start = NO_INTS
         self._earliest_end = _NO_END
 
@@ -148,16 +156,17 @@ class Bars(Aggregate):
         run_ends, run_lengths = self._bucket_runs(rows)
         codes, buckets = rows.codes(self._keys), self._bucket_codes.encode_integers(run_ends)
         self._latest = grown(self._latest, self._keys.space.size)
-        places = allocate(rows.length, np.int32)
+        bars = allocate(rows.length, np.int32)
         most_pairs = min(rows.length, len(buckets) * len(self._latest)) + 1
         pairs, ends = allocate(2 * most_pairs, np.int64).reshape(2, -1)
-        count = _pair_up(codes, buckets, run_ends, run_lengths, self._latest, places, pairs, ends)
-        groups = self._open.assign(pairs[:count])
-        self._reserve(self._open.capacity)
-        self._end_of = grown(self._end_of, self._open.capacity)
-        self._end_of[groups] = ends[:count]
-        self._earliest_end = int(run_ends.min(initial=self._earliest_end))
-        return take(groups, places)
+        if count := _find_bars(codes, buckets, run_ends, run_lengths, self._latest, bars, pairs, ends):
+            found = self._open.assign(pairs[:count])
+            _fill_in(pairs[:count], found, self._latest, bars)
+            self._reserve(self._open.capacity)
+            self._end_of = grown(self._end_of, self._open.capacity)
+            self._end_of[found] = ends[:count]
+            self._earliest_end = int(run_ends.min(initial=self._earliest_end))
+        return bars
 
     def _bucket_runs(self, rows: Batch) -> tuple[Array, Array]:
         """The bucket end and the length of each run of rows. Division is slow, so it is done once for each run."""
@@ -186,6 +195,7 @@ class Bars(Aggregate):
             self._held.drop(self._held.members(groups))
         self._clear(groups)
         self._ids[groups] = NO_ID
+        self._latest[self._open.ids[groups].astype(np.uint32), _BUCKET] = 0  # an emptied bar may get rows again
         self._open.release(groups)
 
     def is_live(self, ids: Array) -> Array:
