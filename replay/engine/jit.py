@@ -4,6 +4,9 @@ A kernel lists its argument types, so it is compiled (or loaded from Numba's cac
 imported and can never be compiled inside a measured cycle.
 """
 
+import math
+import mmap
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -20,7 +23,7 @@ Kernel: TypeAlias = Callable[..., Any]
 
 INT, FLOAT, FLAG = numba.int64, numba.float64, numba.boolean
 _POOLED_FROM_ROWS = 2048
-_SPARSE_FROM_ROWS = 20_000_000
+_HUGE_PAGE_BYTES, _SPARSE_FROM_BYTES = 4 << 20, 512 << 20
 # Kernels allocate nothing, so they need none of the reference counting that would slow their loops.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
@@ -85,15 +88,23 @@ def allocate(length: int, dtype: npt.DTypeLike) -> Array:
     return np.frombuffer(pa.allocate_buffer(length * np.dtype(dtype).itemsize), dtype)
 
 
+def _zeros(shape: tuple[int, ...], dtype: np.dtype[Any], *, is_sparse: bool) -> Array:
+    """Takes memory only as it is used. NumPy's own zeros get no huge pages, and cost eight times as much to touch."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGE_BYTES or (is_sparse and size > _SPARSE_FROM_BYTES) or sys.platform != "linux":
+        return np.zeros(shape, dtype)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel may have none
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
 def grown(array: Array, length: int, fill: int = 0) -> Array:
     """`array`, or a longer copy with room for `length` rows. Doubling keeps the cost per row constant."""
     if length <= len(array):
         return array
-    shape = (max(length, 2 * len(array)), *array.shape[1:])
-    if length > max(4 * len(array), _SPARSE_FROM_ROWS) and not fill:
-        longer = np.zeros(shape, array.dtype)  # takes memory only where it is used
-    else:
-        longer = np.empty(shape, array.dtype)  # gets huge pages, which cost an eighth as much to touch
+    longer = _zeros((max(length, 2 * len(array)), *array.shape[1:]), array.dtype, is_sparse=length > 4 * len(array))
+    if fill:
         longer[len(array) :] = fill
     longer[: len(array)] = array
     return longer

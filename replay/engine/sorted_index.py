@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from replay.engine.jit import FLAG, INT, INTS, POSITIONS, Array, grown, inlined, kernel, reads, writes
+from replay.engine.jit import FLAG, INT, INTS, POSITIONS, Array, grown, inlined, kernel, prefetch, reads, writes
 from replay.engine.numbers import HIGHEST, LOWEST
 
 # Each group owns a stretch of one shared arena, and moves to a larger stretch when it outgrows it.
 _START, _STOP, _LIMIT, _PENDING = range(4)
 _VALUE, _TIE, _SLOT = range(3)
+_AHEAD = 8
 _MUTABLE, _FROZEN = (writes(np.int64, 2),) * 2, (reads(np.int64, 2),) * 2
 
 
@@ -18,13 +19,21 @@ def _is_below(entries: Array, position: int, value: int, tie: int) -> bool:
 
 
 @inlined
-def _first_from(entries: Array, start: int, stop: int, value: int, tie: int) -> int:
-    """The first position whose entry is not below (value, tie). It is mostly near the end, so that comes first."""
-    reach = 1
-    while stop - reach >= start and not _is_below(entries, stop - reach, value, tie):
-        stop -= reach
-        reach *= 2
-    start = max(start, stop - reach + 1)
+def _first_from(entries: Array, start: int, stop: int, value: int, tie: int, guess: int) -> int:
+    """The first position whose entry is not below (value, tie). The nearer the guess, the fewer the steps."""
+    guess, reach = min(max(guess, start), stop), 1
+    if guess < stop and _is_below(entries, guess, value, tie):
+        start = guess + 1
+        while start + reach <= stop and _is_below(entries, start + reach - 1, value, tie):
+            start += reach
+            reach *= 2
+        stop = min(stop, start + reach - 1)
+    else:
+        stop = guess
+        while stop - reach >= start and not _is_below(entries, stop - reach, value, tie):
+            stop -= reach
+            reach *= 2
+        start = max(start, stop - reach + 1)
     while start < stop:
         middle = (start + stop) >> 1
         if _is_below(entries, middle, value, tie):
@@ -85,7 +94,8 @@ def _remove(groups: Array, entries: Array, codes: Array, values: Array, ties: Ar
     """Blank the entries, then close the gaps from whichever end of the group is nearer."""
     for position in range(len(codes)):
         code = codes[position]
-        found = _first_from(entries, groups[code, _START], groups[code, _STOP], values[position], ties[position])
+        start, stop = groups[code, _START], groups[code, _STOP]
+        found = _first_from(entries, start, stop, values[position], ties[position], start)
         entries[found, _SLOT] = 0
         is_first = groups[code, _PENDING] == 0
         edges[code] = found if is_first else min(edges[code], found)
@@ -118,14 +128,26 @@ def _close_up(groups: Array, entries: Array, codes: Array) -> int:
     return top
 
 
-@kernel((*_FROZEN, POSITIONS, INTS, FLAG, FLAG, writes(np.int32), writes(np.int64)))
+@kernel((*_FROZEN, writes(np.int64), POSITIONS, INTS, FLAG, FLAG, writes(np.int32), writes(np.int64)))
 def _nearest(
-    groups: Array, entries: Array, codes: Array, values: Array, forward: bool, strict: bool, slots: Array, found: Array
+    groups: Array,
+    entries: Array,
+    guesses: Array,
+    codes: Array,
+    values: Array,
+    forward: bool,
+    strict: bool,
+    slots: Array,
+    found: Array,
 ) -> None:
+    """A group's values mostly come in order, so each search starts where its last one ended."""
+    tie = HIGHEST if forward == strict else LOWEST
     for position in range(len(codes)):
-        start, stop = groups[codes[position], _START], groups[codes[position], _STOP]
-        at = _first_from(entries, start, stop, values[position], HIGHEST if forward == strict else LOWEST)
-        at -= not forward
+        prefetch(entries, guesses[np.uint32(codes[min(position + _AHEAD, len(codes) - 1)])])
+        code = np.uint32(codes[position])
+        start, stop = groups[code, _START], groups[code, _STOP]
+        guesses[code] = _first_from(entries, start, stop, values[position], tie, guesses[code])
+        at = guesses[code] - (not forward)
         if start <= at < stop:
             slots[position], found[position] = entries[at, _SLOT], entries[at, _VALUE]
         else:
@@ -136,8 +158,8 @@ def _nearest(
 def _spans(groups: Array, entries: Array, codes: Array, lows: Array, highs: Array, starts: Array, stops: Array) -> None:
     for position in range(len(codes)):
         start, stop = groups[codes[position], _START], groups[codes[position], _STOP]
-        starts[position] = _first_from(entries, start, stop, lows[position], LOWEST)
-        stops[position] = _first_from(entries, starts[position], stop, highs[position], HIGHEST)
+        starts[position] = _first_from(entries, start, stop, lows[position], LOWEST, stop)
+        stops[position] = _first_from(entries, starts[position], stop, highs[position], HIGHEST, stop)
 
 
 @kernel((reads(np.int64, 2), POSITIONS, writes(np.int64), writes(np.int64)))
@@ -193,7 +215,7 @@ class SortedIndex:
     def nearest(self, codes: Array, values: Array, *, forward: bool, strict: bool) -> tuple[Array, Array]:
         """The slot and value of the last entry up to each value, or the first from it. Slot 0 is none."""
         slots, found = np.empty(len(codes), np.int32), np.empty(len(codes), np.int64)
-        _nearest(self._groups, self._entries, codes, values, forward, strict, slots, found)
+        _nearest(self._groups, self._entries, self._scratch, codes, values, forward, strict, slots, found)
         return slots, found
 
     def between(self, codes: Array, lows: Array, highs: Array) -> Array:
