@@ -16,7 +16,7 @@ DEEPHAVEN_SECONDS = 10
 """Some of its runs take many minutes, long after the polars loop has finished."""
 TOTALS = ["N=count()", "Volume=sum(BidSize)", "High=max(Bid)", "Vwap=wavg(Bid, BidSize)"]
 MID = ((pl.col("Bid") + pl.col("Ask")) / 2).alias("Mid")
-NOT_IN_DEEPHAVEN = ("aj off the clock", "natural_join", "natural_join, live", "sort.head", "head", "map_batches")
+NOT_IN_DEEPHAVEN = ("aj ", "natural_join", "sort.head", "head", "map_batches")
 
 
 def with_mid(batch):
@@ -42,6 +42,16 @@ def jobs(quotes, trades, keys=("Sym",)):
     def running(name, formula):
         return keyed(name, lambda table: table.update_by(formula, keys))
 
+    def off_the_clock(name, lateness):
+        return keyed(
+            name,
+            lambda left, right: left.aj(right, [*keys, "Sent"], "Price", lateness=lateness),
+            loops.late_aj,
+            frames=late,
+            sort_by=["Timestamp", "Sent", *keys, "Bid"],
+        )
+
+    late = sent_late(quotes), sent_late(trades)
     lots = quotes.select(keys).unique().with_row_index("Lot")
     spread = (pl.col("Ask") - pl.col("Bid")).alias("Spread")
     return [
@@ -51,13 +61,8 @@ def jobs(quotes, trades, keys=("Sym",)):
             frames=(trades, quotes),
             sort_by=["Timestamp", *keys, "Price", "Size"],
         ),
-        keyed(
-            "aj off the clock",
-            lambda left, right: left.aj(right, [*keys, "Sent"], "Price"),
-            loops.late_aj,
-            frames=(sent_late(quotes), sent_late(trades)),
-            sort_by=["Timestamp", "Sent", *keys, "Bid"],
-        ),
+        off_the_clock("aj off the clock", None),
+        off_the_clock("aj with lateness", "1s"),
         job(
             "natural_join",
             lambda table: table.natural_join(lots, keys),
@@ -105,7 +110,7 @@ def jobs(quotes, trades, keys=("Sym",)):
 def main(*names):
     quotes, trades = market(20_000_000, 4_000_000, 5000)
     chosen = [job for job in jobs(quotes, trades) if not names or job.name in names]
-    wanted = [(job.name, cycles) for job in chosen if job.name not in NOT_IN_DEEPHAVEN for cycles in CYCLES]
+    wanted = [(job.name, cycles) for job in chosen if not job.name.startswith(NOT_IN_DEEPHAVEN) for cycles in CYCLES]
     engine = deephaven.timings(quotes, trades, wanted, DEEPHAVEN_SECONDS)
     header("Operator", "Cycles", "replay", "polars loop", "Deephaven", "beavers", "Against the fastest")
     for job in chosen:

@@ -27,7 +27,8 @@ SHAPES = {
     "plain": {},
     "1,000 rows": {"rows": 1000, "cycles": 50},
     "100,000 rows": {"rows": 100_000, "cycles": 50},
-    "50M rows": {"rows": 50_000_000},
+    # A join with no bound on lateness would need more memory than 24 GB.
+    "50M rows": {"rows": 50_000_000, "but": ("aj off the clock",)},
     "1 key": {"keys": 1},
     "1M keys": {"keys": 1_000_000, "cycles": 50},
     "option symbols": {"reshape": changed(pl.format("{} 240315C00150000", "Sym").alias("Sym"))},
@@ -63,14 +64,15 @@ SHAPES = {
 }
 
 
-def shape_jobs(rows=ROWS, keys=KEYS, cycles=CYCLES, reshape=None, by=("Sym",), payload=None, only=None):
+def shape_jobs(rows=ROWS, keys=KEYS, cycles=CYCLES, reshape=None, by=("Sym",), payload=None, only=None, but=()):
     quotes, trades = market(rows, rows // 5, keys, seed=7)
     if reshape:
         quotes, trades = reshape(quotes), reshape(trades)
     right = trades.rename({payload: "Payload"}) if payload else trades
     columns = [name for name in ("Price", "Payload" if payload else "Size") if name in right]
     as_of = join("aj", quotes, right, columns, "TradeTime", by)
-    return [(job, cycles) for job in [as_of, *operators.jobs(quotes, trades, by)] if not only or job.name in only]
+    jobs = [job for job in [as_of, *operators.jobs(quotes, trades, by)] if job.name not in but]
+    return [(job, cycles) for job in jobs if not only or job.name in only]
 
 
 def many_tables():

@@ -87,38 +87,49 @@ class Table(Snapshots):
         return self._derived(lambda: Update(label, self._node, flat, params, keep_others=False))
 
     def aj(
-        self, right: "Table", on: Names, joins: Names | None = None, *, tolerance: Duration | float | None = None
+        self,
+        right: "Table",
+        on: Names,
+        joins: Names | None = None,
+        *,
+        tolerance: Duration | float | None = None,
+        lateness: Duration | None = None,
     ) -> "Table":
         """Give each row the last right row at or before its time, as in `aj(quotes, "Sym,Timestamp", "Bid,Ask")`.
 
         The last of `on` is the as-of match, which `>` makes strict; the others are keys. `"New=Old"` in `joins`
-        renames. A match further back than `tolerance` is no match, and no match gives nulls.
+        renames. A match further back than `tolerance` is no match, and no match gives nulls. For a match on
+        another column than the right table's clock, `lateness` promises how far behind that column can be, which
+        saves holding every left row.
         """
-        return self._join(_label("aj", on), right, on, joins, False, tolerance)
+        return self._join(_label("aj", on), right, on, joins, forward=False, tolerance=tolerance, lateness=lateness)
 
     def raj(
-        self, right: "Table", on: Names, joins: Names | None = None, *, tolerance: Duration | float | None = None
+        self,
+        right: "Table",
+        on: Names,
+        joins: Names | None = None,
+        *,
+        tolerance: Duration | float | None = None,
+        lateness: Duration | None = None,
     ) -> "Table":
         """Give each row the first right row at or after its time. It shows nulls until that row is released."""
-        return self._join(_label("raj", on), right, on, joins, True, tolerance)
+        return self._join(_label("raj", on), right, on, joins, forward=True, tolerance=tolerance, lateness=lateness)
 
     def natural_join(self, right: "Table | Source", on: Names, joins: Names | None = None) -> "Table":
         """Give each row the one right row with its key. `right` is a frame, a file or a live table."""
         label = _label("natural_join", on)
         if isinstance(right, Table):
-            return self._join(label, right, on, joins, None, None)
+            return self._join(label, right, on, joins)
         frame = read_whole(right)
         self._query.add_source_paths(paths_of(right))
         spec = join_spec(self._node, described(frame), on, joins, self._query.readers)
         return self._derived(lambda: LookupJoin(label, self._node, frame, spec))
 
-    def _join(
-        self, label: str, right: "Table", on: Names, joins: Names | None, forward: bool | None, tolerance: object
-    ) -> "Table":
+    def _join(self, label: str, right: "Table", on: Names, joins: Names | None, **as_of: Any) -> "Table":
         def build() -> Node:
             sides = self._node, right._node
-            spec = join_spec(*sides, on, joins, self._query.readers, forward=forward, tolerance=tolerance)
-            return live_join(label, *sides, spec)
+            return live_join(label, *sides, join_spec(*sides, on, joins, self._query.readers, **as_of))
 
         return self._derived(build, right)
 

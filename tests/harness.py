@@ -18,6 +18,7 @@ from replay.testing import ManualTimer, assert_same_rows
 
 SECOND = 10**9
 START = 1_700_000_000 * SECOND
+CLOCKS = ("Timestamp", "Timestamp")
 SYMBOLS = ["A", "B", None, "C", "a symbol too long to be inline", "", "D", "a symbol too long to be inlined"]
 
 
@@ -215,7 +216,7 @@ class Both:
 
         return self.then("update_by", batch, [_call(name, *call) for name, call in ops.items()], by, time=time)
 
-    def aj(self, right, keys, joins, as_of=("Timestamp", "Timestamp"), *, forward=False, strict=False, tolerance=None):
+    def aj(self, right, keys, joins, as_of=CLOCKS, *, forward=False, strict=False, tolerance=None, **promises):
         is_time = self.table.schema[as_of[0]] == pl.Datetime
         scaled = tolerance * SECOND if is_time and tolerance is not None else tolerance
         match = as_of[0] + ("<" if forward else ">") + ("" if strict else "=") + as_of[1]
@@ -230,6 +231,7 @@ class Both:
             [*keys, match],
             [f"{new}={old}" for new, old in joins.items()],
             tolerance=f"{tolerance}s" if is_time and tolerance is not None else tolerance,
+            **promises,
         )
 
     def natural_join(self, right, keys, joins):

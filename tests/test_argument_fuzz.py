@@ -48,6 +48,7 @@ def random_join(rng):
         lambda: table.aj(table, on, joins),
         lambda: table.raj(table, on, joins),
         lambda: table.aj(table, "N", "New=N", tolerance=pick(rng, [1, 10**400, np.timedelta64(5, "ms")])),
+        lambda: table.aj(table, "Timestamp", "New=N", lateness=pick(rng, DURATIONS)),
         lambda: table.bars("1s", "Rows=count()", time=pick(rng, ["Timestamp"])),
         lambda: rng.choice([table.update, table.head, table.sort])(pick(rng, [-(10**5000), "N"])),
         lambda: table.natural_join(rng.choice([ROWS, table]), keys, joins),

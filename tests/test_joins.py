@@ -6,7 +6,7 @@ from decimal import Decimal
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import at, collected, stepping
+from helpers import SECOND, at, collected, counting, stepping
 
 import replay
 from replay.testing import assert_same_rows
@@ -159,3 +159,38 @@ def test_natural_join_refuses_a_repeated_key():
     table.natural_join(table, "Sym", "Other=N")
     with pytest.raises(replay.QueryError, match=r"several for Sym='A'.*last_by"):
         sim.run()
+
+
+def sent(*seconds_behind):
+    behind = (pl.Series(seconds_behind) * SECOND).cast(pl.Duration("ns"))
+    return counting(len(behind)).with_columns(Sent=pl.col("Timestamp") - behind)
+
+
+def test_lateness_lets_rows_settle_as_the_clock_passes():
+    sim, batches = stepping("1s"), []
+    table = sim.add_table(sent(0, 0, 2, 0, 0, 0, 0, 0))
+    table.aj(table, "Sent", "Other=N", lateness="2s").subscribe(batches.append)
+    sim.run()
+    assert batches[0].select("N", "Other").rows() == [(0, 2), (2, 2)]
+    assert [len(batch) for batch in batches] == [2, 1, 1, 1, 3]
+
+
+@pytest.mark.parametrize("step", ["1s", "1h"])
+def test_a_broken_promise_of_lateness_names_the_row_at_any_step(step):
+    sim = stepping(step)
+    table = sim.add_table(sent(0, None, 2, 3, 0))
+    table.aj(table, "Sent", "Other=N", lateness="2s")
+    with pytest.raises(replay.QueryError, match=r"Timestamp \S+ 00:00:03.* has Sent \S+ 00:00:00.*lateness='2 s'"):
+        sim.run()
+
+
+def test_lateness_needs_times_and_a_clock():
+    table = stepping().add_table(sent(0))
+    for right, on, lateness, message in [
+        (table, "Sent", "-1s", "negative"),
+        (table, "N", "1s", "must be datetimes"),
+        (table.view("Sent", "N"), "Sent", "1s", "kept its time column"),
+        (table.last_by("N"), "Sent", "1s", "become final"),
+    ]:
+        with pytest.raises(replay.QueryError, match=message):
+            table.aj(right, on, "Other=N", lateness=lateness)

@@ -69,6 +69,10 @@ QUERIES = {
     "aj with two keys": lambda left, right: left.aj(right, ["Sym", "Venue"], PAYLOAD, tolerance=4),
     "aj with itself": lambda left, right: left.aj(left, ["Sym"], {"Before": "LInt"}, strict=True),
     "aj off the clock": lambda left, right: left.aj(right, ["Sym"], PAYLOAD, SENT),
+    "aj with lateness": lambda left, right: left.aj(right, ["Venue"], PAYLOAD, SENT, lateness="6s"),
+    "raj with lateness, then bars": lambda left, right: left.aj(
+        waiting(right, right), [], PAYLOAD, SENT, forward=True, tolerance=3, lateness="6s"
+    ).bars(10, {"Sum": ("sum", "RInt")}, []),
     "aj on numbers": lambda left, right: left.aj(right, ["Venue"], PAYLOAD, ("LReal", "RInt"), tolerance=1.5),
     "aj as a markout": lambda left, right: left.aj(right, ["Sym"], PAYLOAD, ("LSent", "Timestamp")),
     "aj of last_by": lambda left, right: left.aj(right.last_by(["Sym"]), ["Sym"], PAYLOAD),

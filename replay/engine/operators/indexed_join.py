@@ -81,7 +81,11 @@ class IndexedJoin(Node):
         self._match_is_final = as_of is None and right.kind is Kind.APPENDS
         self._finder = GroupFinder()
         self._by_deadline, self._by_time = Deadlines(), Deadlines()
-        settles = as_of is not None and left.kind is not Kind.CHANGES and right.follows_clock(as_of.right)
+        settles = (
+            as_of is not None
+            and left.kind is not Kind.CHANGES
+            and (spec.lateness is not None or right.follows_clock(as_of.right))
+        )
         self.kind, self.is_punctual = Kind.SETTLES if settles else Kind.CHANGES, False
         self.runs_every_cycle = settles
         self.clocks = left.clocks & {left.time_column or ""} if settles else frozenset()
@@ -112,6 +116,8 @@ class IndexedJoin(Node):
         if change is None or arrivals is None:
             return NO_POSITIONS, NO_POSITIONS
         old, (codes, values) = right.outdated_by(change), arrivals
+        if self._spec.lateness is not None:
+            self._spec.lateness.require_kept(change.rows, values, codes > 0)
         touched = np.concatenate([right.codes[old], codes]), np.concatenate([right.values[old], values])
         right.drop(old)
         slots = right.add(change, first_positions(len(codes)), codes, values)
@@ -162,7 +168,8 @@ class IndexedJoin(Node):
     def _settled_through(self, tick: Tick) -> int:
         """The as-of value up to which the right table is complete."""
         assert self._spec.match is not None
-        return self.parents[1].frontier(tick) // self._spec.match.nanos_per_value
+        behind = 0 if self._spec.lateness is None else self._spec.lateness.nanos
+        return (self.parents[1].frontier(tick) - behind) // self._spec.match.nanos_per_value
 
     def _concerned(self, codes: Array, values: Array) -> Array:
         _, neighbours = self._right.index.nearest(codes, values, forward=not self._forward, strict=True)

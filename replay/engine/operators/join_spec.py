@@ -9,6 +9,7 @@ from replay.engine.formulas import Pair, parse_pairs
 from replay.engine.keys import KeyReader, KeyReaders
 from replay.engine.node import Node
 from replay.engine.operators.asof_match import AsOfMatch
+from replay.engine.operators.lateness import Lateness
 from replay.errors import QueryError
 
 Names = str | Sequence[str]
@@ -24,6 +25,7 @@ class JoinSpec:
     """The right table's column behind each new one."""
     added: dict[str, pl.DataType]
     match: AsOfMatch | None
+    lateness: Lateness | None
 
 
 def join_spec(
@@ -35,6 +37,7 @@ def join_spec(
     *,
     forward: bool | None = None,
     tolerance: object = None,
+    lateness: object = None,
 ) -> JoinSpec:
     """`forward` is None for a join with no as-of match."""
     pairs = parse_pairs(on, [*left.schema, *right.schema])
@@ -63,7 +66,8 @@ def join_spec(
             raise QueryError(f"The join would make two columns named {pair.left!r}. Rename one: joins={renamed!r}.")
         sources[pair.left] = pair.right
     added = {name: right.schema[source] for name, source in sources.items()}
-    return JoinSpec(left_keys, right_keys, [pair.right for pair in keys], sources, added, match)
+    promise = None if match is None or lateness is None else Lateness(right, match, lateness)
+    return JoinSpec(left_keys, right_keys, [pair.right for pair in keys], sources, added, match, promise)
 
 
 def _spelling(pair: Pair, clashes: bool) -> str:
