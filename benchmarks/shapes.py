@@ -27,8 +27,8 @@ SHAPES = {
     "plain": {},
     "1,000 rows": {"rows": 1000, "cycles": 50},
     "100,000 rows": {"rows": 100_000, "cycles": 50},
-    # A join with no bound on lateness would need more memory than 24 GB.
-    "50M rows": {"rows": 50_000_000, "but": ("aj off the clock",)},
+    # Joins off the clock, with the sorted copies that compare them with the loop, do not fit in 24 GB.
+    "50M rows": {"rows": 50_000_000, "but": ("aj off the clock", "aj with lateness")},
     "1 key": {"keys": 1},
     "1M keys": {"keys": 1_000_000, "cycles": 50},
     "option symbols": {"reshape": changed(pl.format("{} 240315C00150000", "Sym").alias("Sym"))},
