@@ -4,6 +4,7 @@ The benchmarks compare each loop's result with replay's, so neither side can win
 """
 
 import math
+from datetime import timedelta
 
 import polars as pl
 
@@ -37,10 +38,10 @@ def late_aj(lefts, rights, keys):
         return left.sort("Sent").join_asof(right, on="Sent", by=keys, check_sortedness=False)
 
     for left, right in zip(lefts, rights, strict=True):
-        left_held = _after(left_held, left)
+        left_held = _after(left_held, left).rechunk()  # or empty chunks pile up
         right_held = _after(right_held, right.select(*keys, "Sent", "Price")).sort("Sent", maintain_order=True)
         if left.height:
-            is_due = pl.col("Sent") < left["Timestamp"].tail(1).dt.offset_by("-1s")
+            is_due = pl.col("Sent") < left["Timestamp"][-1] - timedelta(seconds=1)
             parts.append(join(left_held.filter(is_due), right_held))
             latest = right_held.filter(is_due).group_by(keys).last()
             left_held, right_held = left_held.filter(~is_due), pl.concat([latest, right_held.filter(~is_due)])
@@ -54,7 +55,7 @@ def raj(lefts, rights, keys):
         joined = _after(waiting, left).join_asof(right, by=keys, strategy="forward", **UNCHECKED)
         is_waiting = joined[:, -1].is_null()
         parts.append(joined.filter(~is_waiting))
-        waiting = joined.filter(is_waiting)[:, : left.width]
+        waiting = joined.filter(is_waiting)[:, : left.width].rechunk()
     return [*parts, joined.filter(is_waiting)]
 
 
@@ -67,7 +68,7 @@ def last_by(batches, keys):
 
 def _with_new_keys(state, batch, keys):
     new = batch if state is None else batch.join(state, on=keys, how="anti", maintain_order="left")
-    return _after(state, new.unique(keys, keep="first"))
+    return state if state is not None and new.is_empty() else _after(state, new.unique(keys, keep="first"))
 
 
 def first_by(batches, keys):
