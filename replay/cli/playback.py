@@ -70,7 +70,7 @@ def _encoded(tag: str, recording: Recording) -> Iterator[tuple[pl.Series, memory
         for piece in frame.iter_slices(piece_rows):
             buffer = io.BytesIO()
             piece.select(table=pl.lit(tag), row=pl.struct(columns)).write_ndjson(buffer)
-            yield piece.get_column(recording.time_column), buffer.getbuffer()
+            yield piece.get_column(recording.time_column), memoryview(buffer.getvalue())
 
 
 def _writable(column: pl.Expr, name: str, dtype: pl.DataType) -> pl.Expr:

@@ -119,7 +119,10 @@ def _split(value: object) -> tuple[datetime, int, tzinfo | None]:
 
 def _split_numpy(value: np.datetime64) -> tuple[datetime, int, tzinfo | None]:
     """In Python's integers, since NumPy wraps silently when it changes a far time's unit."""
-    item = value.item()
+    try:
+        item = value.item()
+    except OverflowError:  # NumPy 2.5 raises where earlier versions give the count
+        raise _UnusableError(_FAR_YEAR) from None
     if not isinstance(item, int):
         return _split(item)
     unit, multiple = np.datetime_data(value.dtype)
