@@ -46,7 +46,8 @@ def _bucket_edge(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns:
 
 
 def _edges(ticks: Ticks, length: Any, phase: Any, buckets_ahead: int) -> Ticks:
-    return (ticks - phase) // length * length + (phase + buckets_ahead * length)  # type: ignore[no-any-return]
+    shifted = ticks - phase if np.any(phase) else ticks  # saves a pass over the rows in the usual case
+    return shifted // length * length + (phase + buckets_ahead * length)  # type: ignore[no-any-return]
 
 
 def bucket_grid(dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> "Grid":

@@ -93,7 +93,6 @@ class IndexedJoin(Node):
     def step(self, tick: Tick) -> Change | None:
         left = self._left
         left_change, right_change = (source.change for source in self.inputs)
-        arrivals = None if left_change is None else left.read(left_change.rows)
         if left_change is not None:
             left.drop(left.outdated_by(left_change))
         new_right, concerned = self._take_in_right(right_change)
@@ -102,20 +101,24 @@ class IndexedJoin(Node):
             concerned = left.rows.slots.in_use() if tick.is_last else np.concatenate([concerned, left.rows.find(due)])
 
         changes = self._revised(concerned, new_right, tick) if len(concerned) else []
-        if left_change is not None and arrivals is not None:
-            changes.append(self._arrived(left_change, *arrivals, tick))
+        if left_change is not None:
+            changes.append(self._arrived(left_change, tick))
         self._by_time.earliest(left.rows.slots.find)  # lets go of those that are final
         return concat_changes(changes, self.schema) if changes else None
 
+    def _read(self, side: _Side, change: Change) -> tuple[Array, Array]:
+        """A change's codes and values. A key that is new to one side is looked up in both."""
+        found = side.read(change.rows)
+        for each in (self._left, self._right):
+            each.index.reserve(self._spec.left_keys.space.size)
+        return found
+
     def _take_in_right(self, change: Change | None) -> tuple[Array, Array]:
         """The slots of the right rows put, and of the left rows whose match may have changed."""
-        right = self._right
-        arrivals = None if change is None else right.read(change.rows)
-        for side in (self._left, right):
-            side.index.reserve(self._spec.left_keys.space.size)
-        if change is None or arrivals is None:
+        if change is None:
             return NO_POSITIONS, NO_POSITIONS
-        old, (codes, values) = right.outdated_by(change), arrivals
+        right = self._right
+        old, (codes, values) = right.outdated_by(change), self._read(right, change)
         if self._spec.lateness is not None:
             self._spec.lateness.require_kept(change.rows, values, codes > 0)
         touched = np.concatenate([right.codes[old], codes]), np.concatenate([right.values[old], values])
@@ -143,8 +146,9 @@ class IndexedJoin(Node):
         left.drop(slots[final])
         return [self._joined(change, matched, deadlines)]
 
-    def _arrived(self, change: Change, codes: Array, values: Array, tick: Tick) -> Change:
+    def _arrived(self, change: Change, tick: Tick) -> Change:
         """Match new rows, and hold those that are not final at once."""
+        codes, values = self._read(self._left, change)
         matched, deadlines = self._look_up(codes, values)
         final = self._is_final(change.final, matched, deadlines, tick)
         held = positions(~final)

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from replay.engine.batch import Batch
-from replay.engine.jit import Array
+from replay.engine.jit import Array, positions
 from replay.engine.node import Node
 from replay.engine.numbers import LOWEST
 from replay.engine.operators.asof_match import AsOfMatch
@@ -34,9 +34,9 @@ class Lateness:
     def require_kept(self, rows: Batch, values: Array, has_value: Array) -> None:
         """Each row is held to its own clock time, so that the step decides nothing."""
         earliest = np.maximum(rows.times(self._clock) * self._nanos_per_tick, LOWEST + self.nanos) - self.nanos
-        too_late = (has_value & (values < -(-earliest // self._match.nanos_per_value))).nonzero()[0]
+        too_late = positions(has_value & (values < -(-earliest // self._match.nanos_per_value)))
         if len(too_late):
-            row = rows.take(too_late[:1].astype(np.int32), (self._match.right, self._clock))
+            row = rows.take(too_late[:1], (self._match.right, self._clock))
             time, clock = (row.series(name).cast(pl.String).item() for name in (self._match.right, self._clock))
             raise QueryError(
                 f"The right row with {self._clock} {clock} has {self._match.right} {time}, which is more than"
