@@ -17,7 +17,7 @@ import replay
 from benchmarks.common import best_of, fixed_step, header, market, row, seconds, simulation, timed, times_faster
 from benchmarks.peers import beavers_dags
 from replay.clock.timer import SystemTimer
-from replay.engine.formulas import compile_columns
+from replay.formulas import compile_columns
 from replay.measure.profile import Profile
 
 JOINS = "Price,Size,TradeTime=Timestamp"

@@ -6,9 +6,9 @@ import polars as pl
 
 from replay.engine.node import Node
 from replay.errors import QueryError, StateError
-from replay.loop import Loop
-from replay.results.formats import Format, converter
-from replay.results.outlets import Outlet
+from replay.outputs.formats import Format, converter
+from replay.outputs.outlets import Outlet
+from replay.run.loop import Loop
 from replay.table import Table
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ import polars as pl
 from replay.errors import SettingError, StateError
 from replay.measure.fit import fit_cost, rows_per_cycle
 from replay.measure.loading import as_polars
-from replay.results.formats import to_pandas
-from replay.settings import positive_duration
+from replay.outputs.formats import to_pandas
+from replay.run.settings import positive_duration
 from replay.simulation import AutoTuningSimulation
 from replay.times.durations import Duration
 

@@ -6,12 +6,12 @@ import numpy as np
 import polars as pl
 
 from replay.clock.timer import Timer
-from replay.engine.batch import Batch, Block
-from replay.engine.keys import KeyReader
-from replay.engine.operators.source import Source as SourceNode
+from replay.engine.operators.rows.source import Source as SourceNode
+from replay.engine.rows.batch import Batch, Block
+from replay.engine.state.keys import KeyReader
 from replay.measure.profile import Detail
-from replay.results.formats import to_pandas
-from replay.settings import positive_duration, positive_number, whole_number
+from replay.outputs.formats import to_pandas
+from replay.run.settings import positive_duration, positive_number, whole_number
 from replay.simulation import AutoTuningSimulation
 from replay.sources.feed import Feed
 from replay.sources.opening import Source, paths_of, read_whole

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import polars as pl
 
-from replay.settings import whole_number
+from replay.run.settings import whole_number
 
 _ZONE = "America/New_York"
 _FIRST_SECOND = datetime.datetime(2024, 3, 1, 4, tzinfo=ZoneInfo(_ZONE))

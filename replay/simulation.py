@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Self
 from replay.clock.timer import SystemTimer, Timer
 from replay.clock.tuning import Tuning
 from replay.cycle import Cycle
-from replay.driver import Driver, Turns
 from replay.engine.node import Node, Step
-from replay.engine.operators.source import Source as SourceNode
+from replay.engine.operators.rows.source import Source as SourceNode
 from replay.errors import SettingError, StateError
-from replay.loop import Loop
 from replay.measure.profile import Detail
 from replay.measure.statistics import StatisticsHistory, StatisticsSource
 from replay.measure.summary import Summary, summarise
 from replay.measure.verdict import Capacity
-from replay.query import Query
-from replay.results.outlets import Outlet
-from replay.settings import Settings, positive_duration, positive_number, step_bounds, whole_number
+from replay.outputs.outlets import Outlet
+from replay.run.driver import Driver, Turns
+from replay.run.loop import Loop
+from replay.run.query import Query
+from replay.run.settings import Settings, positive_duration, positive_number, step_bounds, whole_number
 from replay.sources.feed import Feed
 from replay.sources.opening import OnNull, Source, open_recording, require_plain_names
 from replay.sources.recording import Recording, require_one_clock

@@ -8,9 +8,9 @@ import pyarrow as pa
 from replay.engine.change import Kind
 from replay.engine.node import Node
 from replay.errors import require_column
-from replay.query import Query
-from replay.results.formats import to_arrow, to_pandas
-from replay.results.history import ARRANGED_FOR_PREVIEW, History
+from replay.outputs.formats import to_arrow, to_pandas
+from replay.outputs.history import ARRANGED_FOR_PREVIEW, History
+from replay.run.query import Query
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,27 +9,27 @@ from typing import Any, TypeAlias
 
 import polars as pl
 
-from replay.engine.formulas import Call, Formula, compile_call, compile_condition, parse_names
 from replay.engine.node import Node
-from replay.engine.operators.aggregate import Aggregate, whole_rows
-from replay.engine.operators.bars import Bars
-from replay.engine.operators.join_spec import Names, join_spec
-from replay.engine.operators.joins import live_join
-from replay.engine.operators.limit import limit
-from replay.engine.operators.lookup_join import LookupJoin, described
-from replay.engine.operators.map_batches import MapBatches
-from replay.engine.operators.merge import Merge
-from replay.engine.operators.ordering import Reverse, Sort
-from replay.engine.operators.update import Update
-from replay.engine.operators.update_by import UpdateBy
-from replay.engine.operators.where import Where
+from replay.engine.operators.groups.aggregate import Aggregate, whole_rows
+from replay.engine.operators.groups.bars import Bars
+from replay.engine.operators.joins.choice import live_join
+from replay.engine.operators.joins.join_spec import Names, join_spec
+from replay.engine.operators.joins.lookup_join import LookupJoin, described
+from replay.engine.operators.rows.limit import limit
+from replay.engine.operators.rows.map_batches import MapBatches
+from replay.engine.operators.rows.merge import Merge
+from replay.engine.operators.rows.ordering import Reverse, Sort
+from replay.engine.operators.rows.update import Update
+from replay.engine.operators.rows.where import Where
+from replay.engine.operators.windows.update_by import UpdateBy
 from replay.errors import QueryError, short_repr
-from replay.results.formats import Format, converter
-from replay.results.outlets import Subscriber
-from replay.results.output_files import CsvFile, OutputFile, ParquetFile
-from replay.results.sinks import Sink, Trace
-from replay.results.user_function import BatchFunction, name_of
-from replay.settings import positive_duration, whole_number
+from replay.formulas import Call, Formula, compile_call, compile_condition, parse_names
+from replay.outputs.formats import Format, converter
+from replay.outputs.outlets import Subscriber
+from replay.outputs.output_files import CsvFile, OutputFile, ParquetFile
+from replay.outputs.sinks import Sink, Trace
+from replay.outputs.user_function import BatchFunction, name_of
+from replay.run.settings import positive_duration, whole_number
 from replay.snapshots import Snapshots
 from replay.sources.opening import Source, paths_of, read_whole
 from replay.times.durations import Duration
@@ -201,7 +201,7 @@ class Table(Snapshots):
         `keeps_time=False` if it changes the time column.
         """
         label = _label("map_batches", name_of(fn))
-        function = BatchFunction(fn, format, self._node.visible, self._query.interrupts)
+        function = BatchFunction(name_of(fn), partial(self._query.interrupts.guarded, fn), format, self._node.visible)
         output, converts = function.output_schema(schema), format == "pandas" or schema is not None
         options = {"keeps_time": keeps_time, "converts": converts, "is_guess": schema is None}
         return self._derived(lambda: MapBatches(label, self._node, function, output, **options))

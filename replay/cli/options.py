@@ -20,7 +20,7 @@ def _positive(ctx: click.Context, parameter: click.Parameter, value: float | Non
 
 
 def _duration(ctx: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
-    from replay.settings import positive_duration
+    from replay.run.settings import positive_duration
 
     try:
         if value is not None:

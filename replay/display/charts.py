@@ -14,7 +14,7 @@ from replay.display.cycles import Cycles, Statistics, quotient
 from replay.display.markup import shortened
 from replay.errors import SettingError, require_column
 from replay.measure.fit import fit_cost, rows_per_cycle
-from replay.settings import positive_duration, positive_number
+from replay.run.settings import positive_duration, positive_number
 from replay.times.durations import NANOS_PER_SECOND, Duration, format_duration
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from replay.display.progress import in_notebook
 from replay.display.redraws import Redrawing
 from replay.display.status import RECENT_CYCLES, status_of
 from replay.errors import QueryError, StateError
-from replay.settings import whole_number
+from replay.run.settings import whole_number
 from replay.simulation import AutoTuningSimulation
 from replay.table import Table
 from replay.times.durations import format_duration

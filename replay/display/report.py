@@ -18,7 +18,7 @@ from replay.display.overview import overview_of
 from replay.engine.node import Node
 from replay.errors import OutputError
 from replay.measure.verdict import Capacity
-from replay.results.formats import to_polars
+from replay.outputs.formats import to_polars
 from replay.simulation import AutoTuningSimulation
 from replay.times.durations import NANOS_PER_SECOND, Duration, format_duration
 from replay.times.instants import format_instant

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from replay.display.canvas import chart, from_zero, in_counts
 from replay.errors import require_column
-from replay.results.formats import to_polars
+from replay.outputs.formats import to_polars
 from replay.times.durations import format_duration
 
 if TYPE_CHECKING:

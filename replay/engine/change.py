@@ -10,11 +10,11 @@ from enum import IntEnum
 import numpy as np
 import polars as pl
 
-from replay.engine.batch import Batch
-from replay.engine.column import concat_columns, take
 from replay.engine.jit import NO_INTS, Array, first_positions
-from replay.engine.slots import Slots
-from replay.engine.store import RowStore
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import concat_columns, take
+from replay.engine.state.slots import Slots
+from replay.engine.state.store import RowStore
 
 
 class Kind(IntEnum):

@@ -2,12 +2,12 @@
 
 import polars as pl
 
-from replay.engine.batch import Batch
-from replay.engine.column import column_of
-from replay.engine.formulas import Call
 from replay.engine.node import Node
-from replay.engine.order import hidden_name
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import column_of
+from replay.engine.rows.order import hidden_name
 from replay.errors import QueryError, suggestion
+from replay.formulas import Call
 
 
 def source_column(expression: pl.Expr) -> str | None:

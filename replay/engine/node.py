@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from replay.engine.batch import Batch
 from replay.engine.change import Change, Kind
-from replay.engine.column import gather
 from replay.engine.jit import Array
-from replay.engine.keys import KeyReader
-from replay.engine.order import HIDDEN, Order
 from replay.engine.origin import caller
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import gather
+from replay.engine.rows.order import HIDDEN, Order
+from replay.engine.state.keys import KeyReader
 from replay.errors import QueryError, require_column
 
 _TWICE = np.zeros(2, np.int32)

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from replay.errors import SourceError, require_column
-from replay.results.formats import to_polars
+from replay.outputs.formats import to_polars
 from replay.sources.in_memory import is_instance
 
 _REQUIRED = ("Timestamp", "DataTimestamp", "CycleNanos", "RowsReleased", "CycleRows")

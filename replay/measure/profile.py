@@ -8,7 +8,7 @@ import polars as pl
 
 from replay.engine.node import Node, Step
 from replay.errors import SettingError
-from replay.results.formats import to_pandas
+from replay.outputs.formats import to_pandas
 
 if TYPE_CHECKING:
     import pandas as pd

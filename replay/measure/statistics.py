@@ -6,11 +6,11 @@ from functools import cache
 import numpy as np
 import polars as pl
 
-from replay.engine.batch import Batch
 from replay.engine.change import Change
 from replay.engine.jit import Array
 from replay.engine.node import Node, Tick
-from replay.results.history import Contents, History
+from replay.engine.rows.batch import Batch
+from replay.outputs.history import Contents, History
 
 NO_LAG = -1
 _FIELDS = ["wall", "clock", "nanos", "step", "eta", "elapsed", "lag"]

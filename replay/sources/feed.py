@@ -7,9 +7,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 import polars as pl
 
-from replay.engine.batch import Batch, Block
 from replay.engine.jit import NO_INTS, Array
-from replay.engine.keys import KeyReader
+from replay.engine.rows.batch import Batch, Block
+from replay.engine.state.keys import KeyReader
 from replay.errors import SourceError
 from replay.sources.read_ahead import ReadAhead
 from replay.sources.recording import Recording

@@ -4,7 +4,7 @@ import polars as pl
 
 from replay.errors import SourceError
 from replay.sources.recording import Recording
-from replay.stamps import stamp
+from replay.sources.stamps import stamp
 
 
 class Rereader:

@@ -1,0 +1,53 @@
+"""Where the clock starts and where it stops."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from replay.clock.data_clock import is_stray_gap
+from replay.sources.feed import Feed
+from replay.times.durations import NANOS_PER_DAY
+
+_MOST_STRAY_ROWS = 1000
+_SHORTEST_STRAY_GAP_NS = 30 * NANOS_PER_DAY  # no rule, here or in the clock, takes a shorter gap for one
+
+
+@dataclass(frozen=True)
+class Span:
+    origin: int
+    end: int
+    stray_gaps: list[tuple[int, int]]
+    """The gaps after a few rows that are far earlier than the rest. Starting past them breaks no step bound."""
+
+
+def span_of(feeds: Sequence[Feed], start: int | None, end: int | None, longest_step: int, tuning: str) -> Span:
+    """The feeds must have read their first rows."""
+    recordings = [feed.recording for feed in feeds]
+    first = min((each.first_ns for each in recordings if each.first_ns is not None), default=None)
+    last = max((each.last_ns for each in recordings if each.last_ns is not None), default=None)
+    if first is None or last is None:
+        moment = (end or 0) if start is None else start
+        return Span(moment, moment, [])
+    origin, strays = first, []
+    if start is not None and start >= first:
+        origin = start
+    else:
+        strays = _leading_strays(feeds, last, longest_step)
+        if strays and tuning != "event":
+            origin = strays[-1][1]
+    if end is not None and last >= origin and any(each.passes_end for each in recordings):
+        last = end
+    return Span(origin, max(last, origin), strays)
+
+
+def _leading_strays(feeds: Sequence[Feed], last: int, longest_step: int) -> list[tuple[int, int]]:
+    times = np.sort(np.concatenate([feed.times_ahead(_MOST_STRAY_ROWS) for feed in feeds]))
+    times = times[: min(_MOST_STRAY_ROWS, len(times) // 2 + 1)]
+    few = sum(feed.recording.rows for feed in feeds) // 100
+    long_gaps = (np.diff(times).view(np.uint64) > _SHORTEST_STRAY_GAP_NS).nonzero()[0].tolist()
+    return [
+        (early, late)
+        for row, early, late in ((row, times.item(row), times.item(row + 1)) for row in long_gaps)
+        if is_stray_gap(late - early, longest_step) or (row < few and late - early > 20 * (last - late))
+    ]

@@ -1,0 +1,1 @@
+"""Aggregates by key, and by key and time bucket."""

@@ -1,0 +1,305 @@
+"""The aggregates whose result does not depend on the order of the rows. Nulls are skipped, as in polars."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from replay.engine.inputs import Inputs
+from replay.engine.jit import (
+    ALL_VALID,
+    FLAG,
+    FLOATS,
+    INTS,
+    MASK,
+    NO_INTS,
+    POSITIONS,
+    Array,
+    first_positions,
+    grown,
+    is_valid,
+    kernel,
+    reads,
+    writes,
+)
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import BoxedColumn, Column, column_of, column_of_numbers
+from replay.engine.rows.numbers import FLOAT_STATE, INT_STATE, beats, carry, fits_int64, overflow_error, real_type
+from replay.engine.state.dictionary import Dictionary
+from replay.engine.state.keys import KeyReaders
+from replay.engine.state.store import ColumnStore
+from replay.errors import QueryError
+from replay.formulas import Call
+
+_NO_FLOATS = np.empty(0, np.float64)
+
+
+@kernel((INT_STATE, POSITIONS, MASK))
+def _count(state: Array, groups: Array, valid: Array) -> None:
+    for row in range(len(groups)):
+        group, present = np.uint32(groups[row]), is_valid(valid, row)
+        state[group, 0] += present
+
+
+@kernel((INT_STATE, POSITIONS, INTS, MASK))
+def _sum_exactly(state: Array, groups: Array, values: Array, valid: Array) -> None:
+    for row in range(len(groups)):
+        group = np.uint32(groups[row])
+        value = values[row] if is_valid(valid, row) else 0
+        overflow = carry(state[group, 0], value)
+        if overflow:
+            state[group, 1] += overflow
+        state[group, 0] += value
+
+
+@kernel((FLOAT_STATE, POSITIONS, FLOATS, MASK, FLOATS))
+def _sum(state: Array, groups: Array, values: Array, valid: Array, weights: Array) -> None:
+    for row in range(len(groups)):
+        if is_valid(valid, row):
+            group = np.uint32(groups[row])
+            state[group, 0] += 1
+            if len(weights):
+                state[group, 1] += values[row] * weights[row]
+                state[group, 2] += weights[row]
+            else:
+                state[group, 1] += values[row]
+
+
+@kernel((FLOAT_STATE, POSITIONS, FLOATS, MASK))
+def _spread(state: Array, groups: Array, values: Array, valid: Array) -> None:
+    """Welford's method, on each value's distance from the group's first, so that a large level costs no digits."""
+    for row in range(len(groups)):
+        if is_valid(valid, row):
+            group = np.uint32(groups[row])
+            count = state[group, 0] = state[group, 0] + 1
+            if count == 1:
+                state[group, 3] = values[row]
+            value = values[row] - state[group, 3]
+            distance = value - state[group, 1]
+            state[group, 1] += distance * (1 / count)
+            state[group, 2] += distance * (value - state[group, 1])
+
+
+@kernel((INT_STATE, POSITIONS, INTS, MASK, FLAG), (FLOAT_STATE, POSITIONS, FLOATS, MASK, FLAG))
+def _extreme(state: Array, groups: Array, values: Array, valid: Array, largest: bool) -> None:
+    for row in range(len(groups)):
+        group = np.uint32(groups[row])
+        if is_valid(valid, row):
+            value, best = values[row], state[group, 1]
+            is_best = beats(value, best, largest) | (state[group, 0] == 0)
+            state[group, 0], state[group, 1] = 1, value if is_best else best
+
+
+@kernel((reads(np.int64, 2), POSITIONS, writes(np.int64, 2)))
+def _by_field(state: Array, groups: Array, fields: Array) -> None:
+    for field in range(len(fields)):
+        for position in range(len(groups)):
+            fields[field, position] = state[np.uint32(groups[position]), field]
+
+
+@kernel((INT_STATE, POSITIONS))
+def _clear(state: Array, groups: Array) -> None:
+    for group in groups:
+        for field in range(state.shape[1]):
+            state[np.uint32(group), field] = 0
+
+
+class Accumulator:
+    """A row of numbers per group. Rows that may still change are folded in between `save` and `restore`."""
+
+    def __init__(self, call: Call, dtype: pl.DataType, number: type[np.number[Any]], width: int, *inputs: str) -> None:
+        self.call, self.dtype, self.inputs, self.number = call, dtype, inputs, number
+        self.state: Array = np.zeros((0, width), number)
+
+    def reserve(self, groups: int) -> None:
+        self.state = grown(self.state, groups)
+
+    def fold(self, groups: Array, rows: Batch) -> None:
+        raise NotImplementedError
+
+    def finish(self, groups: Array) -> Column:
+        raise NotImplementedError
+
+    def save(self, groups: Array) -> Any:
+        return self.state[groups]
+
+    def restore(self, groups: Array, saved: Any) -> None:
+        self.state[groups] = saved
+
+    def clear(self, groups: Array) -> None:
+        _clear(self.state.view(np.int64), groups)
+
+    def state_bytes(self) -> int:
+        return self.state.nbytes
+
+    def _fields(self, groups: Array) -> Array:
+        """The groups' state, one array per field."""
+        fields = np.empty((self.state.shape[1], len(groups)), np.int64)
+        _by_field(self.state.view(np.int64), groups, fields)
+        return fields.view(self.number)
+
+    def _read(self, rows: Batch) -> tuple[Array, Array]:
+        column = rows.column(self.inputs[0])
+        return column.numbers(self.number), column.valid
+
+
+class Count(Accumulator):
+    def fold(self, groups: Array, rows: Batch) -> None:
+        _count(self.state, groups, rows.column(self.inputs[0]).valid if self.inputs else ALL_VALID)
+
+    def finish(self, groups: Array) -> Column:
+        return column_of_numbers(self.dtype, self._fields(groups)[0])
+
+
+class ExactSum(Count):
+    def fold(self, groups: Array, rows: Batch) -> None:
+        _sum_exactly(self.state, groups, *self._read(rows))
+
+    def finish(self, groups: Array) -> Column:
+        total, carried = self._fields(groups)
+        if np.count_nonzero(carried):
+            raise overflow_error(self.call.output, self.dtype)
+        return column_of_numbers(self.dtype, total)
+
+
+class RealSum(Accumulator):
+    """`sum`, `avg` and `wavg`, from the count, the weighted sum and the sum of the weights."""
+
+    def fold(self, groups: Array, rows: Batch) -> None:
+        (values, valid), weights = self._read(rows), _NO_FLOATS
+        if len(self.inputs) > 1:
+            column = rows.column(self.inputs[1])
+            weights = column.numbers(np.float64)
+            if len(column.valid):
+                valid = valid & column.valid if len(valid) else column.valid
+        _sum(self.state, groups, values, valid, weights)
+
+    def finish(self, groups: Array) -> Column:
+        count, total, weight = self._fields(groups)
+        if self.call.function == "sum":
+            return column_of_numbers(self.dtype, total)
+        with np.errstate(all="ignore"):
+            return column_of_numbers(self.dtype, total / (weight if len(self.inputs) > 1 else count), count > 0)
+
+
+class Spread(Accumulator):
+    def fold(self, groups: Array, rows: Batch) -> None:
+        _spread(self.state, groups, *self._read(rows))
+
+    def finish(self, groups: Array) -> Column:
+        count, _, squares, _ = self._fields(groups)
+        variance = squares / np.maximum(count - 1, 1)
+        return column_of_numbers(self.dtype, np.sqrt(variance) if self.call.function == "std" else variance, count > 1)
+
+
+class Extreme(Accumulator):
+    def fold(self, groups: Array, rows: Batch) -> None:
+        _extreme(self.state, groups, *self._read(rows), self.call.function == "max")
+
+    def finish(self, groups: Array) -> Column:
+        seen, best = self._fields(groups)
+        return column_of_numbers(self.dtype, best, seen > 0)
+
+
+class CountDistinct(Count):
+    """Null counts as a value. A group's serial tells it from earlier groups that had the same number."""
+
+    def __init__(self, call: Call, name: str, dtype: pl.DataType) -> None:
+        super().__init__(call, pl.Int64(), np.int64, 2, name)
+        self._values = KeyReaders().for_groups([(name, dtype)])
+        self._pairs = Dictionary()
+        self._seen = np.zeros(0, np.bool_)
+        self._last_added = NO_INTS
+        self._serials = 0
+
+    def fold(self, groups: Array, rows: Batch) -> None:
+        unnumbered = np.unique(groups[self.state[groups, 1] == 0])
+        self.state[unnumbered, 1] = np.arange(len(unnumbered)) + self._serials + 1
+        self._serials += len(unnumbered)
+        pairs = self._pairs.encode_integers(self.state[groups, 1] << 32 | rows.codes(self._values))
+        self._seen = grown(self._seen, self._pairs.size)
+        unseen = ~self._seen[pairs]
+        self._last_added, first = np.unique(pairs[unseen], return_index=True)
+        self._seen[self._last_added] = True
+        _count(self.state, groups[unseen][first], ALL_VALID)
+
+    def restore(self, groups: Array, saved: Any) -> None:
+        self.state[groups, 0] = saved[:, 0]
+        self._seen[self._last_added] = False
+
+    def state_bytes(self) -> int:
+        return super().state_bytes() + self._pairs.state_bytes()
+
+
+class Combined(Accumulator):
+    """`sum`, `min` and `max` of types that kernels cannot read: polars combines the new values with the old."""
+
+    def __init__(self, call: Call, name: str, dtype: pl.DataType) -> None:
+        self._is_sum = call.function == "sum"
+        if self._is_sum and isinstance(dtype, pl.Decimal):
+            dtype = pl.Decimal(38, dtype.scale)
+        super().__init__(call, dtype, np.int64, 0, name)
+        self._store = ColumnStore(dtype)
+
+    def reserve(self, groups: int) -> None:
+        self._store.reserve(groups)
+
+    def fold(self, groups: Array, rows: Batch) -> None:
+        touched = np.unique(groups)
+        values = pl.concat([self.save(touched).series(), rows.series(self.inputs[0]).cast(self.dtype)])
+        grouped = pl.DataFrame({"group": np.concatenate([touched, groups]), "value": values}).group_by("group")
+        value = pl.col("value")
+        if self._is_sum:
+            # polars wraps silently, which shows as a total far from the approximate one.
+            totals = grouped.agg(
+                value.sum(), rough=value.cast(pl.Float64).sum(), size=value.cast(pl.Float64).abs().sum()
+            )
+            if totals.select(((value.cast(pl.Float64) - pl.col("rough")).abs() > pl.col("size") * 1e-6).any()).item():
+                raise overflow_error(self.call.output, self.dtype)
+        else:
+            totals = grouped.agg(value.max() if self.call.function == "max" else value.min())
+        self.restore(totals["group"].to_numpy(), column_of(totals["value"]))
+
+    def finish(self, groups: Array) -> Column:
+        values = self._store.pick(~groups)
+        return BoxedColumn(values.series().fill_null(strategy="zero")) if self._is_sum else values
+
+    def save(self, groups: Array) -> Column:
+        return self._store.pick(~groups)
+
+    def restore(self, groups: Array, saved: Any) -> None:
+        self._store.put(groups, saved, first_positions(len(groups)))
+
+    def clear(self, groups: Array) -> None:
+        self.restore(groups, self.save(np.zeros_like(groups)))
+
+    def state_bytes(self) -> int:
+        return self._store.state_bytes()
+
+
+def accumulator(call: Call, inputs: Inputs) -> Accumulator:
+    function = call.function
+    arguments = [inputs.argument(argument, call) for argument in call.arguments]
+    names = [name for name, _ in arguments]
+    if function == "count":
+        return Count(call, pl.Int64(), np.int64, 1, *names)
+    dtype = arguments[0][1]
+    is_number = all(each.is_numeric() or each == pl.Boolean for _, each in arguments)
+    if function == "count_distinct":
+        return CountDistinct(call, names[0], dtype)
+    if function in ("min", "max") and (fits_int64(dtype) or dtype.is_float()):
+        return Extreme(call, dtype, np.float64 if dtype.is_float() else np.int64, 2, *names)
+    if function in ("min", "max") and not (dtype.is_nested() or dtype == pl.Object):
+        return Combined(call, names[0], dtype)
+    if function == "sum" and (is_number or dtype == pl.Duration) and not dtype.is_float():
+        if fits_int64(dtype):
+            return ExactSum(call, pl.Int64() if is_number else dtype, np.int64, 2, *names)
+        return Combined(call, names[0], dtype)
+    if function in ("sum", "avg", "wavg") and (
+        is_number or (function == "avg" and dtype in (pl.Duration, pl.Datetime))
+    ):
+        return RealSum(call, real_type(dtype) if is_number else dtype, np.float64, 3, *names)
+    if function in ("var", "std") and is_number:
+        return Spread(call, real_type(dtype), np.float64, 4, *names)
+    kinds = " and ".join(str(each) for _, each in arguments)
+    raise QueryError(f"{function} in {call.output!r} cannot be taken of {kinds}. Cast the column to a number first.")

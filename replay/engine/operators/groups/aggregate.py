@@ -1,0 +1,197 @@
+"""One row per group: `agg_by`, `last_by` and `first_by`.
+
+A group takes the id and the sort columns of its first row, so groups stand in order of first appearance.
+Final rows are folded into the accumulators once. Rows that can still change are held, and folded in on
+trial whenever their group is touched.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from replay.engine.change import Change, Kind
+from replay.engine.inputs import Inputs, require_function, require_new
+from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, grown, positions
+from replay.engine.node import Node, Tick
+from replay.engine.operators.groups.accumulators import Accumulator, accumulator
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import Column, take
+from replay.engine.state.groups import AgingRows, GroupedRows, GroupFinder
+from replay.engine.state.keys import Key, KeyReaders
+from replay.engine.state.store import RowStore
+from replay.errors import QueryError
+from replay.formulas import Call
+
+AGGREGATES = {"count": "[column]", "wavg": "column, weight"} | dict.fromkeys(
+    ["sum", "min", "max", "avg", "var", "std", "first", "last", "count_distinct"], "column"
+)
+NO_ID = -1
+
+
+def whole_rows(parent: Node, by: Sequence[str], function: str) -> list[Call]:
+    """The calls that make `last_by` or `first_by` an aggregation."""
+    return [Call(name, function, (pl.col(name),)) for name in parent.visible if name not in by]
+
+
+class Aggregate(Node):
+    def __init__(
+        self,
+        label: str,
+        parent: Node,
+        calls: Sequence[Call],
+        by: Sequence[str],
+        readers: KeyReaders,
+        leading: Sequence[Key] = (),
+    ) -> None:
+        """`leading` are columns before the keys, whose values a subclass gives."""
+        super().__init__(label, parent)
+        self._keys = readers.for_groups([parent.require(name) for name in by])
+        self._inputs = Inputs(parent)
+        self._firsts: dict[str, str] = {}
+        self._lasts: dict[str, str] = {}
+        self._accumulators: dict[str, Accumulator] = {}
+        self.schema = dict(leading)
+        for name in by:
+            self._add_copy(self._firsts, name, self._inputs.column(name))
+        for call in calls:
+            self._add_call(call)
+        if not self.schema:
+            raise QueryError("There is nothing to aggregate. Give at least one aggregate, such as 'N=count()'.")
+        for name in parent.hidden:
+            self._add_copy(self._firsts, name, self._inputs.column(name))
+
+        self._first_store, self._last_store = (
+            RowStore({source: self._inputs.schema[source] for source in copies.values()})
+            for copies in (self._firsts, self._lasts)
+        )
+        self._ids = NO_INTS
+        self._finder = GroupFinder()
+        self._held: GroupedRows | None = None
+        self.path = "tuned: one pass per cycle, one row per group"
+        if parent.kind is not Kind.APPENDS or not parent.order.is_by_arrival:
+            self._held = (AgingRows if parent.kind is Kind.CHANGES else GroupedRows)(self._inputs.schema, parent.order)
+            self.path = "general: also holds the rows that can change, and refolds them for each touched group"
+        never_changes = self._held is None and not self._lasts and not self._accumulators
+        self.kind = Kind.APPENDS if never_changes else Kind.CHANGES
+        self.clocks = frozenset(
+            name for name, source in self._firsts.items() if never_changes and source in parent.clocks
+        )
+        times = [name for name, source in (self._firsts | self._lasts).items() if source == parent.time_column]
+        self.time_column = times[0] if times else None
+        self._appended = 0
+        parent.encode_ahead(self._keys)
+
+    def _leading_columns(self, groups: Array) -> dict[str, Column]:
+        return {}
+
+    def _add_copy(self, copies: dict[str, str], name: str, source: str) -> None:
+        require_new(name, self.schema)
+        copies[name], self.schema[name] = source, self._inputs.schema[source]
+
+    def _add_call(self, call: Call) -> None:
+        require_function(call, AGGREGATES, "An aggregation")
+        if call.function in ("first", "last"):
+            source, _ = self._inputs.argument(call.arguments[0], call)
+            self._add_copy(self._firsts if call.function == "first" else self._lasts, call.output, source)
+            return
+        require_new(call.output, self.schema)
+        self._accumulators[call.output] = accumulator(call, self._inputs)
+        self.schema[call.output] = self._accumulators[call.output].dtype
+
+    def step(self, tick: Tick) -> Change | None:
+        change = self.incoming
+        rows, groups = self._inputs.added_to(change.rows), change.rows.codes(self._keys)
+        self._reserve(self._keys.space.size)
+        touched, lasts = self._take_in(change, rows, groups)
+        if self.kind is Kind.APPENDS:
+            self._appended += len(touched)
+            return Change(self._rows(touched), self._appended - len(touched)) if len(touched) else None
+        _, rows, ids, removed = self._results(touched, lasts)
+        return Change(rows, ids, False, removed)
+
+    def _reserve(self, size: int) -> None:
+        if size > len(self._ids):
+            self._ids = grown(self._ids, size, NO_ID)
+            self._first_store.reserve(len(self._ids))
+            self._last_store.reserve(len(self._ids))
+            for each in self._accumulators.values():
+                each.reserve(len(self._ids))
+
+    def _fold(self, groups: Array, rows: Batch) -> None:
+        for each in self._accumulators.values():
+            each.fold(groups, rows)
+
+    def _take_in(self, change: Change, rows: Batch, groups: Array) -> tuple[Array, Batch | None]:
+        """Apply a change whose rows are in `groups`.
+
+        Returns the groups whose results it may alter, and their last values if these are the change's.
+        """
+        size = len(self._ids)
+        if self._held is not None:
+            return self._hold(self._held, change, rows, groups), None
+        touched, first, last = self._finder.ends(groups, size)
+        new = (take(self._ids, touched) == NO_ID).nonzero()[0]
+        new_groups = NO_POSITIONS
+        if len(new):
+            if self.kind is Kind.APPENDS:  # its rows must come in the table's order
+                new = new[first[new].argsort(kind="stable")]
+            new_groups, first = touched[new], first[new]
+            self._ids[new_groups] = change.ids_at(first)
+            self._first_store.put(new_groups, rows, first)
+        self._fold(groups, rows)
+        return new_groups if self.kind is Kind.APPENDS else touched, rows.take(last, self._last_store.columns)
+
+    def _hold(self, held: GroupedRows, change: Change, rows: Batch, groups: Array) -> Array:
+        size = len(self._ids)
+        if isinstance(held, AgingRows):
+            self._clear(held.reopen(change, size))
+            change = Change(change.rows, change.ids, False, change.removed)
+        left = held.apply(change, rows, groups, size)
+        touched = self._finder.ends(np.concatenate([groups, left]), size)[0]
+        final = held.age(touched) if isinstance(held, AgingRows) else held.rows.find(change.ids[change.final])
+        if len(final) and self._accumulators:
+            self._fold(held.group_of[final], held.rows.store.take(final))
+        return touched
+
+    def _clear(self, groups: Array) -> None:
+        for each in self._accumulators.values():
+            each.clear(groups)
+
+    def _results(self, touched: Array, lasts: Batch | None = None) -> tuple[Array, Batch, Array, Array]:
+        """Those of the groups that have rows, their results and ids, and the ids that are no more."""
+        held, size = self._held, len(self._ids)
+        if held is None:
+            return touched, self._rows(touched, lasts), take(self._ids, touched), NO_INTS
+        slots = held.members(touched)
+        members, group_of, is_final = held.rows.store.take(slots), held.group_of[slots], held.is_final[slots]
+        groups, first, last = self._finder.ends(group_of, size)
+        self._first_store.put(groups, members, first)
+        self._last_store.put(groups, members, last)
+        old_ids, ids = self._ids[touched], held.rows.slots.ids[slots[first]]
+        self._ids[touched] = NO_ID
+        self._ids[groups] = ids
+
+        saved = [each.save(groups) for each in self._accumulators.values()]
+        trial = positions(~is_final)
+        self._fold(group_of[trial], members.take(trial, self._inputs.schema))
+        rows = self._rows(groups)
+        for each, state in zip(self._accumulators.values(), saved, strict=True):
+            each.restore(groups, state)
+
+        # Of a group's final rows, only the first and the last can ever matter again.
+        _, first, last = self._finder.ends(group_of[is_final], size)
+        held.retire(np.delete(slots[is_final], np.concatenate([first, last])))
+        return groups, rows, ids, old_ids[(old_ids != NO_ID) & ~np.isin(old_ids, ids)]
+
+    def _rows(self, groups: Array, lasts: Batch | None = None) -> Batch:
+        firsts = self._first_store.take(groups)
+        lasts = lasts or self._last_store.take(groups)
+        columns = {name: firsts.column(source) for name, source in self._firsts.items()}
+        columns |= {name: lasts.column(source) for name, source in self._lasts.items()}
+        columns |= {name: each.finish(groups) for name, each in self._accumulators.items()}
+        columns |= self._leading_columns(groups)
+        return Batch.of_columns({name: columns[name] for name in self.schema}, len(groups))
+
+    def state_bytes(self) -> int:
+        return super().state_bytes() + sum(each.state_bytes() for each in self._accumulators.values())

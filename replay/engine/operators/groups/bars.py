@@ -1,0 +1,202 @@
+"""Aggregates per key and time bucket. A bar is final once its table has settled up to the bucket's end."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from replay.engine.change import Change, Kind
+from replay.engine.jit import (
+    INT,
+    INTS,
+    MASK,
+    NO_INTS,
+    NO_POSITIONS,
+    POSITIONS,
+    Array,
+    allocate,
+    first_positions,
+    grown,
+    is_valid,
+    kernel,
+    writes,
+)
+from replay.engine.node import Node, Tick
+from replay.engine.operators.groups.aggregate import NO_ID, Aggregate
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import Column, column_of_numbers, take
+from replay.engine.rows.numbers import HIGHEST
+from replay.engine.state.dictionary import Dictionary
+from replay.engine.state.keys import KeyReaders
+from replay.engine.state.slots import Slots
+from replay.formulas import Call, bucket_grid
+from replay.times.durations import NANOS_PER_SECOND
+from replay.times.ticks import nanos_per_tick
+
+_NO_END = HIGHEST
+"""The end of the bucket that holds null times."""
+_BUCKET, _BAR = range(2)
+
+
+@kernel((INTS, MASK, INT, writes(np.int32)))
+def _run_starts(ticks: Array, valid: Array, grain: int, starts: Array) -> int:
+    """List the rows whose time is not in the same grain as that of the row before."""
+    count = low = high = 0
+    for row in range(len(ticks)):
+        if not is_valid(valid, row):
+            low = high = 0
+        elif low <= ticks[row] < high:
+            continue
+        else:
+            low = ticks[row] - ticks[row] % grain
+            high = low + grain
+        starts[count] = row
+        count += 1
+    return count
+
+
+@kernel((POSITIONS, POSITIONS, INTS, POSITIONS, writes(np.int32, 2), writes(np.int32), *[writes(np.int64)] * 2))
+def _find_bars(
+    codes: Array,
+    buckets: Array,
+    run_ends: Array,
+    run_lengths: Array,
+    latest: Array,
+    bars: Array,
+    pairs: Array,
+    ends: Array,
+) -> int:
+    """Give each row its key's latest bar. If that is of another bucket, list the pair and give it `~place`."""
+    count = row = 0
+    for run in range(len(buckets)):
+        bucket = buckets[run]
+        for _ in range(run_lengths[run]):
+            code = np.uint32(codes[np.uint64(row)])
+            is_new = latest[code, _BUCKET] != bucket
+            pairs[np.uint64(count)], ends[np.uint64(count)] = (np.int64(bucket) << 32 | code, run_ends[run])
+            bar = ~count if is_new else latest[code, _BAR]
+            latest[code, _BUCKET], latest[code, _BAR], bars[np.uint64(row)] = bucket, bar, bar
+            count += is_new
+            row += 1
+    return count
+
+
+@kernel((INTS, POSITIONS, writes(np.int32, 2), writes(np.int32)))
+def _fill_in(pairs: Array, found: Array, latest: Array, bars: Array) -> None:
+    """Put the bars that were found for the listed pairs in their places."""
+    for place in range(len(pairs)):
+        latest[np.uint32(pairs[place]), _BAR] = found[place]
+    for row in range(len(bars)):
+        bar, listed = bars[row], found[np.uint32(max(~bars[row], 0))]
+        bars[row] = bar if bar >= 0 else listed
+
+
+class Bars(Aggregate):
+    runs_every_cycle = True
+
+    def __init__(
+        self,
+        label: str,
+        parent: Node,
+        period_ns: int,
+        calls: Sequence[Call],
+        by: Sequence[str],
+        time: str | None,
+        readers: KeyReaders,
+    ) -> None:
+        self._time, self._time_type = parent.require_time(time, "bars")
+        self._grid = bucket_grid(self._time_type, period_ns)
+        super().__init__(label, parent, calls, by, readers, [(self._time, self._time_type)])
+        self._closes = parent.follows_clock(self._time)
+        self.kind, self.time_column = Kind.SETTLES, self._time
+        self.clocks = frozenset([self._time] if self._closes else [])
+        self._nanos_per_tick = nanos_per_tick(self._time_type)
+        # Zones are offset by whole seconds, so no bucket's edge falls inside one of these.
+        self._grain = max(math.gcd(period_ns, NANOS_PER_SECOND) // self._nanos_per_tick, 1)
+        self._known_bucket = (0, 0)
+        self._bucket_codes = Dictionary()
+        self._open = Slots()
+        self._latest = np.zeros((0, 2), np.int32)
+        self._end_of = self._ids_open_at_start = NO_INTS
+        self._earliest_end = _NO_END
+
+    def _leading_columns(self, groups: Array) -> dict[str, Column]:
+        ends = take(self._end_of, groups)
+        return {self._time: column_of_numbers(self._time_type, ends, ends != _NO_END)}
+
+    def step(self, tick: Tick) -> Change | None:
+        change, touched = self.inputs[0].change, NO_POSITIONS
+        if change is not None:
+            touched, lasts = self._take_in(change, self._inputs.added_to(change.rows), self._bars_of(change.rows))
+            if lasts is not None and self._lasts:  # a bar may close in a cycle that brings it no row
+                self._last_store.put(touched, lasts, first_positions(len(touched)))
+        closed_through = self.frontier(tick) // self._nanos_per_tick if self._closes else -HIGHEST
+        if tick.is_last:
+            closed_through = _NO_END
+        closing = NO_POSITIONS
+        if self._earliest_end <= closed_through:
+            groups = self._open.in_use()
+            ends = self._end_of[groups]
+            closing = groups[ends <= closed_through]
+            self._earliest_end = int(ends[ends > closed_through].min(initial=_NO_END))
+            touched = self._finder.ends(np.concatenate([touched, closing]), self._open.capacity)[0]
+
+        result = None
+        if len(touched):
+            groups, rows, ids, removed = self._results(touched)
+            result = Change(rows, ids, self._end_of[groups] <= closed_through if len(closing) else False, removed)
+            self._close(closing if self._held is None else np.union1d(closing, touched[self._ids[touched] == NO_ID]))
+        if tick.is_history:
+            groups = self._open.in_use()
+            self._ids_open_at_start = self._ids[groups[self._end_of[groups] > (tick.clock + 1) // self._nanos_per_tick]]
+        return result
+
+    def _bars_of(self, rows: Batch) -> Array:
+        """The open bar that each row belongs to."""
+        run_ends, run_lengths = self._bucket_runs(rows)
+        codes, buckets = rows.codes(self._keys), self._bucket_codes.encode_integers(run_ends)
+        self._latest = grown(self._latest, self._keys.space.size)
+        bars = allocate(rows.length, np.int32)
+        most_pairs = min(rows.length, len(buckets) * len(self._latest)) + 1
+        pairs, ends = allocate(2 * most_pairs, np.int64).reshape(2, -1)
+        if count := _find_bars(codes, buckets, run_ends, run_lengths, self._latest, bars, pairs, ends):
+            found = self._open.assign(pairs[:count])
+            _fill_in(pairs[:count], found, self._latest, bars)
+            self._reserve(self._open.capacity)
+            self._end_of = grown(self._end_of, self._open.capacity)
+            self._end_of[found] = ends[:count]
+            self._earliest_end = int(run_ends.min(initial=self._earliest_end))
+        return bars
+
+    def _bucket_runs(self, rows: Batch) -> tuple[Array, Array]:
+        """The bucket end and the length of each run of rows. Division is slow, so it is done once for each run."""
+        times, ticks, (known_from, known_end) = rows.column(self._time), rows.times(self._time), self._known_bucket
+        if not rows.length:
+            return NO_INTS, NO_POSITIONS
+        is_sorted = self._closes and self._held is None
+        low, high = (ticks[0], ticks[-1]) if is_sorted else (ticks.min(), ticks.max())
+        if known_from <= low and high < known_end and not len(times.valid):
+            return np.array([known_end]), np.array([rows.length], np.int32)
+        starts = allocate(rows.length + 1, np.int32)
+        count = _run_starts(ticks, times.valid, self._grain, starts)
+        starts[count] = rows.length
+        lengths, starts = starts[1 : count + 1] - starts[:count], starts[:count]
+        ends = self._grid.edges(1, take(ticks, starts))
+        if len(times.valid):
+            ends[~times.valid[starts]] = _NO_END
+        if ends[-1] != _NO_END:
+            self._known_bucket = ticks[starts[-1]], ends[-1]
+        return ends, lengths
+
+    def _close(self, groups: Array) -> None:
+        if not len(groups):
+            return
+        if self._held is not None:
+            self._held.drop(self._held.members(groups))
+        self._clear(groups)
+        self._ids[groups] = NO_ID
+        self._latest[self._open.ids[groups].astype(np.uint32), _BUCKET] = 0  # an emptied bar may get rows again
+        self._open.release(groups)
+
+    def is_live(self, ids: Array) -> Array:
+        return super().is_live(ids) | np.isin(ids, self._ids_open_at_start)

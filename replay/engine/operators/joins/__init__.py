@@ -1,0 +1,1 @@
+"""As-of and natural joins."""

@@ -1,0 +1,44 @@
+"""A promise that a join's right as-of column is never far behind the clock, which lets left rows become final."""
+
+import numpy as np
+import polars as pl
+
+from replay.engine.jit import Array, positions
+from replay.engine.node import Node
+from replay.engine.operators.joins.asof_match import AsOfMatch
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.numbers import LOWEST
+from replay.errors import QueryError
+from replay.times.durations import duration_nanos, format_duration
+from replay.times.ticks import common_datetime, nanos_per_tick
+
+
+class Lateness:
+    def __init__(self, right: Node, match: AsOfMatch, duration: object) -> None:
+        self.nanos = duration_nanos(duration, "lateness")
+        self._match, self._clock = match, right.time_column or ""
+        if self.nanos < 0:
+            raise QueryError(f"lateness cannot be negative, but it is {duration!r}.")
+        if not right.follows_clock(self._clock):
+            raise QueryError(
+                "lateness needs a right table that has kept its time column and whose rows become final."
+                " Join before the step that drops the column or changes rows, or leave lateness out."
+            )
+        if common_datetime([right.schema[self._clock], right.schema[match.right]]) is None:
+            raise QueryError(
+                f"lateness compares {match.right!r} ({right.schema[match.right]}) with {self._clock!r}, so both must"
+                " be datetimes, and both have a zone or neither."
+            )
+        self._nanos_per_tick = nanos_per_tick(right.schema[self._clock])
+
+    def require_kept(self, rows: Batch, values: Array, has_value: Array) -> None:
+        """Each row is held to its own clock time, so that the step decides nothing."""
+        earliest = np.maximum(rows.times(self._clock) * self._nanos_per_tick, LOWEST + self.nanos) - self.nanos
+        too_late = positions(has_value & (values < -(-earliest // self._match.nanos_per_value)))
+        if len(too_late):
+            row = rows.take(too_late[:1], (self._match.right, self._clock))
+            time, clock = (row.series(name).cast(pl.String).item() for name in (self._match.right, self._clock))
+            raise QueryError(
+                f"The right row with {self._clock} {clock} has {self._match.right} {time}, which is more than"
+                f" lateness={format_duration(self.nanos)!r} behind. Allow more, or leave lateness out."
+            )

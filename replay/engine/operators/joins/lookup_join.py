@@ -1,0 +1,65 @@
+"""`natural_join` against a plain frame."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from replay.engine.change import Change
+from replay.engine.jit import ALL_VALID, grown, positions
+from replay.engine.node import Node, RowKeeping, Tick
+from replay.engine.operators.joins.join_spec import JoinSpec
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import take
+from replay.engine.state.groups import GroupFinder
+from replay.engine.state.store import NOTHING, RowStore
+from replay.errors import QueryError
+
+
+def duplicate_key_error(row: Batch, keys: Sequence[str]) -> QueryError:
+    key = ", ".join(f"{name}={row.series(name).item()!r}" for name in keys) or "(no key columns)"
+    return QueryError(
+        f"natural_join needs one right row per key, but there are several for {key}. Keep one of each first:"
+        " last_by(...) on a live table, or unique(...) on a frame."
+    )
+
+
+def described(frame: pl.DataFrame) -> Node:
+    """A node that never runs, and only stands for the frame while a join is checked."""
+    node = Node("frame")
+    node.schema = dict(frame.schema)
+    return node
+
+
+class LookupJoin(RowKeeping):
+    path = "a lookup by key"
+    is_stateless = True
+
+    def __init__(self, label: str, left: Node, frame: pl.DataFrame, spec: JoinSpec) -> None:
+        super().__init__(label, left)
+        self.schema |= spec.added
+        self._keys = spec.left_keys
+        left.encode_ahead(self._keys)
+        right = Batch.of_frame(frame)
+        right_codes, size = right.codes(spec.right_keys), self._keys.space.size
+        codes, first, last = GroupFinder().ends(right_codes, size)
+        if len(codes) < right.length:
+            raise duplicate_key_error(
+                right.take(first[positions(first != last)[:1]], frame.columns), spec.right_key_names
+            )
+        self._store = RowStore(spec.added)
+        self._store.reserve(size)
+        for name, source in spec.joins.items():
+            self._store.columns[name].put(codes, right.column(source), first)
+        self._pick_of_code = np.full(size, NOTHING, np.int32)
+        self._pick_of_code[codes] = ~codes
+
+    def step(self, tick: Tick) -> Change:
+        change = self.incoming
+        codes = change.rows.codes(self._keys)
+        self._pick_of_code = grown(self._pick_of_code, self._keys.space.size, NOTHING)
+        picks = take(self._pick_of_code, codes)
+        found = picks != NOTHING
+        found = ALL_VALID if found.all() else found
+        added = {name: store.pick(picks, None, found) for name, store in self._store.columns.items()}
+        return change.with_rows(change.rows.beside(added))

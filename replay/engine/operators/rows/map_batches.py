@@ -1,0 +1,184 @@
+"""The user's own function as an operator."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+
+from replay.engine.change import Change, Kind
+from replay.engine.jit import NO_POSITIONS, Array
+from replay.engine.node import Node, Tick
+from replay.engine.rows.batch import Batch
+from replay.errors import QueryError
+
+_ALIKE = ({pl.Categorical, pl.Enum}, {pl.Date, pl.Datetime})
+
+
+def _spelling(dtype: pl.DataType) -> str:
+    return re.sub(r"(?<![\w'/])(?!None)(?=[A-Z])", "pl.", repr(dtype))
+
+
+def _converted(series: pl.Series, dtype: pl.DataType) -> pl.Series | None:
+    """The series as `dtype`, if it differs only as pandas makes one column differ from batch to batch."""
+    if series.dtype == dtype:
+        return series
+    if series.null_count() == len(series):
+        return pl.Series(series.name, dtype=dtype).clear(len(series))
+    kinds = {each.base_type() for each in (series.dtype, dtype)}
+    if (series.dtype.is_numeric() and dtype.is_numeric()) or kinds in _ALIKE or len(kinds) == 1:
+        try:
+            converted = series.cast(dtype)
+            return converted if converted.cast(series.dtype).equals(series) else None
+        except pl.exceptions.PolarsError:
+            return None
+    return None
+
+
+def _in_given_order(result: pl.DataFrame, given: pl.DataFrame) -> pl.DataFrame | None:
+    """The result with each row where its input was, as far as the columns passed through show. None if unclear."""
+    passed, moved = [], []
+    for before in given if given.height > 1 else ():
+        after = result.get_column(before.name, default=None)
+        if after is not None and after.dtype == before.dtype != pl.Object:
+            if after.equals(before):
+                passed.append(before.name)
+            elif after.hash().sum() == before.hash().sum():
+                moved.append(before.name)
+    if not moved:
+        return result
+    # Arithmetic can also turn numbers into one another, so only names and times prove that rows moved.
+    names = [*moved, *passed]
+    if all(given[name].dtype.is_numeric() or given[name].dtype == pl.Boolean for name in moved):
+        return None
+    before_order, after_order = (each[names].hash_rows().arg_sort() for each in (given, result))
+    aligned = result[after_order.gather(before_order.arg_sort())]
+    is_certain = given[names].is_unique().all() and aligned[names].equals(given[names])
+    return aligned if is_certain else None
+
+
+class MapBatches(Node):
+    path = "your function, once per cycle"
+    is_stateless = True
+
+    def __init__(
+        self,
+        label: str,
+        parent: Node,
+        function: Callable[[pl.DataFrame], pl.DataFrame],
+        schema: pl.Schema,
+        *,
+        keeps_time: bool,
+        converts: bool,
+        is_guess: bool,
+    ) -> None:
+        """`converts` accepts another type for a column if no value changes in the cast.
+
+        A schema that `is_guess` gives way to the first real batch's, if nothing has been built on it.
+        """
+        super().__init__(label, parent)
+        self._function = function
+        self._output = schema
+        self._names, self._dtypes = schema.names(), schema.dtypes()
+        self._converts, self._is_guess = converts, is_guess
+        self.schema = dict(schema) | parent.hidden
+        time = parent.time_column or ""
+        self.time_column = time if isinstance(schema.get(time), pl.Datetime) else None
+        keeps_time = keeps_time and time in parent.clocks and schema.get(time) == parent.schema[time]
+        self.clocks = frozenset([time] if keeps_time else [])
+        self._clock_is_relied_on = self._clock_is_broken = False
+        self._needs_row_identity = parent.kind is not Kind.APPENDS or bool(parent.order.keys)
+        self._made = 0
+
+    def step(self, tick: Tick) -> Change | None:
+        change = self.incoming
+        given = self.parents[0].shown(change.rows)
+        if self._needs_row_identity:
+            frame, kept = self._traced(given, 0)
+            if self.order.keys:
+                frame = frame.hstack([change.rows.column(name).take(kept).series(name) for name in self.hidden])
+        else:
+            frame, kept = self._called(given), NO_POSITIONS
+        rows = Batch.of_frame(frame)
+        self._check_clock(change.rows, rows, kept)
+        self._made += rows.length
+        if self.kind is Kind.APPENDS:
+            return Change(rows, self._made - rows.length) if rows.length else None
+        ids = change.ids
+        return Change(rows, ids[kept], change.final[kept], np.concatenate([change.removed, np.delete(ids, kept)]))
+
+    def _traced(self, given: pl.DataFrame, offset: int) -> tuple[pl.DataFrame, Array]:
+        """The result, and the input row behind each of its rows. Halving finds the rows that a filter drops."""
+        result = self._called(given) if given.height else pl.DataFrame(schema=self._output)
+        if not result.height:
+            return result, NO_POSITIONS
+        if result.height == given.height and (aligned := _in_given_order(result, given)) is not None:
+            return aligned, np.arange(offset, offset + result.height, dtype=np.int32)
+        if result.height > given.height:
+            raise QueryError(
+                "The function made several rows from one, and the rows of this table can change or are sorted,"
+                " so each must stay one row. Apply it before the step that changes or sorts them."
+            )
+        half = given.height // 2
+        first, first_kept = self._traced(given[:half], offset)
+        second, second_kept = self._traced(given[half:], offset + half)
+        return first.vstack(second), np.concatenate([first_kept, second_kept])
+
+    def _called(self, given: pl.DataFrame) -> pl.DataFrame:
+        result = self._function(given.clone())
+        if result.columns == self._names and result.dtypes == self._dtypes:
+            return result
+        if not result.height:
+            return pl.DataFrame(schema=self._output)
+        changes = [f"{name!r} is missing" for name in self._output if name not in result.columns]
+        columns = {}
+        for series in result:
+            dtype = self._output.get(series.name)
+            may_convert = dtype is not None and (self._converts or series.dtype in (dtype, pl.Null))
+            columns[series.name] = _converted(series, dtype) if may_convert and dtype is not None else None
+            if columns[series.name] is None:
+                changes.append(f"{series.name!r} is " + ("new" if dtype is None else f"{series.dtype}, not {dtype}"))
+        if not changes:
+            return pl.DataFrame([columns[name] for name in self._output])
+        is_misled = self._is_guess and not self._made
+        if is_misled and not (self.has_readers or self._needs_row_identity):
+            self._adopt(result.schema)
+            return result
+        remedy = "Make it return the same columns and types for every batch."
+        if is_misled:
+            spelt = ", ".join(f"{name!r}: {_spelling(dtype)}" for name, dtype in result.schema.items())
+            remedy = f"The empty batch on which it was first tried may have misled. Declare schema={{{spelt}}}."
+        raise QueryError(f"The function's output schema changed: {'; '.join(changes)}. {remedy}")
+
+    def _adopt(self, schema: pl.Schema) -> None:
+        self.clocks = frozenset(name for name in self.clocks if schema.get(name) == self._output[name])
+        if not isinstance(schema.get(self.time_column or ""), pl.Datetime):
+            self.time_column = None
+        self._output, self.schema = schema, dict(schema)
+        self._names, self._dtypes = schema.names(), schema.dtypes()
+
+    def _check_clock(self, given: Batch, result: Batch, kept: Array) -> None:
+        for name in self.clocks if result.length else ():
+            if result.length == given.length and result.series(name).equals(given.series(name)):
+                continue
+            column = result.column(name)
+            before, after = given.times(name), column.numbers(np.int64)
+            if self._needs_row_identity:
+                holds = np.array_equal(before[kept], after)
+            else:
+                holds = before[0] <= after[0] and after[-1] <= before[-1] and bool((after[1:] >= after[:-1]).all())
+            if not (holds and column.valid.all()):
+                self._clock_is_broken = True
+        self._require_clock()
+
+    def rely_on_clocks(self) -> None:
+        super().rely_on_clocks()
+        self._require_clock(relied_on=True)
+        self._clock_is_relied_on = True
+
+    def _require_clock(self, relied_on: bool = False) -> None:
+        if self._clock_is_broken and (relied_on or self._clock_is_relied_on):
+            raise QueryError(
+                f"The function in {self.label} changed or reordered {self.time_column!r}, which a later step"
+                " expects in clock order. Leave the times as they are, or pass keeps_time=False."
+            )

@@ -1,0 +1,134 @@
+"""Interleaves tables by time. Among equal times, the tables keep the order in which they were given."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from replay.engine.change import Change, Kind, concat_changes
+from replay.engine.jit import INTS, Array, allocate, kernel, writes
+from replay.engine.node import Node, Tick
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.order import Order, SortKey, hidden_name
+from replay.engine.state.store import pick_between
+from replay.errors import QueryError
+from replay.times.ticks import common_datetime
+
+
+@kernel((INTS, INTS, writes(np.int32)))
+def _interleave(first: Array, second: Array, picks: Array) -> None:
+    """Picks of `row` from the first run and `~row` from the second."""
+    one = other = 0
+    while one < len(first) and other < len(second):
+        is_first = first[np.uint64(one)] <= second[np.uint64(other)]
+        picks[np.uint64(one + other)] = one if is_first else ~other
+        one += is_first
+        other += not is_first
+    for position in range(one + other, len(picks)):
+        picks[position] = position - other if other == len(second) else ~(position - one)
+
+
+def _common_type(name: str, dtypes: list[pl.DataType]) -> pl.DataType:
+    first = dtypes[0]
+    if times := common_datetime(dtypes):
+        return times
+    for dtype in dtypes:
+        if dtype != first:
+            raise QueryError(
+                f"merge cannot combine {name!r}: it is {first} in one table and {dtype} in another. Give both"
+                f" one type first, for example with update(pl.col({name!r}).cast(...))."
+            )
+    return first
+
+
+class Merge(Node):
+    is_stateless = True
+
+    def __init__(self, label: str, parents: Sequence[Node]) -> None:
+        super().__init__(label, *parents)
+        names = list(parents[0].visible)
+        for number, parent in enumerate(parents, 1):
+            if odd := set(names).symmetric_difference(parent.visible):
+                raise QueryError(
+                    f"merge needs the same columns in every table, but table 1 and table {number} differ in"
+                    f" {', '.join(map(repr, sorted(odd)))}. Use view() to give them the same."
+                )
+        if self.time_column is None:
+            raise QueryError("merge interleaves by time, and the first table's time column is gone. Keep it.")
+        time = self._time = self.time_column
+        self.schema = {name: _common_type(name, [parent.schema[name] for parent in parents]) for name in names}
+        self._common = self.visible
+        self._is_aligned = [list(each.schema.items()) == list(self.schema.items()) for each in parents]
+        self.clocks = frozenset([time] if all(time in parent.clocks for parent in parents) else [])
+        self._merged = 0
+        if all(each.kind is Kind.APPENDS and each.order.is_by_arrival and each.follows_clock(time) for each in parents):
+            self.path = "one pass over each cycle's rows"
+            return
+        self.path = "rows are arranged when read"
+        self.kind, self.is_punctual = max(Kind.SETTLES, *(parent.kind for parent in parents)), False
+        self._time_key, self._table_key, self._row_key = hidden_name(), hidden_name(), hidden_name()
+        self._own_keys = [
+            {key.column: replace(key, column=hidden_name()) for key in each.order.keys} for each in parents
+        ]
+        self.schema |= {self._time_key: self.schema[time], self._table_key: pl.Int32(), self._row_key: pl.Int64()}
+        for parent, keys in zip(parents, self._own_keys, strict=True):
+            self.schema |= {key.column: parent.schema[name] for name, key in keys.items()}
+        own_keys = (key for keys in self._own_keys for key in keys.values())
+        self.order = Order((SortKey(self._time_key), SortKey(self._table_key), *own_keys, SortKey(self._row_key)))
+
+    def step(self, tick: Tick) -> Change:
+        changes = [(number, source.change) for number, source in enumerate(self.inputs) if source.change]
+        if self.kind is not Kind.APPENDS:
+            return concat_changes([self._ranked(number, change) for number, change in changes], self.schema)
+        rows = self._interleaved([self._aligned(number, change.rows) for number, change in changes])
+        self._merged += rows.length
+        return Change(rows, self._merged - rows.length)
+
+    def _aligned(self, number: int, rows: Batch) -> Batch:
+        if self._is_aligned[number]:
+            return rows
+        return Batch.of_frame(pl.DataFrame([rows.series(name).cast(dtype) for name, dtype in self._common.items()]))
+
+    def _interleaved(self, runs: list[Batch]) -> Batch:
+        if len(runs) == 1:
+            return runs[0]
+        if len(runs) > 2:  # one sort is cheaper than a pass over the columns for each run
+            rows = Batch.of_frame(pl.concat([run.frame() for run in runs], rechunk=True))
+            return rows.take(np.argsort(rows.times(self._time), kind="stable").astype(np.int32), self.schema)
+        first, second = runs
+        picks = allocate(first.length + second.length, np.int32)
+        _interleave(first.times(self._time), second.times(self._time), picks)
+        columns = {name: pick_between(picks, first.column(name), second.column(name)) for name in self.schema}
+        return Batch.of_columns(columns, len(picks))
+
+    def _ranked(self, number: int, change: Change) -> Change:
+        ids, tables = change.ids, len(self.parents)
+        frame = self._aligned(number, change.rows).frame()
+        known = {key.column: change.rows.series(name) for name, key in self._own_keys[number].items()}
+        known[self._time_key] = frame[self._time]
+        known[self._table_key] = pl.Series(np.full(len(ids), number, np.int32))
+        known[self._row_key] = pl.Series(-ids if self.parents[number].order.ids_descend else ids)
+        ranks = [
+            known[name].alias(name) if name in known else pl.Series(name, dtype=dtype).clear(len(ids))
+            for name, dtype in self.schema.items()
+            if name not in self._common
+        ]
+        rows = Batch.of_frame(frame.hstack(ranks))
+        return Change(rows, ids * tables + number, change.final, change.removed * tables + number)
+
+    def frontier(self, tick: Tick) -> int:
+        return min(parent.frontier(tick) for parent in self.parents)
+
+    def rely_on_clocks(self) -> None:
+        for parent in self.parents:
+            parent.rely_on_clocks()
+
+    def is_live(self, ids: Array) -> Array:
+        if self.kind is Kind.APPENDS:
+            return super().is_live(ids)
+        own_ids, numbers = np.divmod(ids, len(self.parents))
+        live = np.empty(len(ids), np.bool_)
+        for number, parent in enumerate(self.parents):
+            live[numbers == number] = parent.is_live(own_ids[numbers == number])
+        return live

@@ -1,0 +1,43 @@
+"""Where rows enter the query."""
+
+from collections.abc import Callable, Mapping
+
+import polars as pl
+
+from replay.engine.change import Change
+from replay.engine.node import Node, Tick
+from replay.engine.rows.batch import Batch
+from replay.engine.state.keys import KeyReader
+
+
+class Source(Node):
+    path = "released by the clock"
+    runs_every_cycle = True
+
+    def __init__(
+        self,
+        name: str,
+        schema: Mapping[str, pl.DataType],
+        time_column: str | None,
+        release: Callable[[int], Batch | None],
+        encode_ahead: Callable[[KeyReader], None] | None = None,
+    ) -> None:
+        """`release` gives the rows up to a time that it has not given before."""
+        super().__init__(name)
+        self.schema = dict(schema)
+        self.time_column = time_column
+        self.clocks = frozenset([] if time_column is None else [time_column])
+        self._release = release
+        self._encode_ahead = encode_ahead
+        self._released = 0
+
+    def step(self, tick: Tick) -> Change | None:
+        rows = self._release(tick.clock)
+        if rows is None:
+            return None
+        self._released += rows.length
+        return Change(rows, self._released - rows.length)
+
+    def encode_ahead(self, reader: KeyReader) -> None:
+        if self._encode_ahead is not None:
+            self._encode_ahead(reader)

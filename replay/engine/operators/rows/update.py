@@ -1,0 +1,89 @@
+"""`update` and `view`: columns worked out from each row. A formula sees the columns of those before it."""
+
+from collections.abc import Mapping, Sequence
+
+import polars as pl
+
+from replay.engine.change import Change
+from replay.engine.inputs import source_column
+from replay.engine.node import Node, Tick
+from replay.engine.rows.batch import Batch, Block
+from replay.engine.state.keys import KeyReader
+from replay.errors import QueryError
+from replay.formulas import Formula, compile_columns
+
+
+class Update(Node):
+    is_stateless = True
+
+    def __init__(
+        self,
+        label: str,
+        parent: Node,
+        formulas: Sequence[Formula],
+        params: Mapping[str, object] | None,
+        *,
+        keep_others: bool,
+    ) -> None:
+        super().__init__(label, parent)
+        sample = pl.DataFrame(schema=parent.visible)
+        # Formulas that do not read each other share a stage, which is one call into polars.
+        stages: list[dict[str, pl.Expr]] = [{}]
+        copy_of: dict[str, str | None] = {name: name for name in sample.columns}
+        named: dict[str, None] = {}
+        for formula in formulas:
+            for expression in compile_columns(formula, sample.schema, params):
+                outputs = sample.select(expression).columns
+                is_plain = not expression.meta.has_multiple_outputs() and len(outputs) == 1
+                reads = set(expression.meta.root_names() if is_plain else sample.columns)
+                if not stages[-1].keys().isdisjoint(reads.union(outputs)):
+                    stages.append({})
+                stages[-1].update(dict.fromkeys(outputs, expression))
+                copy_of.update(_copies(expression, outputs, copy_of))
+                named.update(dict.fromkeys(outputs))
+                sample = sample.with_columns(expression)
+
+        names = sample.columns if keep_others else list(named)
+        if not names:
+            raise QueryError("view needs at least one column. Name the columns to keep.")
+        self._stages = [list({id(each): each for each in stage.values()}.values()) for stage in stages]
+        self._selected: list[pl.Expr] | None = None
+        if not keep_others:
+            # Selecting the only stage saves a call, unless it holds constants alone, which have no height.
+            is_one_call = len(stages) == 1 and any(each.meta.root_names() for each in self._stages[0])
+            self._selected = self._stages.pop() if is_one_call else [pl.selectors.by_name(names).as_expr()]
+        self._unchanged = {name for name in names if copy_of[name] == name}
+        self._readers: list[KeyReader] = []
+        self.schema = {name: sample.schema[name] for name in names} | parent.hidden
+        self.clocks = frozenset(name for name in names if copy_of[name] in parent.clocks)
+        times = [name for name in names if parent.time_column and copy_of[name] == parent.time_column]
+        if not isinstance(self.schema.get(parent.time_column or ""), pl.Datetime):
+            self.time_column = times[0] if times else None
+
+    def encode_ahead(self, reader: KeyReader) -> None:
+        if reader.names <= self._unchanged and reader not in self._readers:
+            self._readers.append(reader)
+            self.parents[0].encode_ahead(reader)
+
+    def step(self, tick: Tick) -> Change:
+        change = self.incoming
+        frame = self.evaluated(change.rows, self._computed)
+        if self.order.keys:
+            frame = frame.hstack([change.rows.series(name) for name in self.hidden])
+        block = Block(frame)
+        for reader in self._readers:
+            block.codes[reader] = change.rows.codes(reader)
+        return change.with_rows(Batch(block, 0, change.rows.length))
+
+    def _computed(self, frame: pl.DataFrame) -> pl.DataFrame:
+        for stage in self._stages:
+            frame = frame.with_columns(stage)
+        return frame if self._selected is None else frame.select(self._selected)
+
+
+def _copies(expression: pl.Expr, outputs: list[str], copy_of: dict[str, str | None]) -> dict[str, str | None]:
+    """For each output, the parent's column that it is an unchanged copy of."""
+    if expression.meta.is_column_selection():
+        return {name: copy_of.get(name) for name in outputs}
+    source = source_column(expression)
+    return dict.fromkeys(outputs, copy_of[source] if source else None)

@@ -1,0 +1,100 @@
+"""From an `update_by` formula to the function that works it out."""
+
+import math
+from decimal import Decimal
+
+import numpy as np
+import polars as pl
+
+from replay.engine.inputs import Inputs, require_function
+from replay.engine.jit import NO_INTS, Array, positions
+from replay.engine.node import Node
+from replay.engine.operators.windows.rolling import AVG, COUNT, STD, Rolling
+from replay.engine.operators.windows.running import MAX, MIN, SUM, Cumulative, Delta, Ema, LookBack, Running
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import BoxedColumn, Column
+from replay.engine.rows.numbers import HIGHEST, as_int64, fits_int64, real_type
+from replay.engine.state.store import NOTHING, ColumnStore
+from replay.errors import QueryError
+from replay.formulas import Call, Span
+from replay.times.ticks import nanos_per_tick
+
+_HOW = {"sum": SUM, "min": MIN, "max": MAX, "avg": AVG, "std": STD, "count": COUNT}
+FUNCTIONS = (
+    dict.fromkeys(["fill", "cum_sum", "cum_min", "cum_max"], "column")
+    | dict.fromkeys(["lag", "delta"], "column[, rows]")
+    | dict.fromkeys(["ema", *(f"rolling_{name}" for name in _HOW)], "column, duration or rows")
+)
+
+
+def _length(call: Call, *, allows_time: bool) -> float:
+    given = call.arguments[1] if len(call.arguments) > 1 else 1
+    length = given.nanos if isinstance(given, Span) and allows_time else given
+    if not isinstance(length, int | (float if call.function == "ema" else int)) or not 0 < length <= HIGHEST:
+        wanted = "a positive duration, such as '10s', or number of rows" if allows_time else "a positive number of rows"
+        raise QueryError(f"The second argument of {call.function} in {call.output!r} must be {wanted}.")
+    return length
+
+
+class Window:
+    """One function, with the column that it reads. Decimals pass through the kernels as whole numbers."""
+
+    def __init__(self, call: Call, inputs: Inputs, parent: Node, time: str | None) -> None:
+        require_function(call, FUNCTIONS, "update_by")
+        family, _, how = call.function.partition("_")
+        self.source, dtype = inputs.argument(call.arguments[0], call)
+        self._decimal: pl.Decimal | None = None
+        self._narrows = (
+            how in ("sum", "min", "max") and dtype.is_numeric() and not (dtype.is_float() or fits_int64(dtype))
+        )
+        if self._narrows:
+            if isinstance(dtype, pl.Decimal):
+                self._decimal = pl.Decimal(38, dtype.scale) if how == "sum" else dtype
+            dtype = pl.Int64()
+        uses_time = family in ("ema", "rolling") and isinstance(call.arguments[1], Span)
+        self.time = parent.require_time(time, call.function)[0] if uses_time else None
+        per_tick = nanos_per_tick(parent.schema[self.time]) if self.time else 1
+        self.function = self._function(call, dtype, per_tick)
+        self.dtype = self._decimal or self.function.dtype
+
+    def _function(self, call: Call, dtype: pl.DataType, per_tick: int) -> Running:
+        (family, _, how), output, uses_time = call.function.partition("_"), call.output, self.time is not None
+        if family in ("fill", "lag"):
+            return LookBack(output, dtype, int(_length(call, allows_time=False)), fills=family == "fill")
+        is_number = dtype.is_numeric() or dtype == pl.Boolean
+        if family == "delta" and (dtype.is_numeric() or dtype.is_temporal()):
+            return Delta(output, dtype, int(_length(call, allows_time=False)))
+        if family == "ema" and is_number:
+            return Ema(output, real_type(dtype), _length(call, allows_time=True) / per_tick, uses_time=uses_time)
+        if how == "count" or (how == "sum" and is_number and not dtype.is_float()):
+            dtype = pl.Int64()
+        elif how in ("avg", "std") and is_number:
+            dtype = real_type(dtype)
+        elif (
+            not (how and is_number)
+            and not (how in ("min", "max") and dtype.is_temporal())
+            and not (how == "sum" and dtype == pl.Duration)
+        ):
+            raise QueryError(
+                f"{call.function} in {output!r} cannot be taken of {dtype}. Cast the column to a number first."
+            )
+        if family == "cum":
+            return Cumulative(output, dtype, _HOW[how])
+        width = -(-math.floor(_length(call, allows_time=True)) // per_tick)
+        return Rolling(output, dtype, _HOW[how], width, uses_time=uses_time)
+
+    def of(self, rows: Batch, codes: Array, *, is_final: bool, is_in_time_order: bool) -> Column:
+        run = self.function.advance if is_final else self.function.trial
+        column = as_int64(rows.series(self.source), self.function.output) if self._narrows else rows.column(self.source)
+        if self.time is None or is_in_time_order:
+            result = run(codes, rows.times(self.time) if self.time else NO_INTS, column)
+        else:
+            times, order = rows.times(self.time), positions(rows.column(self.time).mask())
+            order = order[np.argsort(times[order], kind="stable")]
+            back = np.full(rows.length, NOTHING, np.int32)  # a row with no time is in no window
+            back[order] = np.arange(len(order))
+            result = ColumnStore(self.function.dtype).pick(back, run(codes[order], times[order], column.take(order)))
+        if self._decimal is None:
+            return result
+        unit = pl.Series([Decimal(1).scaleb(-self._decimal.scale)])
+        return BoxedColumn((result.series().cast(pl.Decimal(38, 0)) * unit).cast(self._decimal))

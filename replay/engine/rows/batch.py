@@ -1,0 +1,131 @@
+"""The rows that pass from one operator to the next.
+
+A call into polars costs as much as a whole small cycle. So a batch is only a range of a larger block,
+whose columns and keys are decoded once, plus the columns that kernels have added to it.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from replay.engine.jit import Array
+from replay.engine.rows.column import Column, column_of, concat_columns
+
+if TYPE_CHECKING:
+    from replay.engine.state.keys import KeyReader
+
+_SIZED_ROWS = 1000
+_NOTHING_ADDED: Mapping[str, Column] = {}
+
+
+class Block:
+    """A polars frame, with what has been decoded from it so far."""
+
+    __slots__ = ("codes", "columns", "frame")
+
+    def __init__(self, frame: pl.DataFrame) -> None:
+        self.frame = frame
+        self.columns: dict[str, Column] = {}
+        self.codes: dict[KeyReader, Array] = {}
+
+    def column(self, name: str) -> Column:
+        column = self.columns.get(name)
+        if column is None:
+            column = self.columns[name] = column_of(self.frame.get_column(name))
+        return column
+
+
+class Batch:
+    """Rows `start` to `stop` of a block, if there is one, with the columns in `added`."""
+
+    __slots__ = ("added", "block", "length", "start", "stop")
+
+    def __init__(
+        self, block: Block | None, start: int, stop: int, added: Mapping[str, Column] = _NOTHING_ADDED
+    ) -> None:
+        self.block = block
+        self.start = start
+        self.stop = stop
+        self.length = stop - start
+        self.added = added
+
+    @staticmethod
+    def of_frame(frame: pl.DataFrame) -> "Batch":
+        return Batch(Block(frame), 0, frame.height)
+
+    @staticmethod
+    def of_columns(columns: Mapping[str, Column], length: int) -> "Batch":
+        return Batch(None, 0, length, columns)
+
+    def column(self, name: str) -> Column:
+        if self.block is None or name in self.added:
+            return self.added[name]
+        return (self.block.columns.get(name) or self.block.column(name)).slice(self.start, self.stop)
+
+    def times(self, name: str) -> Array:
+        """A datetime column's ticks, in its own unit."""
+        if self.block is None or name in self.added:
+            return self.added[name].values  # type: ignore[union-attr]
+        column = self.block.columns.get(name) or self.block.column(name)
+        return column.values[self.start : self.stop]  # type: ignore[union-attr]
+
+    def codes(self, reader: "KeyReader") -> Array:
+        """Each row's key, as a small integer."""
+        block = self.block
+        if block is not None and reader in block.codes and (not self.added or reader.names.isdisjoint(self.added)):
+            return block.codes[reader][self.start : self.stop]
+        return reader.encode(self)
+
+    def series(self, name: str) -> pl.Series:
+        if self.block is None or name in self.added:
+            return self.added[name].series(name)
+        return self.block.frame.get_column(name).slice(self.start, self.length)
+
+    def frame(self) -> pl.DataFrame:
+        """The rows as a new frame, which its receiver is free to change."""
+        added = [column.series(name) for name, column in self.added.items()]
+        if self.block is None:
+            return pl.DataFrame(added)
+        frame = self.block.frame.slice(self.start, self.length)
+        names = frame.columns if added else []
+        for series in added:
+            if series.name in names:
+                frame.replace_column(names.index(series.name), series)
+            else:
+                frame.hstack([series], in_place=True)
+        return frame
+
+    def beside(self, columns: Mapping[str, Column]) -> "Batch":
+        """These rows with further columns. One that takes a known name takes that column's place."""
+        return Batch(self.block, self.start, self.stop, {**self.added, **columns} if self.added else columns)
+
+    def tail(self, rows: int) -> "Batch":
+        added = {name: column.slice(self.length - rows, self.length) for name, column in self.added.items()}
+        return Batch(self.block, self.stop - rows, self.stop, added)
+
+    def bytes_per_row(self) -> int:
+        """An estimate from the last rows, since polars would measure every string."""
+        frame = self.tail(min(self.length, _SIZED_ROWS)).frame()
+        # polars leaves out the 16 bytes by which it refers to each string.
+        views = 16 * sum(isinstance(dtype, pl.String | pl.Binary) for dtype in frame.dtypes)
+        return int(frame.estimated_size()) // max(frame.height, 1) + views
+
+    def take(self, rows: Array, names: Collection[str]) -> "Batch":
+        return Batch.of_columns({name: self.column(name).take(rows) for name in names}, len(rows))
+
+
+def concat_batches(batches: Sequence[Batch]) -> Batch:
+    """One batch of all the rows, without a copy where they are neighbours in one block."""
+    first, last = batches[0], batches[-1]
+    if len(batches) == 1:
+        return first
+    if all(
+        one.block is other.block and (one.block is None or one.stop == other.start) for one, other in pairwise(batches)
+    ):
+        added = {name: concat_columns([batch.added[name] for batch in batches]) for name in first.added}
+        if first.block is None:
+            return Batch.of_columns(added, sum(batch.length for batch in batches))
+        return Batch(first.block, first.start, last.stop, added)
+    return Batch.of_frame(pl.concat([batch.frame() for batch in batches], rechunk=True))

@@ -1,0 +1,172 @@
+"""Key columns of any type, turned into small integers that index an operator's state."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from replay.engine.jit import Array
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import Column, FlatColumn, column_of, flat_layout
+from replay.engine.state.dictionary import NULL_CODE, Dictionary
+from replay.errors import QueryError
+from replay.times.instants import NANOS_PER_UNIT
+
+
+class KeySpace:
+    """One numbering of keys, which both sides of a join share. Sources encode ahead, on their own thread."""
+
+    def __init__(self, parts: int) -> None:
+        self._parts = [Dictionary() for _ in range(parts)]
+        self._pairs = [Dictionary() for _ in range(parts - 1)]
+        self._lock = threading.Lock()
+        self.size = NULL_CODE + 1
+        """One more than the highest code."""
+
+    def encode(self, parts: Sequence[Column], length: int) -> Array:
+        if not parts:
+            return np.full(length, NULL_CODE, np.int32)
+        with self._lock:
+            codes = _encode_part(self._parts[0], parts[0])
+            for pairs, dictionary, part in zip(self._pairs, self._parts[1:], parts[1:], strict=True):
+                codes = pairs.encode_integers(codes.astype(np.int64) << 32 | _encode_part(dictionary, part))
+            self.size = (self._pairs or self._parts)[-1].size
+        return codes
+
+
+def _encode_part(dictionary: Dictionary, part: Column) -> Array:
+    if not isinstance(part, FlatColumn):
+        return dictionary.encode_strings(part.boxed)
+    if part.values.itemsize > 8:
+        return dictionary.encode_views(part.values, part.valid)
+    # Floats are keyed by their bits, which is sound since their zeros and NaNs were made alike.
+    is_wide = part.values.itemsize == 8
+    return dictionary.encode_integers(part.values if is_wide else part.numbers(np.int64), part.valid)
+
+
+class KeyReader:
+    """Reads one table's keys into a key space. A part is a column as it is, or an expression over it."""
+
+    def __init__(self, space: KeySpace, names: Sequence[str], parts: Sequence[str | pl.Expr]) -> None:
+        self.space = space
+        self.names = frozenset(names)
+        self._parts = parts
+
+    def encode(self, batch: Batch) -> Array:
+        parts = [
+            batch.column(part) if isinstance(part, str) else column_of(batch.frame().select(part).to_series())
+            for part in self._parts
+        ]
+        return self.space.encode(parts, batch.length)
+
+
+Key = tuple[str, pl.DataType]
+
+
+class KeyReaders:
+    """Hands operators that use the same keys the same readers, so that a source encodes each row once."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[tuple[Key, Key], ...], tuple[KeyReader, KeyReader]] = {}
+
+    def for_groups(self, keys: Sequence[Key]) -> KeyReader:
+        return self.for_join(keys, keys)[0]
+
+    def for_join(self, left: Sequence[Key], right: Sequence[Key]) -> tuple[KeyReader, KeyReader]:
+        pairs = tuple(zip(left, right, strict=True))
+        if pairs not in self._known:
+            left_parts = [part for one, other in pairs for part in _comparable_parts(one, other)]
+            right_parts = [part for one, other in pairs for part in _comparable_parts(other, one)]
+            space = KeySpace(len(left_parts))
+            reader = KeyReader(space, [name for name, _ in left], left_parts)
+            is_same = all(one == other for one, other in pairs)
+            other_reader = reader if is_same else KeyReader(space, [name for name, _ in right], right_parts)
+            self._known[pairs] = reader, other_reader
+        return self._known[pairs]
+
+
+def _is_text(dtype: pl.DataType) -> bool:
+    return dtype in (pl.String, pl.Categorical, pl.Enum)
+
+
+def _comparable_parts(key: Key, other_key: Key) -> list[str | pl.Expr]:
+    """Integers or strings that are equal for two rows exactly when their keys are equal in value."""
+    (name, dtype), (other_name, other) = key, other_key
+    column = pl.col(name)
+    if dtype == pl.Null:
+        typed = pl.Int64() if other == pl.Null else other
+        parts = _normalised(column.cast(typed), typed, typed)
+    else:
+        other = dtype if other == pl.Null else other
+        parts = _normalised(column, dtype, other)
+    if parts is None:
+        raise QueryError(
+            f"The key {name!r} ({dtype}) cannot be compared with {other_name!r} ({other}). Give both one"
+            f" type first, for example with update(pl.col({name!r}).cast(...))."
+        )
+    return [name if part is column else part for part in parts]
+
+
+def _normalised(column: pl.Expr, dtype: pl.DataType, other: pl.DataType) -> list[pl.Expr] | None:
+    if isinstance(dtype, pl.BaseExtension) and dtype == other:
+        return _normalised(column.ext.storage(), dtype.ext_storage(), dtype.ext_storage())  # type: ignore[arg-type]
+    if _is_text(dtype) and _is_text(other):
+        return [column if dtype == pl.String else column.cast(pl.String)]
+    if dtype.is_numeric() and other.is_numeric():
+        return _normalised_numbers(column, dtype, other)
+    if isinstance(dtype, pl.Datetime | pl.Duration) and isinstance(other, type(dtype)):
+        if (getattr(dtype, "time_zone", None) is None) != (getattr(other, "time_zone", None) is None):
+            return None
+        if dtype.time_unit == other.time_unit:
+            return [column]
+        # Splitting at the millisecond avoids the overflow of a cast to the finer unit.
+        scale = NANOS_PER_UNIT[dtype.time_unit]
+        ticks, per_milli = column.to_physical(), NANOS_PER_UNIT["ms"] // scale
+        return [ticks // per_milli, ticks % per_milli * scale]
+    if isinstance(dtype, pl.Struct) and isinstance(other, pl.Struct):
+        if list(dtype.to_schema()) != list(other.to_schema()):
+            return None
+        parts = [column.is_null().cast(pl.Int8)]
+        for (name, field), other_field in zip(pl.Schema(dtype).items(), pl.Schema(other).values(), strict=True):
+            field_parts = _normalised(column.struct.field(name), field, other_field)
+            if field_parts is None:
+                return None
+            parts += field_parts
+        return parts
+    if dtype != other or dtype == pl.Object:
+        return None
+    if dtype.is_nested():
+        return [pl.struct(_as_json(column, dtype).alias("key")).struct.json_encode()]
+    return [column if flat_layout(dtype) else column.cast(pl.Int8)]
+
+
+def _as_json(value: pl.Expr, dtype: Any) -> pl.Expr:
+    """The value in types that JSON spells exactly: it has no bytes, no infinity and two zeros."""
+    if isinstance(dtype, pl.List | pl.Array):
+        items = value if isinstance(dtype, pl.List) else value.arr.to_list()
+        return items.list.eval(_as_json(pl.element(), dtype.inner))
+    if isinstance(dtype, pl.Struct):
+        fields = (_as_json(value.struct.field(each.name), each.dtype).alias(each.name) for each in dtype.fields)
+        return pl.when(value.is_not_null()).then(pl.struct(fields))
+    if dtype.is_float():
+        return pl.when(value == 0).then(pl.lit("0")).otherwise(value.cast(pl.String))
+    return value.bin.encode("hex") if dtype == pl.Binary else value
+
+
+def _normalised_numbers(column: pl.Expr, dtype: pl.DataType, other: pl.DataType) -> list[pl.Expr]:
+    both = (dtype, other)
+    if all(one.is_integer() for one in both):
+        signs_clash = pl.UInt64 in both and any(one.is_signed_integer() for one in both)
+        return [column if all(map(flat_layout, both)) and not signs_clash else column.cast(pl.String)]
+    if not any(one.is_float() for one in both):
+        return [column.cast(pl.String).str.replace(r"\.0*$|(\.\d*[1-9])0+$", "${1}")]
+    real = column.cast(pl.Float64)
+    real = pl.when(real == 0).then(0.0).when(real.is_nan()).then(float("nan")).otherwise(real)
+    if not any(one.is_integer() for one in both):
+        return [real]
+    # Neighbouring large integers round to one float, and the remainder tells them apart.
+    if dtype.is_integer():
+        return [real, (column.cast(pl.Int128) - real.cast(pl.Int128)).cast(pl.Int64)]
+    return [real, pl.when(column.is_not_null()).then(pl.lit(0, pl.Int64))]

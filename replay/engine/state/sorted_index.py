@@ -1,0 +1,248 @@
+"""Entries kept sorted within each group, for the operators whose input is not in time order."""
+
+import numpy as np
+
+from replay.engine.jit import FLAG, INT, INTS, POSITIONS, Array, grown, inlined, kernel, prefetch, reads, writes
+from replay.engine.rows.numbers import HIGHEST, LOWEST
+
+# Each group owns a stretch of one shared arena, and moves to a larger stretch when it outgrows it.
+_START, _STOP, _LIMIT, _PENDING = range(4)
+_VALUE, _TIE, _SLOT = range(3)
+_AHEAD = 8
+_MUTABLE, _FROZEN = (writes(np.int64, 2),) * 2, (reads(np.int64, 2),) * 2
+
+
+@inlined
+def _is_below(entries: Array, position: int, value: int, tie: int) -> bool:
+    found = entries[np.uint64(position), _VALUE]
+    return found < value or (found == value and entries[np.uint64(position), _TIE] < tie)  # type: ignore[no-any-return]
+
+
+@inlined
+def _first_from(entries: Array, start: int, stop: int, value: int, tie: int, guess: int) -> int:
+    """The first position whose entry is not below (value, tie). The nearer the guess, the fewer the steps."""
+    guess, reach = min(max(guess, start), stop), 1
+    if guess < stop and _is_below(entries, guess, value, tie):
+        start = guess + 1
+        while start + reach <= stop and _is_below(entries, start + reach - 1, value, tie):
+            start += reach
+            reach *= 2
+        stop = min(stop, start + reach - 1)
+    else:
+        stop = guess
+        while stop - reach >= start and not _is_below(entries, stop - reach, value, tie):
+            stop -= reach
+            reach *= 2
+        start = max(start, stop - reach + 1)
+    while start < stop:
+        middle = (start + stop) >> 1
+        if _is_below(entries, middle, value, tie):
+            start = middle + 1
+        else:
+            stop = middle
+    return start
+
+
+@inlined
+def _move(entries: Array, source: int, target: int) -> None:
+    for field in range(3):
+        entries[target, field] = entries[source, field]
+
+
+@kernel((writes(np.int64, 2), POSITIONS))
+def _count_pending(groups: Array, codes: Array) -> int:
+    """Count each group's new entries, and return the arena rows that those who must move will take."""
+    for code in codes:
+        groups[code, _PENDING] -= 1
+    needed = 0
+    for code in codes:
+        if groups[code, _PENDING] < 0:
+            groups[code, _PENDING] *= -1
+            if groups[code, _STOP] + groups[code, _PENDING] > groups[code, _LIMIT]:
+                needed += 2 * (groups[code, _STOP] - groups[code, _START]) + groups[code, _PENDING]
+    return needed
+
+
+@kernel((*_MUTABLE, INT, POSITIONS, INTS, INTS, POSITIONS, writes(np.int64)))
+def _insert(
+    groups: Array, entries: Array, top: int, codes: Array, values: Array, ties: Array, slots: Array, ends: Array
+) -> None:
+    """Merge sorted entries in from the back, so that only those that they displace are moved."""
+    for code in codes:
+        start, stop, pending = groups[code, _START], groups[code, _STOP], groups[code, _PENDING]
+        if stop + pending > groups[code, _LIMIT]:
+            for offset in range(stop - start):
+                _move(entries, start + offset, top + offset)
+            groups[code, _START], groups[code, _STOP] = top, top + stop - start
+            top += 2 * (stop - start) + pending
+            groups[code, _LIMIT] = top
+        ends[code] = groups[code, _STOP] + pending
+    for position in range(len(codes) - 1, -1, -1):
+        code, value, tie = codes[position], values[position], ties[position]
+        old, pending = groups[code, _STOP] - 1, groups[code, _PENDING]
+        while old >= groups[code, _START] and (entries[old, _VALUE], entries[old, _TIE]) > (value, tie):
+            _move(entries, old, old + pending)
+            old -= 1
+        target = old + pending
+        entries[target, _VALUE], entries[target, _TIE], entries[target, _SLOT] = value, tie, slots[position]
+        groups[code, _PENDING] = pending - 1
+        groups[code, _STOP] = old + 1 if pending > 1 else ends[code]
+
+
+@kernel((*_MUTABLE, POSITIONS, INTS, INTS, writes(np.int64)))
+def _remove(groups: Array, entries: Array, codes: Array, values: Array, ties: Array, edges: Array) -> None:
+    """Blank the entries, then close the gaps from whichever end of the group is nearer."""
+    for position in range(len(codes)):
+        code = codes[position]
+        start, stop = groups[code, _START], groups[code, _STOP]
+        found = _first_from(entries, start, stop, values[position], ties[position], start)
+        entries[found, _SLOT] = 0
+        is_first = groups[code, _PENDING] == 0
+        edges[code] = found if is_first else min(edges[code], found)
+        groups[code, _PENDING] = max(groups[code, _PENDING], found + 1)
+    for code in codes:
+        lowest, highest = edges[code], groups[code, _PENDING] - 1
+        if highest < 0:
+            continue
+        groups[code, _PENDING] = 0
+        from_front = highest - groups[code, _START] < groups[code, _STOP] - lowest
+        target, end, step = (highest, groups[code, _START] - 1, -1) if from_front else (lowest, groups[code, _STOP], 1)
+        for source in range(target, end, step):
+            if entries[source, _SLOT]:
+                _move(entries, source, target)
+                target += step
+        groups[code, _START if from_front else _STOP] = target + from_front
+
+
+@kernel((*_MUTABLE, POSITIONS))
+def _close_up(groups: Array, entries: Array, codes: Array) -> int:
+    """Move the groups to the front, in the order that they lie in. Each keeps some of its room to grow."""
+    top = 0
+    for code in codes:
+        start, length = groups[code, _START], groups[code, _STOP] - groups[code, _START]
+        for offset in range(length):
+            _move(entries, start + offset, top + offset)
+        room = min(2 * length, groups[code, _LIMIT] - start)
+        groups[code, _START], groups[code, _STOP], groups[code, _LIMIT] = top, top + length, top + room
+        top += room
+    return top
+
+
+@kernel((*_FROZEN, writes(np.int64), POSITIONS, INTS, FLAG, FLAG, writes(np.int32), writes(np.int64)))
+def _nearest(
+    groups: Array,
+    entries: Array,
+    guesses: Array,
+    codes: Array,
+    values: Array,
+    forward: bool,
+    strict: bool,
+    slots: Array,
+    found: Array,
+) -> None:
+    """A group's values mostly come in order, so each search starts where its last one ended."""
+    tie = HIGHEST if forward == strict else LOWEST
+    for position in range(len(codes)):
+        prefetch(entries, guesses[np.uint32(codes[min(position + _AHEAD, len(codes) - 1)])])
+        code = np.uint32(codes[position])
+        start, stop = groups[code, _START], groups[code, _STOP]
+        guesses[code] = _first_from(entries, start, stop, values[position], tie, guesses[code])
+        at = guesses[code] - (not forward)
+        if start <= at < stop:
+            slots[position], found[position] = entries[at, _SLOT], entries[at, _VALUE]
+        else:
+            slots[position], found[position] = 0, HIGHEST if forward else LOWEST
+
+
+@kernel((*_FROZEN, POSITIONS, INTS, INTS, writes(np.int64), writes(np.int64)))
+def _spans(groups: Array, entries: Array, codes: Array, lows: Array, highs: Array, starts: Array, stops: Array) -> None:
+    for position in range(len(codes)):
+        start, stop = groups[codes[position], _START], groups[codes[position], _STOP]
+        starts[position] = _first_from(entries, start, stop, lows[position], LOWEST, stop)
+        stops[position] = _first_from(entries, starts[position], stop, highs[position], HIGHEST, stop)
+
+
+@kernel((reads(np.int64, 2), POSITIONS, writes(np.int64), writes(np.int64)))
+def _extents(groups: Array, codes: Array, starts: Array, sizes: Array) -> None:
+    for position in range(len(codes)):
+        starts[position] = groups[codes[position], _START]
+        sizes[position] = groups[codes[position], _STOP] - starts[position]
+
+
+@kernel((reads(np.int64, 2), INTS, INTS, writes(np.int32)))
+def _list_slots(entries: Array, starts: Array, sizes: Array, slots: Array) -> None:
+    count = 0
+    for position in range(len(starts)):
+        for place in range(starts[position], starts[position] + sizes[position]):
+            slots[count] = entries[place, _SLOT]
+            count += 1
+
+
+class SortedIndex:
+    """Slots by group code, sorted by (value, tie). A tie is unique within its group."""
+
+    def __init__(self) -> None:
+        self._groups = np.zeros((2, 4), np.int64)
+        self._scratch = np.zeros(2, np.int64)
+        self._entries = np.zeros((64, 3), np.int64)
+        self._top = self._compacted_top = 0
+
+    def reserve(self, codes: int) -> None:
+        self._groups, self._scratch = grown(self._groups, codes), grown(self._scratch, codes)
+
+    def insert(self, codes: Array, values: Array, ties: Array, slots: Array) -> None:
+        if not len(codes):
+            return
+        ties_rise = (ties[1:] > ties[:-1]).all()
+        if not (ties_rise and (values[1:] >= values[:-1]).all()):
+            order = values.argsort(kind="stable") if ties_rise else np.lexsort((ties, values))
+            codes, values, ties, slots = codes[order], values[order], ties[order], slots[order]
+        if self._top > 2 * self._compacted_top + len(self._groups) + 1024:
+            self._compact()
+        needed = _count_pending(self._groups, codes)
+        self._entries = grown(self._entries, self._top + needed)
+        _insert(self._groups, self._entries, self._top, codes, values, ties, slots, self._scratch)
+        self._top += needed
+
+    def _compact(self) -> None:
+        """Give back the stretches that groups have moved out of."""
+        order = self._groups[:, _START].argsort().astype(np.int32)
+        self._top = self._compacted_top = _close_up(self._groups, self._entries, order)
+
+    def remove(self, codes: Array, values: Array, ties: Array) -> None:
+        _remove(self._groups, self._entries, codes, values, ties, self._scratch)
+
+    def nearest(self, codes: Array, values: Array, *, forward: bool, strict: bool) -> tuple[Array, Array]:
+        """The slot and value of the last entry up to each value, or the first from it. Slot 0 is none."""
+        slots, found = np.empty(len(codes), np.int32), np.empty(len(codes), np.int64)
+        _nearest(self._groups, self._entries, self._scratch, codes, values, forward, strict, slots, found)
+        return slots, found
+
+    def between(self, codes: Array, lows: Array, highs: Array) -> Array:
+        """The slots, once each, whose values lie in any of the closed ranges given for their group."""
+        starts, stops = np.empty(len(codes), np.int64), np.empty(len(codes), np.int64)
+        _spans(self._groups, self._entries, codes, lows, highs, starts, stops)
+        occupied = starts < stops
+        starts, stops = np.sort(starts[occupied]), np.sort(stops[occupied])
+        starts[1:] = np.maximum(starts[1:], stops[:-1])
+        return self._slots_in(starts, stops - starts)
+
+    def members(self, codes: Array) -> Array:
+        """The slots of distinct groups, one group after another."""
+        return self._slots_in(*self._extents(codes))
+
+    def sizes(self, codes: Array) -> Array:
+        return self._extents(codes)[1]
+
+    def _extents(self, codes: Array) -> tuple[Array, Array]:
+        starts, sizes = np.empty((2, len(codes)), np.int64)
+        _extents(self._groups, codes, starts, sizes)
+        return starts, sizes
+
+    def _slots_in(self, starts: Array, sizes: Array) -> Array:
+        slots = np.empty(sizes.sum(), np.int32)
+        _list_slots(self._entries, starts, sizes, slots)
+        return slots
+
+    def state_bytes(self) -> int:
+        return self._groups.nbytes + self._scratch.nbytes + self._entries.nbytes

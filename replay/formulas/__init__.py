@@ -1,0 +1,20 @@
+"""Formula strings and polars expressions in; checked, row-wise polars expressions out."""
+
+from replay.formulas.buckets import bucket_grid
+from replay.formulas.calls import Call
+from replay.formulas.compiler import Formula, compile_call, compile_columns, compile_condition
+from replay.formulas.names import Pair, parse_names, parse_pairs
+from replay.formulas.terms import Span
+
+__all__ = [
+    "Call",
+    "Formula",
+    "Pair",
+    "Span",
+    "bucket_grid",
+    "compile_call",
+    "compile_columns",
+    "compile_condition",
+    "parse_names",
+    "parse_pairs",
+]

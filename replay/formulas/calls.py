@@ -1,0 +1,112 @@
+"""Specifications like "Vwap=wavg(Price, Size)", for the operators that look across rows."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import polars as pl
+
+from replay.errors import FormulaError, SettingError
+from replay.formulas.expressions import check_row_wise, polars_errors, show
+from replay.formulas.parameters import Parameters
+from replay.formulas.syntax import Node, error_at, parse, split_assignment
+from replay.formulas.terms import Span, constant_value
+from replay.formulas.translator import Translator
+from replay.times.durations import duration_nanos
+
+Argument: TypeAlias = pl.Expr | int | float | Span
+
+_EQUIVALENTS: dict[str, Callable[[pl.Expr], pl.Expr]] = {
+    "sum": pl.Expr.sum,
+    "min": pl.Expr.min,
+    "max": pl.Expr.max,
+    "avg": pl.Expr.mean,
+    "var": pl.Expr.var,
+    "std": pl.Expr.std,
+    "first": pl.Expr.first,
+    "last": pl.Expr.last,
+    "count": pl.Expr.count,
+    "count_distinct": pl.Expr.n_unique,
+    "cum_sum": pl.Expr.cum_sum,
+    "cum_min": pl.Expr.cum_min,
+    "cum_max": pl.Expr.cum_max,
+    "fill": pl.Expr.forward_fill,
+    "delta": pl.Expr.diff,
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """`output = function(*arguments)`. The operator that runs it checks the name and the arguments."""
+
+    output: str
+    function: str
+    arguments: tuple[Argument, ...]
+
+
+def call_from_text(text: str, schema: pl.Schema, parameters: Parameters) -> Call:
+    output, start = split_assignment(text)
+    node = parse(text, start)
+    if node.kind != "call":
+        reason = (
+            "Expected one call, like Volume=sum(Size). Put arithmetic inside the call, or in an update that follows."
+        )
+        raise error_at(text, node.position, reason)
+    translator = Translator(text, schema, parameters)
+    arguments = tuple(_argument(translator, child) for child in node.children)
+    return Call(output or _default_output(text, node.token, arguments), node.token, arguments)
+
+
+def call_from_expression(expr: pl.Expr, schema: pl.Schema) -> Call:
+    with polars_errors(f"Cannot use {show(expr)}", schema):
+        outputs = pl.LazyFrame(schema=schema).select(expr).collect_schema().names()
+        equivalent = _equivalent(expr.meta.undo_aliases(), schema)
+    if len(outputs) != 1:
+        raise FormulaError(f"{show(expr)} gives {len(outputs)} columns. Pass one expression for each column.")
+    if equivalent is None:
+        raise FormulaError(
+            f"{show(expr)} cannot be computed a cycle at a time. The outermost call must be pl.len() or one "
+            "of sum, min, max, mean, var, std, first, last, count, n_unique, cum_sum, cum_min, cum_max, "
+            "forward_fill, shift and diff, with default options. Do further arithmetic in an update that "
+            "follows, group with by=, or write a string like 'Vwap=wavg(Price, Size)'."
+        )
+    function, arguments = equivalent
+    if arguments and isinstance(arguments[0], pl.Expr):
+        check_row_wise(arguments[0], schema)
+    return Call(outputs[0], function, arguments)
+
+
+def _argument(translator: Translator, node: Node) -> Argument:
+    term = translator.translate(node)
+    value = constant_value(term)
+    if isinstance(value, int | float | Span) and not isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        with suppress(SettingError):
+            return Span(duration_nanos(value))
+    return translator.finish(node, term).expr
+
+
+def _default_output(text: str, function: str, arguments: tuple[Argument, ...]) -> str:
+    inputs = {name for item in arguments if isinstance(item, pl.Expr) for name in item.meta.root_names()}
+    if len(inputs) > 1:
+        raise FormulaError(f"{text!r} reads several columns, so it needs a name. Write 'Name={text.strip()}'.")
+    return inputs.pop() if inputs else function
+
+
+def _equivalent(expr: pl.Expr, schema: pl.Schema) -> tuple[str, tuple[Argument, ...]] | None:
+    """Our function and its arguments, found by rebuilding `expr` from its inputs until one is equal."""
+    if expr.meta.eq(pl.len()):
+        return "count", ()
+    inputs = expr.meta.pop(schema=schema)
+    for inner in inputs:
+        for function, rebuild in _EQUIVALENTS.items():
+            if expr.meta.eq(rebuild(inner)):
+                return function, (inner,)
+        if expr.meta.eq(inner.len()):
+            return "count", ()
+        for rows in inputs:
+            if rows.meta.is_literal() and expr.meta.eq(inner.shift(rows)):
+                return "lag", (inner, pl.select(rows).item())
+    return None

@@ -1,0 +1,179 @@
+"""A table's rows so far. It lives as long as somebody holds the table, and no longer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Protocol
+
+import numpy as np
+import polars as pl
+
+from replay.engine.change import Change, Kind, RowsById
+from replay.engine.jit import Array, positions
+from replay.engine.node import Node
+from replay.engine.rows.batch import Batch, concat_batches
+from replay.engine.rows.column import column_of_numbers
+from replay.engine.rows.order import HIDDEN
+from replay.outputs.spill import Spilled, SpillFile
+
+_ID = HIDDEN + "id"
+_SMALL_BATCH_ROWS = 1024
+ARRANGED_FOR_PREVIEW = 10_000
+
+
+class Part(Protocol):
+    @property
+    def length(self) -> int: ...
+
+    def frame(self) -> pl.DataFrame: ...
+
+    def tail(self, rows: int) -> "Part": ...
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A table at one moment. Taking it is quick; the work is in reading it, which needs no lock."""
+
+    node: Node
+    parts: list[Part]
+    open_ids: Array | None
+    """The ids of the last part's rows, which are not final, unless the table only appends."""
+    length: int
+
+    def as_change(self) -> Change:
+        """All the rows, as one change from an empty table."""
+        frame = self._frame()
+        if self.open_ids is None:
+            return Change(Batch.of_frame(frame.slice(frame.height - self.length)), 0)
+        ids = frame.drop_in_place(_ID).to_numpy()
+        change = Change(Batch.of_frame(frame), ids, np.arange(len(ids)) < len(ids) - len(self.open_ids))
+        return change.take(np.argsort(ids, kind="stable")[len(ids) - self.length :].astype(np.int32), self.node.schema)
+
+    def frame(self, like: Node) -> pl.DataFrame:
+        """The rows in the order of `like`, which is this table or its reverse."""
+        change = self.as_change()
+        if like.order.keys:
+            rows = Batch.of_frame(change.rows.frame().rechunk())  # one chunk sorts and gathers much faster
+            return like.shown(rows)[like.order.arrange(rows, change.ids)]
+        frame = like.shown(change.rows)
+        return frame.reverse() if like.order.ids_descend else frame
+
+    def preview(self, like: Node, rows: int) -> pl.DataFrame:
+        wanted = min(self.length, rows if self.open_ids is None and not like.order.keys else ARRANGED_FOR_PREVIEW)
+        parts: list[Part] = []
+        for part in reversed(self.parts):
+            if (missing := wanted - sum(each.length for each in parts)) > 0 or not parts:
+                parts.insert(0, part.tail(min(missing, part.length)))
+        ids = None if self.open_ids is None else self.open_ids[len(self.open_ids) - parts[-1].length :]
+        frame = Contents(self.node, parts, ids, sum(part.length for part in parts)).frame(like)
+        return frame.head(rows) if like.order.keys or like.order.ids_descend else frame.tail(rows)
+
+    def _frame(self) -> pl.DataFrame:
+        frames = [part.frame() for part in self.parts]
+        return pl.concat(frames, rechunk=False) if frames else pl.DataFrame(schema=self.node.schema)
+
+
+class History:
+    """Final rows go in a log, which can be spilled. Rows that may change are held by id."""
+
+    def __init__(self, node: Node, keep_rows: int | None) -> None:
+        self.node = node
+        self.reread: Callable[[int], pl.DataFrame] | None = None
+        """For a source: reads its first rows again, which saves spilling them."""
+        self.is_shared = False
+        """Whether the rows are a frame's that is held anyway."""
+        self.bytes_held = 0
+        self._keep_rows = keep_rows
+        self._spilled: list[Spilled] = []
+        self._held: list[Batch] = []
+        self._recent: list[Batch] = []
+        self._final_rows = 0
+        self._open = None if node.kind is Kind.APPENDS else RowsById(node.schema)
+        self._file: SpillFile | None = None
+
+    @property
+    def rows_seen(self) -> int:
+        return self._final_rows + (0 if self._open is None else len(self._open))
+
+    def __len__(self) -> int:
+        return self.rows_seen if self._keep_rows is None else min(self.rows_seen, self._keep_rows)
+
+    def apply(self, change: Change) -> None:
+        held = self._open
+        if held is None:
+            self._recent.append(change.rows)
+            self._final_rows += change.rows.length
+            return
+        held.discard(change.removed)
+        if change.is_all_open:
+            held.put(change.ids, change.rows)
+            return
+        if not change.is_all_final:
+            rows = positions(~change.final)
+            held.put(change.ids_at(rows), change.rows, rows)
+            change = change.take(positions(change.final), self.node.schema)
+        ids = change.ids
+        held.discard(ids)
+        self._recent.append(_with_ids(change.rows, ids))
+        self._final_rows += len(ids)
+
+    def contents(self, most_open_rows: int | None = None) -> Contents:
+        parts: list[Part] = [*self._spilled, *self._held, *self._recent]
+        ids = None
+        if self._open is not None:
+            slots = self._open.slots.in_use(most_open_rows)
+            ids = self._open.slots.ids[slots]
+            parts.append(_with_ids(self._open.store.take(slots), ids))
+        return Contents(self.node, parts, ids, len(self))
+
+    def tidy(self) -> None:
+        """Join up small batches, count the bytes, and forget rows beyond `keep_rows`."""
+        if not self._recent:
+            return
+        joined: list[Batch] = []
+        for is_small, run in groupby(self._recent, lambda batch: self.is_shared or batch.length < _SMALL_BATCH_ROWS):
+            batches = list(run)
+            joined += [concat_batches(batches)] if is_small and not self.is_shared else _adjoined(batches)
+        self._held, self._recent = self._held + joined, []
+        if not self.is_shared:
+            self.bytes_held += joined[-1].bytes_per_row() * sum(batch.length for batch in joined)
+        if self._keep_rows is not None:
+            self._forget(self._keep_rows)
+
+    def _forget(self, keep_rows: int) -> None:
+        self.bytes_held = 0
+        surplus = sum(batch.length for batch in self._held) - keep_rows
+        if self._open is None:
+            while self._held and self._held[0].length <= surplus:
+                surplus -= self._held.pop(0).length
+        elif surplus > keep_rows:
+            frame = pl.concat([batch.frame() for batch in self._held])
+            self._held = [Batch.of_frame(frame.top_k(keep_rows, by=_ID))]
+
+    def spill(self) -> Callable[[], None]:
+        """Write the held rows out. The function returned lets go of them, and must be called under the lock."""
+        length = sum(batch.length for batch in self._held)
+        if self.reread is not None:
+            length += sum(part.length for part in self._spilled)
+            spilled = [Spilled(length, partial(self.reread, length))]
+        else:
+            self._file = self._file or SpillFile()
+            frames = (batch.frame() for batch in self._held)
+            spilled = [*self._spilled, *map(self._file.add, frames)]
+
+        def let_go() -> None:
+            self._spilled, self._held, self.bytes_held = spilled, [], 0
+
+        return let_go
+
+
+def _with_ids(rows: Batch, ids: Array) -> Batch:
+    return rows.beside({_ID: column_of_numbers(pl.Int64(), ids)})
+
+
+def _adjoined(batches: list[Batch]) -> list[Batch]:
+    """The batches, with plain ranges of one block joined, which copies nothing."""
+    if any(batch.added for batch in batches):
+        return batches
+    return [concat_batches(list(run)) for _, run in groupby(batches, lambda batch: batch.block)]

@@ -1,0 +1,61 @@
+"""Wraps a user's function so that the engine sees one from polars frame to polars frame."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from replay.engine.graph import UserCodeError
+from replay.errors import QueryError
+from replay.outputs.formats import Format, converter, to_polars
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    if not callable(function):
+        raise QueryError(f"Expected a function that takes a batch, but got {type(function).__name__}.")
+    return getattr(function, "__name__", type(function).__name__)
+
+
+class BatchFunction:
+    def __init__(self, name: str, function: Callable[[Any], Any], format: Format, given: pl.Schema) -> None:
+        self._name, self._function, self._convert, self._given = name, function, converter(format), given
+        self._through_pandas = format == "pandas"
+        self._convert(pl.DataFrame(schema=given))  # so that no cycle is charged for importing pandas
+
+    def __call__(self, frame: pl.DataFrame) -> pl.DataFrame:
+        batch = self._convert(frame)
+        try:
+            result = self._function(batch)
+        except BaseException as error:
+            raise UserCodeError(error) from None
+        try:
+            return to_polars(result)
+        except QueryError:
+            raise
+        except (ValueError, TypeError, pa.ArrowException, pl.exceptions.PolarsError) as error:
+            raise QueryError(f"What {self._name} returned cannot be made a table: {error}") from error
+
+    def output_schema(self, declared: Mapping[str, Any] | None) -> pl.Schema:
+        """The declared schema, or else what the function makes of an empty batch: real rows would be peeking."""
+        if declared is not None:
+            try:
+                return pl.Schema(declared)
+            except (TypeError, ValueError) as error:
+                raise QueryError(
+                    f"schema must map names to polars types, as in {{'Price': pl.Float64}}: {error}"
+                ) from error
+        try:
+            found = self(pl.DataFrame(schema=self._given)).schema
+        except UserCodeError as failure:
+            raise QueryError(
+                f"{self._name} was called on an empty batch to learn its output columns, and raised"
+                f" {failure.error!r}. Fix it, or if it needs rows, declare its output with schema={{...}}."
+            ) from failure.error
+        if not self._through_pandas:
+            return found
+        # A column that comes back as it went in keeps its type, which an empty pandas column may not show.
+        echo = to_polars(self._convert(pl.DataFrame(schema=self._given))).schema
+        return pl.Schema(
+            {name: self._given[name] if echo.get(name) == dtype else dtype for name, dtype in found.items()}
+        )

@@ -1,0 +1,1 @@
+"""One run: the query as declared, the cycle, and who turns it."""

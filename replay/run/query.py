@@ -1,0 +1,208 @@
+"""Everything that has been declared on a simulation's tables, and how one cycle passes through it."""
+
+import logging
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from replay.engine.change import Change, Kind
+from replay.engine.graph import Graph, blamed, failure_of
+from replay.engine.jit import positions
+from replay.engine.node import Node, Step, Tick
+from replay.engine.rows.numbers import LOWEST
+from replay.engine.state.keys import KeyReaders
+from replay.errors import OutputError, StateError
+from replay.outputs.history import Contents, History
+from replay.outputs.outlets import Outlet, Subscriber
+from replay.outputs.sinks import Sink
+from replay.run.interrupts import Interrupts
+
+
+class Stage:
+    """Operators, histories and outlets that run together. Those on the statistics run after the cycle."""
+
+    def __init__(self, now: Callable[[], int], snapshots: threading.Lock) -> None:
+        self.graph = Graph(now)
+        self.histories: list[weakref.ref[History]] = []
+        self.outlets: list[Outlet] = []
+        self.undelivered: deque[tuple[Outlet, Change]] = deque()
+        self.has_work = False
+        self._now, self._snapshots = now, snapshots
+
+    def compute(self, tick: Tick, started: int) -> None:
+        """Run the operators, then show the results in all tables at once."""
+        started = self.graph.run(tick, started)
+        with self._snapshots:
+            for reference in self.histories:
+                history = reference()
+                if history is not None and (change := history.node.change) is not None:
+                    history.apply(change)
+                    if history.node.kind and not tick.is_history:
+                        # Keeping rows that change is real work, and part of the operator's.
+                        ended = self._now()
+                        history.node.nanos += ended - started
+                        history.node.last_nanos += ended - started
+                        started = ended
+        for outlet in self.outlets:
+            outlet.last_nanos = 0
+            if (change := outlet.node.producer.change) is not None and not tick.is_history and not outlet.is_idle():
+                self.undelivered.append((outlet, change))
+
+    def deliver(self) -> None:
+        """Call each outlet once. After one fails, the rest still get their rows when this is called again."""
+        while self.undelivered:
+            outlet, change = self.undelivered.popleft()
+            started = self._now()
+            try:
+                if (frame := outlet.news(change)) is not None:
+                    outlet.calls += 1
+                    outlet.rows_in += frame.height
+                    outlet.deliver(frame)
+            except BaseException as error:
+                blamed(error, outlet, in_own_code=False)
+                raise
+            finally:
+                outlet.last_nanos = self._now() - started
+                outlet.nanos += outlet.last_nanos
+
+
+def _require_whole(label: str, histories: list[History]) -> None:
+    if any(len(each) < each.rows_seen for each in histories):
+        raise StateError(
+            f"{label} needs rows that keep_rows has let go. Build the whole query before the run, or leave"
+            " keep_rows out."
+        )
+
+
+def _require_apart(sources: set[Path], outputs: Iterable[Path]) -> None:
+    for output in outputs:
+        if output.exists() and any(source.exists() and output.samefile(source) for source in sources):
+            raise OutputError(f"{output} is one of this simulation's sources. Write to another file.")
+
+
+class Query:
+    def __init__(
+        self,
+        now: Callable[[], int],
+        logger: logging.Logger,
+        keep_rows: int | None,
+        between_cycles: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        self.logger = logger
+        self.readers = KeyReaders()
+        self.interrupts = Interrupts()
+        self.between_cycles = between_cycles
+        """Held while the query is changed, so that no cycle runs on half of it."""
+        self.snapshots = threading.Lock()
+        """Held while tables change, and while a snapshot takes note of them."""
+        self.data, self.statistics = Stage(now, self.snapshots), Stage(now, self.snapshots)
+        self.tick = Tick(LOWEST)
+        self._source_paths: set[Path] = set()
+        self._sink_paths: set[Path] = set()
+        self._keep_rows = keep_rows
+
+    def _stage(self, node: Node) -> Stage:
+        return self.statistics if node.follows_statistics else self.data
+
+    def add(self, node: Node, inputs: list[History]) -> History:
+        """Start running an operator. If its inputs have rows already, it catches up on them first."""
+        history, stage = History(node, self._keep_rows), self._stage(node)
+        if any(each.rows_seen for each in inputs):
+            self._catch_up(node, inputs, history)
+        stage.graph.nodes.append(node)
+        stage.has_work = True
+        stage.histories.append(weakref.ref(history))
+        return history
+
+    def _catch_up(self, node: Node, inputs: list[History], history: History) -> None:
+        _require_whole(node.label, inputs)
+        current = [source.change for source in node.inputs]
+        try:
+            for source, each in zip(node.inputs, inputs, strict=True):
+                source.change = self.contents(each).as_change() if len(each) else None
+            # Half way through a cycle the operators are ahead of their tables, so nothing may settle.
+            change = node.step(Tick(LOWEST) if self.data.graph.is_half_run else self.tick)
+        except Exception as error:
+            failure = failure_of(error, node)
+            raise failure from failure.__cause__
+        finally:
+            for source, before in zip(node.inputs, current, strict=True):
+                source.change = before
+        if change is not None:
+            history.apply(change)
+
+    def attach(self, outlet: Outlet, writes_to: Path | None = None) -> None:
+        stage = self._stage(outlet.node)
+        outlet.node.has_readers |= writes_to is not None
+        with self.between_cycles():
+            # Files come first, so that they hold the cycle even if a subscriber fails in it.
+            stage.outlets = sorted([*stage.outlets, outlet], key=lambda each: isinstance(each, Subscriber))
+            stage.has_work = True
+            self._sink_paths.update([writes_to] if writes_to else [])
+
+    def attach_sink(self, sink: Sink, history: History) -> None:
+        """Start a file, with the rows that the table has already."""
+        with self.between_cycles():
+            _require_whole(sink.label, [history])
+            if len(history):
+                change = self.contents(history).as_change()
+                if sink.node.kind is Kind.APPENDS:
+                    change = change.take(positions(sink.node.is_live(change.ids)), sink.node.schema)
+                if (frame := sink.news(change)) is not None:
+                    sink.deliver(frame)
+            self.attach(sink, sink.file.path)
+            if self.tick.is_last:
+                sink.flush()
+
+    def output_path(self, name: str | os.PathLike[str]) -> Path:
+        if not isinstance(name, str | os.PathLike):
+            raise OutputError(f"Expected the path of a file to write, but got {name!r}.")
+        path = Path(name).expanduser().resolve()
+        if path in self._sink_paths:
+            raise OutputError(f"{path} is being written by another sink of this simulation. Choose another name.")
+        _require_apart(self._source_paths, [path])
+        return path
+
+    def add_source_paths(self, paths: Iterable[Path]) -> None:
+        resolved = {path.resolve() for path in paths}
+        _require_apart(resolved, self._sink_paths)
+        self._source_paths |= resolved
+
+    def contents(self, history: History) -> Contents:
+        with self.snapshots:
+            return history.contents()
+
+    def steps(self) -> Iterator[Step]:
+        """What runs inside the measured cycle."""
+        yield from self.data.graph.nodes
+        yield from self.data.outlets
+
+    def tidy(self, memory_budget: int) -> None:
+        """Housekeeping between cycles: spill the largest histories until the rest fit the budget."""
+        histories = []
+        for stage in (self.data, self.statistics):
+            alive = [history for reference in stage.histories if (history := reference()) is not None]
+            stage.histories = [weakref.ref(history) for history in alive]
+            histories += alive
+        with self.snapshots:
+            for history in histories:
+                history.tidy()
+        while sum(history.bytes_held for history in histories) > memory_budget:
+            let_go = max(histories, key=lambda history: history.bytes_held).spill()
+            with self.snapshots:
+                let_go()
+
+    def flush(self) -> None:
+        """Bring every file up to date. One that fails does not keep the others from it."""
+        failures = []
+        for outlet in (*self.data.outlets, *self.statistics.outlets):
+            try:
+                outlet.flush()
+            except OSError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
