@@ -8,7 +8,6 @@ import polars as pl
 from replay.clock.timer import Timer
 from replay.engine.operators.rows.source import Source as SourceNode
 from replay.engine.rows.batch import Batch, Block
-from replay.engine.state.keys import KeyReader
 from replay.measure.profile import Detail
 from replay.outputs.formats import to_pandas
 from replay.run.settings import positive_duration, positive_number, whole_number
@@ -43,11 +42,6 @@ class _CountedRows:
         due = self.feed.release(time_ns)
         stop = self.feed.recording.rows - self.feed.rows_left
         return None if due is None else Batch(self._block, stop - due.length, stop)
-
-    def encode_ahead(self, reader: KeyReader) -> None:
-        block = self._block
-        if reader not in block.codes and block.frame.height:
-            block.codes[reader] = reader.encode(Batch(block, 0, block.frame.height))
 
 
 class AutoTuningIncrementalReleaseFilter:
@@ -86,7 +80,7 @@ class AutoTuningIncrementalReleaseFilter:
             progress=False,
         )
         rows = _CountedRows(frame, sim._loop.timer)
-        node = SourceNode(_NAME, frame.schema, None, rows.release, rows.encode_ahead)
+        node = SourceNode(_NAME, frame.schema, None, rows.release)
         sim._loop.feeds.append(rows.feed)
         sim._query.add_source_paths(paths_of(source))
         history = sim._query.add(node, [])

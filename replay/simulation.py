@@ -174,7 +174,7 @@ class AutoTuningSimulation:
             self._statistics = self._statistics.in_zone(loop.log.zone, self._query.statistics.graph.nodes)
             feed = Feed(recording, loop.timer.monotonic_ns)
             loop.feeds.append(feed)
-            node = SourceNode(recording.name, recording.schema, recording.time_column, feed.release, feed.encode_ahead)
+            node = SourceNode(recording.name, recording.schema, recording.time_column, feed.release)
             history = self._query.add(node, [])
         history.is_shared, history.reread = recording.in_memory, Rereader(recording)
         if recording.dropped_rows:

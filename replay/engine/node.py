@@ -12,7 +12,6 @@ from replay.engine.origin import caller
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import gather
 from replay.engine.rows.order import HIDDEN, Order
-from replay.engine.state.keys import KeyReader
 from replay.errors import QueryError, require_column
 
 _TWICE = np.zeros(2, np.int32)
@@ -106,9 +105,6 @@ class Node(Step):
         for parent in self.parents[:1]:
             parent.rely_on_clocks()
 
-    def encode_ahead(self, reader: KeyReader) -> None:
-        """Ask the source to encode these keys, if this table's batches are still ranges of its blocks."""
-
     def is_live(self, ids: Array) -> Array:
         """Which of these rows are not history from before the simulation's `start`."""
         if self.producer is self and self.kind is Kind.APPENDS:
@@ -156,11 +152,3 @@ class Node(Step):
         if not isinstance(dtype, pl.Datetime):
             raise QueryError(f"{operation} needs a datetime column, but {column!r} is {dtype}. Name one with time=.")
         return column, dtype
-
-
-class RowKeeping(Node):
-    """An operator that passes on its first parent's rows as they are, perhaps with more columns."""
-
-    def encode_ahead(self, reader: KeyReader) -> None:
-        if reader.names <= self.parents[0].schema.keys():
-            self.parents[0].encode_ahead(reader)

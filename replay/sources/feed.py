@@ -1,7 +1,7 @@
 """Hands out a recording's rows as the clock reaches them."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -9,7 +9,6 @@ import polars as pl
 
 from replay.engine.jit import NO_INTS, Array
 from replay.engine.rows.batch import Batch, Block
-from replay.engine.state.keys import KeyReader
 from replay.errors import SourceError
 from replay.sources.read_ahead import ReadAhead
 from replay.sources.recording import Recording
@@ -35,13 +34,8 @@ class _TimedBlock:
     def whole(self) -> Batch:
         return Batch(self.block, 0, self.rows)
 
-    def encode(self, readers: Iterable[KeyReader]) -> None:
-        for reader in readers:
-            if reader not in self.block.codes:
-                self.block.codes[reader] = reader.encode(self.whole())
 
-
-def _blocks(recording: Recording, readers: Sequence[KeyReader]) -> Iterator[_TimedBlock]:
+def _blocks(recording: Recording) -> Iterator[_TimedBlock]:
     """One block per chunk, so that nothing is copied unless the chunks are small or out of line."""
     for frame in recording.frames():
         edges = [0]
@@ -49,9 +43,7 @@ def _blocks(recording: Recording, readers: Sequence[KeyReader]) -> Iterator[_Tim
             if edge - edges[-1] >= _SMALLEST_BLOCK_ROWS or edges[-1] < edge == frame.height:
                 edges.append(edge)
         for start, stop in pairwise(edges):
-            block = _TimedBlock(frame.slice(start, stop - start).rechunk(), recording.time_column)
-            block.encode(readers)
-            yield block
+            yield _TimedBlock(frame.slice(start, stop - start).rechunk(), recording.time_column)
 
 
 class Feed:
@@ -67,7 +59,6 @@ class Feed:
         """Time spent waiting for files, and how much more that suggests."""
         self.bytes_read = 0
         self._now = now
-        self._readers: list[KeyReader] = []
         self._blocks: list[_TimedBlock] = []
         self._start = 0
         self._reading: ReadAhead[_TimedBlock] | None = None
@@ -75,20 +66,14 @@ class Feed:
         self.sample_stride = -(-recording.rows // _MOST_ARRIVAL_SAMPLES) or 1
         self._samples: list[Array] = []
 
-    def encode_ahead(self, reader: KeyReader) -> None:
-        if reader not in self._readers:
-            self._readers.append(reader)
-            for block in self._blocks:
-                block.encode([reader])
-
     def open(self) -> None:
         if not self._unread:
             self.known_through = MAX_NANOS
         elif self.recording.in_memory:
-            for block in _blocks(self.recording, self._readers):
+            for block in _blocks(self.recording):
                 self._append(block)
         elif self._reading is None:
-            self._reading = ReadAhead(_blocks(self.recording, self._readers))
+            self._reading = ReadAhead(_blocks(self.recording))
 
     def read_through(self, time_ns: int) -> None:
         while self.known_through < time_ns:
@@ -109,7 +94,6 @@ class Feed:
                 f"Table {self.recording.name!r} ended {self._unread:,} rows early: its files changed after"
                 " add_table. Build the simulation again."
             )
-        block.encode(self._readers)
         self._append(block)
         self.wait_left_ns = self.waited_ns * self._unread // (self.recording.rows - self._unread)
 
@@ -158,13 +142,9 @@ class Feed:
         self.next_ns = blocks[0].ticks[0] * self.scale if blocks else None
         if (rest := self.release(time_ns)) is not None:
             parts.append(rest)
-        return parts[0] if len(parts) == 1 else self._joined(parts)
-
-    def _joined(self, parts: list[Batch]) -> Batch:
-        block = Block(pl.concat([part.frame() for part in parts], rechunk=False))
-        for reader in self._readers:
-            block.codes[reader] = np.concatenate([part.codes(reader) for part in parts])
-        return Batch(block, 0, block.frame.height)
+        if len(parts) == 1:
+            return parts[0]
+        return Batch.of_frame(pl.concat([part.frame() for part in parts], rechunk=False))
 
     def arrivals(self) -> Array:
         """The time of every `sample_stride`-th row read so far, from the first on."""

@@ -1,7 +1,7 @@
 """The rows that pass from one operator to the next.
 
 A call into polars costs as much as a whole small cycle. So a batch is only a range of a larger block,
-whose columns and keys are decoded once, plus the columns that kernels have added to it.
+whose columns are decoded once, plus the columns that kernels have added to it.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -10,25 +10,29 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from replay.engine.jit import Array
+from replay.engine.jit import NO_POSITIONS, Array
 from replay.engine.rows.column import Column, column_of, concat_columns
 
 if TYPE_CHECKING:
     from replay.engine.state.keys import KeyReader
 
 _SIZED_ROWS = 1000
+_FEWEST_ENCODED = 2048
+"""Tiny batches share one call to encode their keys, which costs the cycle that makes it a few microseconds."""
+_NO_CODES = (0, 0, NO_POSITIONS)
 _NOTHING_ADDED: Mapping[str, Column] = {}
 
 
 class Block:
     """A polars frame, with what has been decoded from it so far."""
 
-    __slots__ = ("codes", "columns", "frame")
+    __slots__ = ("codes", "columns", "frame", "rows")
 
     def __init__(self, frame: pl.DataFrame) -> None:
-        self.frame = frame
+        self.frame, self.rows = frame, frame.height
         self.columns: dict[str, Column] = {}
-        self.codes: dict[KeyReader, Array] = {}
+        self.codes: dict[KeyReader, tuple[int, int, Array]] = {}
+        """The range of rows whose keys were encoded last, and their codes, for all operators that use those keys."""
 
     def column(self, name: str) -> Column:
         column = self.columns.get(name)
@@ -53,7 +57,8 @@ class Batch:
 
     @staticmethod
     def of_frame(frame: pl.DataFrame) -> "Batch":
-        return Batch(Block(frame), 0, frame.height)
+        block = Block(frame)
+        return Batch(block, 0, block.rows)
 
     @staticmethod
     def of_columns(columns: Mapping[str, Column], length: int) -> "Batch":
@@ -74,9 +79,14 @@ class Batch:
     def codes(self, reader: "KeyReader") -> Array:
         """Each row's key, as a small integer."""
         block = self.block
-        if block is not None and reader in block.codes and (not self.added or reader.names.isdisjoint(self.added)):
-            return block.codes[reader][self.start : self.stop]
-        return reader.encode(self)
+        if block is None or (self.added and not reader.names.isdisjoint(self.added)):
+            return reader.encode(self)
+        first, stop, codes = block.codes.get(reader, _NO_CODES)
+        if self.start < first or self.stop > stop:
+            first, stop = self.start, min(max(self.stop, self.start + _FEWEST_ENCODED), block.rows)
+            codes = reader.encode(Batch(block, first, stop))
+            block.codes[reader] = first, stop, codes
+        return codes[self.start - first : self.stop - first]
 
     def series(self, name: str) -> pl.Series:
         if self.block is None or name in self.added:

@@ -1,6 +1,5 @@
 """Key columns of any type, turned into small integers that index an operator's state."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,23 +15,21 @@ from replay.times.instants import NANOS_PER_UNIT
 
 
 class KeySpace:
-    """One numbering of keys, which both sides of a join share. Sources encode ahead, on their own thread."""
+    """One numbering of keys, which both sides of a join share."""
 
     def __init__(self, parts: int) -> None:
         self._parts = [Dictionary() for _ in range(parts)]
         self._pairs = [Dictionary() for _ in range(parts - 1)]
-        self._lock = threading.Lock()
         self.size = NULL_CODE + 1
         """One more than the highest code."""
 
     def encode(self, parts: Sequence[Column], length: int) -> Array:
         if not parts:
             return np.full(length, NULL_CODE, np.int32)
-        with self._lock:
-            codes = _encode_part(self._parts[0], parts[0])
-            for pairs, dictionary, part in zip(self._pairs, self._parts[1:], parts[1:], strict=True):
-                codes = pairs.encode_integers(codes.astype(np.int64) << 32 | _encode_part(dictionary, part))
-            self.size = (self._pairs or self._parts)[-1].size
+        codes = _encode_part(self._parts[0], parts[0])
+        for pairs, dictionary, part in zip(self._pairs, self._parts[1:], parts[1:], strict=True):
+            codes = pairs.encode_integers(codes.astype(np.int64) << 32 | _encode_part(dictionary, part))
+        self.size = (self._pairs or self._parts)[-1].size
         return codes
 
 
@@ -66,7 +63,7 @@ Key = tuple[str, pl.DataType]
 
 
 class KeyReaders:
-    """Hands operators that use the same keys the same readers, so that a source encodes each row once."""
+    """Hands operators that use the same keys the same readers, so that each row is encoded once."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[tuple[Key, Key], ...], tuple[KeyReader, KeyReader]] = {}

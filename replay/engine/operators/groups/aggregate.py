@@ -80,7 +80,6 @@ class Aggregate(Node):
         times = [name for name, source in (self._firsts | self._lasts).items() if source == parent.time_column]
         self.time_column = times[0] if times else None
         self._appended = 0
-        parent.encode_ahead(self._keys)
 
     def _leading_columns(self, groups: Array) -> dict[str, Column]:
         return {}

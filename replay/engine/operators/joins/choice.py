@@ -9,8 +9,6 @@ from replay.engine.operators.joins.join_spec import JoinSpec
 
 
 def live_join(label: str, left: Node, right: Node, spec: JoinSpec) -> Node:
-    left.encode_ahead(spec.left_keys)
-    right.encode_ahead(spec.right_keys)
     as_of = spec.match
     if (
         as_of is not None

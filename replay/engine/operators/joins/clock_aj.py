@@ -22,7 +22,7 @@ from replay.engine.jit import (
     positions,
     writes,
 )
-from replay.engine.node import Node, RowKeeping, Tick
+from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.rows.batch import Batch, Block
 from replay.engine.rows.column import Column, take
@@ -84,7 +84,7 @@ def _final_rows(change: Change | None, node: Node) -> Batch | None:
     return change.rows.take(rows[np.argsort(change.ids[rows])], node.schema) if len(rows) else None
 
 
-class ClockAj(RowKeeping):
+class ClockAj(Node):
     path = "tuned: one pass per cycle, one row per key"
 
     def __init__(self, label: str, left: Node, right: Node, spec: JoinSpec) -> None:

@@ -7,7 +7,7 @@ import polars as pl
 
 from replay.engine.change import Change
 from replay.engine.jit import ALL_VALID, grown, positions
-from replay.engine.node import Node, RowKeeping, Tick
+from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
@@ -31,7 +31,7 @@ def described(frame: pl.DataFrame) -> Node:
     return node
 
 
-class LookupJoin(RowKeeping):
+class LookupJoin(Node):
     path = "a lookup by key"
     is_stateless = True
 
@@ -39,7 +39,6 @@ class LookupJoin(RowKeeping):
         super().__init__(label, left)
         self.schema |= spec.added
         self._keys = spec.left_keys
-        left.encode_ahead(self._keys)
         right = Batch.of_frame(frame)
         right_codes, size = right.codes(spec.right_keys), self._keys.space.size
         codes, first, last = GroupFinder().ends(right_codes, size)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import polars as pl
 
 from replay.engine.change import Change
-from replay.engine.node import Node, RowKeeping, Tick
+from replay.engine.node import Node, Tick
 from replay.engine.rows.order import Order, SortKey, hidden_name
 from replay.errors import QueryError
 
 
-class Reverse(RowKeeping):
+class Reverse(Node):
     """Never runs: it shares its parent's changes."""
 
     path = "no work per cycle"
@@ -21,7 +21,7 @@ class Reverse(RowKeeping):
         self.order = parent.order.reversed()
 
 
-class Sort(RowKeeping):
+class Sort(Node):
     """A stable sort, with nulls first. It copies the sort columns, so that the order outlives them."""
 
     path = "rows are arranged when read"

@@ -7,7 +7,6 @@ import polars as pl
 from replay.engine.change import Change
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
-from replay.engine.state.keys import KeyReader
 
 
 class Source(Node):
@@ -20,7 +19,6 @@ class Source(Node):
         schema: Mapping[str, pl.DataType],
         time_column: str | None,
         release: Callable[[int], Batch | None],
-        encode_ahead: Callable[[KeyReader], None] | None = None,
     ) -> None:
         """`release` gives the rows up to a time that it has not given before."""
         super().__init__(name)
@@ -28,7 +26,6 @@ class Source(Node):
         self.time_column = time_column
         self.clocks = frozenset([] if time_column is None else [time_column])
         self._release = release
-        self._encode_ahead = encode_ahead
         self._released = 0
 
     def step(self, tick: Tick) -> Change | None:
@@ -37,7 +34,3 @@ class Source(Node):
             return None
         self._released += rows.length
         return Change(rows, self._released - rows.length)
-
-    def encode_ahead(self, reader: KeyReader) -> None:
-        if self._encode_ahead is not None:
-            self._encode_ahead(reader)

@@ -7,8 +7,7 @@ import polars as pl
 from replay.engine.change import Change
 from replay.engine.inputs import source_column
 from replay.engine.node import Node, Tick
-from replay.engine.rows.batch import Batch, Block
-from replay.engine.state.keys import KeyReader
+from replay.engine.rows.batch import Batch
 from replay.errors import QueryError
 from replay.formulas import Formula, compile_columns
 
@@ -52,28 +51,18 @@ class Update(Node):
             # Selecting the only stage saves a call, unless it holds constants alone, which have no height.
             is_one_call = len(stages) == 1 and any(each.meta.root_names() for each in self._stages[0])
             self._selected = self._stages.pop() if is_one_call else [pl.selectors.by_name(names).as_expr()]
-        self._unchanged = {name for name in names if copy_of[name] == name}
-        self._readers: list[KeyReader] = []
         self.schema = {name: sample.schema[name] for name in names} | parent.hidden
         self.clocks = frozenset(name for name in names if copy_of[name] in parent.clocks)
         times = [name for name in names if parent.time_column and copy_of[name] == parent.time_column]
         if not isinstance(self.schema.get(parent.time_column or ""), pl.Datetime):
             self.time_column = times[0] if times else None
 
-    def encode_ahead(self, reader: KeyReader) -> None:
-        if reader.names <= self._unchanged and reader not in self._readers:
-            self._readers.append(reader)
-            self.parents[0].encode_ahead(reader)
-
     def step(self, tick: Tick) -> Change:
         change = self.incoming
         frame = self.evaluated(change.rows, self._computed)
         if self.order.keys:
             frame = frame.hstack([change.rows.series(name) for name in self.hidden])
-        block = Block(frame)
-        for reader in self._readers:
-            block.codes[reader] = change.rows.codes(reader)
-        return change.with_rows(Batch(block, 0, change.rows.length))
+        return change.with_rows(Batch.of_frame(frame))
 
     def _computed(self, frame: pl.DataFrame) -> pl.DataFrame:
         for stage in self._stages:

@@ -14,7 +14,7 @@ from replay.engine.rows.batch import Batch
 from replay.engine.rows.numbers import HIGHEST, LOWEST
 from replay.engine.state.deadlines import Deadlines
 from replay.engine.state.groups import AgingRows, GroupedRows, GroupFinder
-from replay.engine.state.keys import KeyReader, KeyReaders
+from replay.engine.state.keys import KeyReaders
 from replay.formulas import Call
 from replay.times.ticks import nanos_per_tick
 
@@ -56,11 +56,6 @@ class UpdateBy(Node):
             self.path = f"general: holds all rows, and works out again {reach} of each touched group"
             self._held = AgingRows(held_columns, parent.order)
             self.kind, self.clocks, self.is_punctual = Kind.CHANGES, frozenset(), False
-        parent.encode_ahead(self._keys)
-
-    def encode_ahead(self, reader: KeyReader) -> None:
-        if self._held is None and reader.names.isdisjoint(self._outputs):
-            self.parents[0].encode_ahead(reader)
 
     def step(self, tick: Tick) -> Change | None:
         change, held = self.inputs[0].change, self._held
