@@ -25,7 +25,8 @@ from replay.sources.feed import Feed
 from replay.sources.opening import OnNull, Source, open_recording, require_plain_names
 from replay.sources.recording import Recording, require_one_clock
 from replay.sources.rereading import Rereader
-from replay.table import PathName, Table
+from replay.table import Table
+from replay.table.outputs import PathName
 from replay.times.durations import Duration
 from replay.times.instants import Instant
 from replay.times.zones import Ambiguous, Nonexistent

@@ -3,7 +3,7 @@
 from replay.display import markup
 from replay.display.status import Status, TableProgress, status_of
 from replay.simulation import AutoTuningSimulation
-from replay.snapshots import Snapshots
+from replay.table.snapshots import Snapshots
 
 _ROWS_SHOWN, _STEPS_NAMED = 10, 4
 

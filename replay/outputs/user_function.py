@@ -1,5 +1,6 @@
 """Wraps a user's function so that the engine sees one from polars frame to polars frame."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +15,10 @@ from replay.outputs.formats import Format, converter, to_polars
 def name_of(function: Callable[..., Any]) -> str:
     if not callable(function):
         raise QueryError(f"Expected a function that takes a batch, but got {type(function).__name__}.")
-    return getattr(function, "__name__", type(function).__name__)
+    name: str = getattr(function, "__name__", type(function).__name__)
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise QueryError(f"{name} has a yield in it, so calling it would run none of its code. Use return instead.")
+    return name
 
 
 class BatchFunction:

@@ -93,7 +93,7 @@ def test_failures_of_the_run_and_of_a_step_are_shown_as_text():
 
 
 def test_redraws_are_few_and_read_no_whole_table(monkeypatch):
-    monkeypatch.delattr("replay.snapshots.Snapshots.to_polars")
+    monkeypatch.delattr("replay.table.snapshots.Snapshots.to_polars")
     sim, table = ticking(rows=301)
     sim.step()
     panel, pages = sim.watch(table), []

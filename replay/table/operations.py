@@ -1,13 +1,8 @@
 """The fluent API. Each method normalises its arguments and hands them to an operator."""
 
-import logging
-import os
-import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
-
-import polars as pl
 
 from replay.engine.node import Node
 from replay.engine.operators.groups.aggregate import Aggregate, whole_rows
@@ -22,35 +17,22 @@ from replay.engine.operators.rows.ordering import Reverse, Sort
 from replay.engine.operators.rows.update import Update
 from replay.engine.operators.rows.where import Where
 from replay.engine.operators.windows.update_by import UpdateBy
-from replay.errors import QueryError, short_repr
+from replay.errors import QueryError
 from replay.formulas import Call, Formula, compile_call, compile_condition, parse_names
-from replay.outputs.formats import Format, converter
-from replay.outputs.outlets import Subscriber
-from replay.outputs.output_files import CsvFile, OutputFile, ParquetFile
-from replay.outputs.sinks import Sink, Trace
+from replay.outputs.coroutines import Awaiting
+from replay.outputs.formats import Format
 from replay.outputs.user_function import BatchFunction, name_of
-from replay.run.settings import positive_duration, whole_number
-from replay.snapshots import Snapshots
+from replay.run.settings import positive_duration
 from replay.sources.opening import Source, paths_of, read_whole
+from replay.table.labels import flattened, label_of
+from replay.table.outputs import Outputs
 from replay.times.durations import Duration
 
 Formulas: TypeAlias = Formula | Iterable[Formula]
 Params: TypeAlias = Mapping[str, object] | None
-PathName: TypeAlias = str | os.PathLike[str]
 
 
-def _flattened(formulas: Iterable[Formulas]) -> list[Formula]:
-    is_list = (list, tuple)
-    return [each for item in formulas for each in (item if isinstance(item, is_list) else [item])]  # type: ignore[misc]
-
-
-def _label(operation: str, *arguments: object) -> str:
-    given = (each for each in _flattened(arguments) if each is not None)  # type: ignore[arg-type]
-    shown = ", ".join(short_repr(each) if isinstance(each, int) else str(each) for each in given)
-    return f"{operation}({textwrap.shorten(shown[:500], 80, placeholder=' ...')})"
-
-
-class Table(Snapshots):
+class Table(Outputs):
     """A live table. After every cycle it equals its query run in batch over the rows released so far."""
 
     def _derived(self, build: Callable[[], Node], *others: "Table") -> "Table":
@@ -66,24 +48,24 @@ class Table(Snapshots):
             return Table(self._query, node, self._query.add(node, [each._history for each in (self, *others)]))
 
     def _calls(self, formulas: Formulas, params: Params) -> list[Call]:
-        return [compile_call(each, self._node.visible, params) for each in _flattened([formulas])]
+        return [compile_call(each, self._node.visible, params) for each in flattened([formulas])]
 
     def _names(self, names: Names | None) -> list[str]:
         return parse_names(names, self._node.visible)
 
     def where(self, *conditions: Formulas, params: Params = None) -> "Table":
         """The rows for which every condition is true, as in `where("Size >= 100", "Sym != `IBM`")`."""
-        compiled = [compile_condition(each, self._node.visible, params) for each in _flattened(conditions)]
-        return self._derived(lambda: Where(_label("where", *conditions), self._node, compiled))
+        compiled = [compile_condition(each, self._node.visible, params) for each in flattened(conditions)]
+        return self._derived(lambda: Where(label_of("where", *conditions), self._node, compiled))
 
     def update(self, *formulas: Formulas, params: Params = None) -> "Table":
         """Add or replace columns, as in `update("Mid=(Bid + Ask)/2")`. A formula sees those before it."""
-        label, flat = _label("update", *formulas), _flattened(formulas)
+        label, flat = label_of("update", *formulas), flattened(formulas)
         return self._derived(lambda: Update(label, self._node, flat, params, keep_others=True))
 
     def view(self, *columns: Formulas, params: Params = None) -> "Table":
         """Only the given columns, which may be renamed or computed as in `update`."""
-        label, flat = _label("view", *columns), _flattened(columns)
+        label, flat = label_of("view", *columns), flattened(columns)
         return self._derived(lambda: Update(label, self._node, flat, params, keep_others=False))
 
     def aj(
@@ -102,7 +84,7 @@ class Table(Snapshots):
         another column than the right table's clock, `lateness` promises how far behind that column can be, which
         saves holding every left row.
         """
-        return self._join(_label("aj", on), right, on, joins, forward=False, tolerance=tolerance, lateness=lateness)
+        return self._join(label_of("aj", on), right, on, joins, forward=False, tolerance=tolerance, lateness=lateness)
 
     def raj(
         self,
@@ -114,11 +96,11 @@ class Table(Snapshots):
         lateness: Duration | None = None,
     ) -> "Table":
         """Give each row the first right row at or after its time. It shows nulls until that row is released."""
-        return self._join(_label("raj", on), right, on, joins, forward=True, tolerance=tolerance, lateness=lateness)
+        return self._join(label_of("raj", on), right, on, joins, forward=True, tolerance=tolerance, lateness=lateness)
 
     def natural_join(self, right: "Table | Source", on: Names, joins: Names | None = None) -> "Table":
         """Give each row the one right row with its key. `right` is a frame, a file or a live table."""
-        label = _label("natural_join", on)
+        label = label_of("natural_join", on)
         if isinstance(right, Table):
             return self._join(label, right, on, joins)
         frame = read_whole(right)
@@ -135,15 +117,15 @@ class Table(Snapshots):
 
     def last_by(self, by: Names | None = None) -> "Table":
         """The last row of each key, with the keys first and in order of first appearance."""
-        return self._aggregated(_label("last_by", by), whole_rows(self._node, self._names(by), "last"), by)
+        return self._aggregated(label_of("last_by", by), whole_rows(self._node, self._names(by), "last"), by)
 
     def first_by(self, by: Names | None = None) -> "Table":
         """The first row of each key, with the keys first."""
-        return self._aggregated(_label("first_by", by), whole_rows(self._node, self._names(by), "first"), by)
+        return self._aggregated(label_of("first_by", by), whole_rows(self._node, self._names(by), "first"), by)
 
     def agg_by(self, aggs: Formulas, by: Names | None = None, *, params: Params = None) -> "Table":
         """One row per key, as in `agg_by(["Volume=sum(Size)", "Vwap=wavg(Price, Size)", "N=count()"], "Sym")`."""
-        return self._aggregated(_label("agg_by", aggs, by), self._calls(aggs, params), by)
+        return self._aggregated(label_of("agg_by", aggs, by), self._calls(aggs, params), by)
 
     def _aggregated(self, label: str, calls: list[Call], by: Names | None) -> "Table":
         return self._derived(lambda: Aggregate(label, self._node, calls, self._names(by), self._query.readers))
@@ -158,7 +140,7 @@ class Table(Snapshots):
         params: Params = None,
     ) -> "Table":
         """Aggregates per key and bucket `[start, end)`. The time column holds `end`."""
-        label, calls = _label("bars", period, aggs, by), self._calls(aggs, params)
+        label, calls = label_of("bars", period, aggs, by), self._calls(aggs, params)
         period_ns, keys = positive_duration(period, "period"), self._names(by)
         return self._derived(lambda: Bars(label, self._node, period_ns, calls, keys, time, self._query.readers))
 
@@ -166,7 +148,7 @@ class Table(Snapshots):
         self, ops: Formulas, by: Names | None = None, *, time: str | None = None, params: Params = None
     ) -> "Table":
         """Running and rolling columns per key, as in `update_by(["Bid=fill(Bid)", "Ema=ema(Bid, '10s')"], "Sym")`."""
-        label, calls, keys = _label("update_by", ops, by), self._calls(ops, params), self._names(by)
+        label, calls, keys = label_of("update_by", ops, by), self._calls(ops, params), self._names(by)
         return self._derived(lambda: UpdateBy(label, self._node, calls, keys, time, self._query.readers))
 
     def reverse(self) -> "Table":
@@ -177,15 +159,15 @@ class Table(Snapshots):
         """The rows in a stable order of the given columns, with nulls first."""
         names = self._names(by)
         flags = list(map(bool, descending)) if isinstance(descending, Iterable) else [bool(descending)] * len(names)
-        return self._derived(lambda: Sort(_label("sort", by), self._node, names, flags))
+        return self._derived(lambda: Sort(label_of("sort", by), self._node, names, flags))
 
     def head(self, n: int) -> "Table":
         """The first `n` rows."""
-        return self._derived(lambda: limit(_label("head", n), self._node, n, from_end=False))
+        return self._derived(lambda: limit(label_of("head", n), self._node, n, from_end=False))
 
     def tail(self, n: int) -> "Table":
         """The last `n` rows."""
-        return self._derived(lambda: limit(_label("tail", n), self._node, n, from_end=True))
+        return self._derived(lambda: limit(label_of("tail", n), self._node, n, from_end=True))
 
     def map_batches(
         self,
@@ -200,43 +182,13 @@ class Table(Snapshots):
         `fn` is called once now, on an empty batch, unless `schema` declares its output. Pass
         `keeps_time=False` if it changes the time column.
         """
-        label = _label("map_batches", name_of(fn))
-        function = BatchFunction(name_of(fn), partial(self._query.interrupts.guarded, fn), format, self._node.visible)
+        label = label_of("map_batches", name_of(fn))
+        function = BatchFunction(
+            name_of(fn), partial(self._query.interrupts.guarded, Awaiting(fn)), format, self._node.visible
+        )
         output, converts = function.output_schema(schema), format == "pandas" or schema is not None
         options = {"keeps_time": keeps_time, "converts": converts, "is_guess": schema is None}
         return self._derived(lambda: MapBatches(label, self._node, function, output, **options))
-
-    def subscribe(self, fn: Callable[[Any], object], *, format: Format = "polars") -> "Table":
-        """Call `fn` with the rows added or changed, in each cycle that has any. Returns this table."""
-        convert, call = converter(format), partial(self._query.interrupts.guarded, fn)
-        convert(pl.DataFrame(schema=self.schema))  # so that no cycle is charged for importing pandas
-        self._query.attach(Subscriber(_label("subscribe", name_of(fn)), self._node, lambda frame: call(convert(frame))))
-        return self
-
-    def write_parquet(self, path: PathName) -> "Table":
-        """Write what a subscriber would get to a Parquet file, as the replay runs. Returns this table."""
-        return self._written(_label("write_parquet", path), ParquetFile(self._query.output_path(path), self.schema))
-
-    def write_csv(self, path: PathName) -> "Table":
-        """Write what a subscriber would get to a CSV file, as the replay runs. Returns this table."""
-        return self._written(_label("write_csv", path), CsvFile(self._query.output_path(path), self.schema))
-
-    def _written(self, label: str, file: OutputFile) -> "Table":
-        self._query.attach_sink(Sink(label, self._node, file), self._history)
-        return self
-
-    def trace(self, path: PathName | None = None, *, level: int = logging.DEBUG) -> "Table":
-        """Record the rows that pass while `level` is enabled on the simulation's logger. Returns this table.
-
-        They go to the logger, or to `path`: as CSV if it has the suffix `.csv`, and otherwise as Parquet.
-        """
-        file = target = None
-        if path is not None:
-            target = self._query.output_path(path)
-            file = (CsvFile if ".csv" in map(str.lower, target.suffixes) else ParquetFile)(target, self.schema)
-        level = whole_number(level, "level", 0)
-        self._query.attach(Trace(_label("trace", path), self._node, file, self._query.logger, level), target)
-        return self
 
 
 def merge(*tables: Table | Sequence[Table]) -> Table:

@@ -1,0 +1,57 @@
+"""Sending a live table's rows out as the replay runs."""
+
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self, TypeAlias
+
+import polars as pl
+
+from replay.outputs.coroutines import Awaiting
+from replay.outputs.formats import Format, converter
+from replay.outputs.outlets import Subscriber
+from replay.outputs.output_files import CsvFile, OutputFile, ParquetFile
+from replay.outputs.sinks import Sink, Trace
+from replay.outputs.user_function import name_of
+from replay.run.settings import whole_number
+from replay.table.labels import label_of
+from replay.table.snapshots import Snapshots
+
+PathName: TypeAlias = str | os.PathLike[str]
+
+
+class Outputs(Snapshots):
+    def subscribe(self, fn: Callable[[Any], object], *, format: Format = "polars") -> Self:
+        """Call `fn` with the rows added or changed, in each cycle that has any. Returns this table."""
+        convert, call = converter(format), partial(self._query.interrupts.guarded, Awaiting(fn))
+        convert(pl.DataFrame(schema=self.schema))  # so that no cycle is charged for importing pandas
+        self._query.attach(
+            Subscriber(label_of("subscribe", name_of(fn)), self._node, lambda frame: call(convert(frame)))
+        )
+        return self
+
+    def write_parquet(self, path: PathName) -> Self:
+        """Write what a subscriber would get to a Parquet file, as the replay runs. Returns this table."""
+        return self._written(label_of("write_parquet", path), ParquetFile(self._query.output_path(path), self.schema))
+
+    def write_csv(self, path: PathName) -> Self:
+        """Write what a subscriber would get to a CSV file, as the replay runs. Returns this table."""
+        return self._written(label_of("write_csv", path), CsvFile(self._query.output_path(path), self.schema))
+
+    def _written(self, label: str, file: OutputFile) -> Self:
+        self._query.attach_sink(Sink(label, self._node, file), self._history)
+        return self
+
+    def trace(self, path: PathName | None = None, *, level: int = logging.DEBUG) -> Self:
+        """Record the rows that pass while `level` is enabled on the simulation's logger. Returns this table.
+
+        They go to the logger, or to `path`: as CSV if it has the suffix `.csv`, and otherwise as Parquet.
+        """
+        file = target = None
+        if path is not None:
+            target = self._query.output_path(path)
+            file = (CsvFile if ".csv" in map(str.lower, target.suffixes) else ParquetFile)(target, self.schema)
+        level = whole_number(level, "level", 0)
+        self._query.attach(Trace(label_of("trace", path), self._node, file, self._query.logger, level), target)
+        return self
