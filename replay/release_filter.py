@@ -81,7 +81,7 @@ class AutoTuningIncrementalReleaseFilter:
         )
         rows = _CountedRows(frame, sim._loop.timer)
         node = SourceNode(_NAME, frame.schema, None, rows.release)
-        sim._loop.feeds.append(rows.feed)
+        sim._loop.add(rows.feed)
         sim._query.add_source_paths(paths_of(source))
         history = sim._query.add(node, [])
         history.is_shared = True

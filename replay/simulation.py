@@ -3,8 +3,9 @@
 import datetime
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from replay.clock.timer import SystemTimer, Timer
 from replay.clock.tuning import Tuning
@@ -20,11 +21,20 @@ from replay.outputs.outlets import Outlet
 from replay.run.driver import Driver, Turns
 from replay.run.loop import Loop
 from replay.run.query import Query
-from replay.run.settings import Settings, positive_duration, positive_number, step_bounds, whole_number
+from replay.run.settings import (
+    Settings,
+    checked_volume,
+    key_names,
+    positive_duration,
+    positive_number,
+    step_bounds,
+    whole_number,
+)
 from replay.sources.feed import Feed
 from replay.sources.opening import OnNull, Source, open_recording, require_plain_names
 from replay.sources.recording import Recording, require_one_clock
 from replay.sources.rereading import Rereader
+from replay.sources.volume import Copier, VolumeFeed, with_new_keys
 from replay.table import Table
 from replay.table.outputs import PathName
 from replay.times.durations import Duration
@@ -55,6 +65,8 @@ class AutoTuningSimulation:
         timer: The source of wall time; see `replay.testing.ManualTimer`.
         progress: Whether to show a progress bar; by default only in a terminal or notebook.
         memory_budget: The bytes of history to hold before spilling to a temporary file.
+        volume: Release every row this many times, at its own time. A fraction takes an even share of the rows.
+        new_keys: Columns in which each copy gets values of its own, as in `IBM`, `IBM~2` and `IBM~3`.
     """
 
     def __init__(
@@ -74,6 +86,8 @@ class AutoTuningSimulation:
         timer: Timer | None = None,
         progress: bool | None = None,
         memory_budget: int | None = None,
+        volume: float = 1,
+        new_keys: str | Sequence[str] | None = None,
     ) -> None:
         self.settings = Settings(
             target_cycle_ns=positive_duration(target_cycle, "target_cycle"),
@@ -86,6 +100,8 @@ class AutoTuningSimulation:
             skip_gaps=skip_gaps,
             keep_rows=None if keep_rows is None else whole_number(keep_rows, "keep_rows", 0),
             memory_budget=None if memory_budget is None else whole_number(memory_budget, "memory_budget", 0),
+            volume=checked_volume(volume),
+            new_keys=key_names(new_keys),
         )
         if not isinstance(logger, logging.Logger | logging.LoggerAdapter | None):
             raise SettingError(f"The first argument is a logger, not {logger!r}. Give the other options by name.")
@@ -95,6 +111,7 @@ class AutoTuningSimulation:
         self._progress = progress
         timer, turns = timer or SystemTimer(), Turns()
         self._query = Query(timer.monotonic_ns, self.logger, self.settings.keep_rows, turns.between_cycles)
+        self._query.copy_lookup = partial(with_new_keys, new_keys=self.settings.new_keys, volume=self.settings.volume)
         self._loop = Loop(self.settings, self._query, timer, self.logger)
         self._driver = Driver(self._loop, turns)
         self._statistics = StatisticsSource(self._loop.log)
@@ -115,6 +132,7 @@ class AutoTuningSimulation:
         nonexistent: Nonexistent = "raise",
         columns: str | Sequence[str] | None = None,
         reader_options: Mapping[str, object] | None = None,
+        volume: float | None = None,
     ) -> Table:
         """Add a frame, an Arrow stream or files, and return the live table that its rows are released into.
 
@@ -130,9 +148,11 @@ class AutoTuningSimulation:
             ambiguous, nonexistent: What to do with local times that daylight saving repeats or skips.
             columns: Read only these columns, and the time.
             reader_options: Options for DuckDB's CSV or JSON reader.
+            volume: This table's own volume, in place of the simulation's; 1 keeps it as it was recorded.
         """
         self._require_unstarted()
-        recording = open_recording(
+        volume = None if volume is None else checked_volume(volume)
+        recording = self._open(
             source,
             ts_column,
             name=name,
@@ -148,7 +168,14 @@ class AutoTuningSimulation:
             reader_options=reader_options,
             window=self._rows_to_read,
         )
-        return self._add_recording(recording)
+        return self._add_recording(recording, volume)
+
+    def _open(self, source: Source, ts_column: str | tuple[str, str], **options: Any) -> Recording:
+        return open_recording(source, ts_column, **options)
+
+    def _at_volume(self, feed: Feed, own_volume: float | None) -> Feed | VolumeFeed:
+        volume = self.settings.volume if own_volume is None else own_volume
+        return feed if volume == 1 else VolumeFeed(feed, Copier(feed.recording.name, self.settings.new_keys), volume)
 
     def _require_unstarted(self) -> None:
         if self._loop.clock is not None or self._driver.is_running:
@@ -163,21 +190,21 @@ class AutoTuningSimulation:
         start, end = self.settings.window(clock_zone if zone and clock_zone else zone)
         return None if self.settings.history else start, end
 
-    def _add_recording(self, recording: Recording) -> Table:
+    def _add_recording(self, recording: Recording, own_volume: float | None) -> Table:
         loop = self._loop
         with self._query.between_cycles():
             self._require_unstarted()
             require_one_clock((feed.recording for feed in loop.feeds), recording)
             require_plain_names(recording.schema)
+            table = self._at_volume(Feed(recording, loop.timer.monotonic_ns), own_volume)
             self._query.add_source_paths(recording.paths)
             if not loop.feeds or (recording.rows and not any(feed.recording.rows for feed in loop.feeds)):
                 loop.log.zone = recording.zone
             self._statistics = self._statistics.in_zone(loop.log.zone, self._query.statistics.graph.nodes)
-            feed = Feed(recording, loop.timer.monotonic_ns)
-            loop.feeds.append(feed)
-            node = SourceNode(recording.name, recording.schema, recording.time_column, feed.release)
+            loop.add(table)
+            node = SourceNode(recording.name, table.recording.schema, recording.time_column, table.release)
             history = self._query.add(node, [])
-        history.is_shared, history.reread = recording.in_memory, Rereader(recording)
+        history.is_shared, history.reread = table.recording.in_memory, Rereader(table.recording)
         if recording.dropped_rows:
             self.logger.warning("Dropped %d rows of %r with a null time.", recording.dropped_rows, recording.name)
         return Table(self._query, node, history)
@@ -281,7 +308,7 @@ class AutoTuningSimulation:
 
     def summary(self) -> Summary:
         """Rows per second, the ratio of data time to real time, and percentiles of the cycle time."""
-        return summarise(self._loop.log, self._loop.feeds, self.settings.target_cycle_ns)
+        return summarise(self._loop.log, self._loop.feeds, self._loop.volumes, self.settings.target_cycle_ns)
 
     def capacity(self, max_lag: Duration = "1s") -> Capacity:
         """After a run: whether the query keeps up with real time, and the highest speed within `max_lag`."""

@@ -39,7 +39,8 @@ class DataClock:
         logger: logging.Logger,
     ) -> None:
         self.now = self.origin = origin
-        self.end = end
+        self.end = self.stop_at = end
+        """`stop_at` is a time, up to the end, that no step passes."""
         self.cost = CostModel(len(tables))
         self.rule = RULES[tuning](tables, self.cost, bounds, target_ns, logger)
         self.speed: float | None = None
@@ -67,18 +68,34 @@ class DataClock:
         else:
             step = self.rule.step(base, self.end - base)
         if self._looks_for_gaps and not isinstance(self.rule, Event):
-            upcoming = min([table.next_ns for table in self._tables if table.next_ns is not None], default=self.end)
+            upcoming = self.next_row_ns()
             if upcoming > base + step and (self._skip_gaps or self._is_stray(upcoming - base)):
                 base = upcoming
                 step = 0 if pacer else self.rule.step(base, self.end - base)
-        self._base, self.planned = base, base + step if base + step < self.end else self.end
+        stop_at = self.stop_at
+        self._base, self.planned = (base, base + step) if base + step < stop_at else (min(base, stop_at), stop_at)
 
     def _is_stray(self, gap_ns: int) -> bool:
         return is_stray_gap(gap_ns, self.pacer.speed * self.pacer.period_ns if self.pacer else self.rule.bounds.longest)
 
     def wait_ns(self) -> int:
         """How long until the next cycle may begin."""
-        return self.pacer.next_cycle_at - self._stopwatch.elapsed() if self.pacer else 0
+        return self.pacer.wait_ns(self._stopwatch.elapsed()) if self.pacer else 0
+
+    def skip_wait(self, *, and_empty_cycles: bool) -> None:
+        """Let the time until the next paced cycle, or the next that has rows, pass at once."""
+        assert self.pacer is not None
+        pacer, elapsed = self.pacer, self._stopwatch.elapsed()
+        begins_at = pacer.next_cycle_at
+        if and_empty_cycles and self._base == self.now:
+            due_at = pacer.due_at(min(self.next_row_ns(), self.stop_at))
+            if due_at > begins_at and due_at > elapsed:
+                begins_at = pacer.deadline_after(due_at - 1)
+        if begins_at > elapsed:
+            pacer.let_pass(begins_at - elapsed)
+
+    def next_row_ns(self) -> int:
+        return min([table.next_ns for table in self._tables if table.next_ns is not None], default=self.end)
 
     def advance(self) -> int:
         """Move to the time of the cycle that begins now."""
@@ -89,7 +106,7 @@ class DataClock:
             self._last_began = elapsed = self._stopwatch.elapsed()
             self.pacer.skip_to(self._base, elapsed)
             self.pacer.cycle_began(elapsed)
-            self.planned = min(self.pacer.due(elapsed), self.end)
+            self.planned = min(self.pacer.due(elapsed), self.stop_at)
         self.now = self.planned
         return self.now
 
@@ -108,16 +125,14 @@ class DataClock:
         self._rows += total_rows
         self._cycle_nanos += nanos
 
-    def eta(self, elapsed: int) -> int:
-        """The wall time left, from the rows that remain."""
-        parts, span, between = self.cost.parts, self.end - self._base, elapsed - self._cycle_nanos
+    def eta(self, elapsed: int, waited: int, waits: int) -> int:
+        """The wall time left, from the rows that remain. `waited` went to reading files, and `waits` is yet to."""
+        parts, span, between = self.cost.parts, self.end - self._base, elapsed - self._cycle_nanos - waited
         row_nanos = 0.0
-        rows_left = waits = 0
+        rows_left = 0
         for number, table in enumerate(self._tables, 1):
             row_nanos += parts[number] * table.rows_left
             rows_left += table.rows_left
-            waits += table.wait_left_ns
-            between -= table.waited_ns
         if self.pacer is not None:
             nanos = max(span / self.pacer.speed, row_nanos + waits)
         else:

@@ -26,8 +26,6 @@ class Upcoming(Protocol):
 
     next_ns: int | None
     rows_left: int
-    waited_ns: int
-    wait_left_ns: int
 
     def rows_through(self, time_ns: int) -> int:
         """How many rows not yet released lie at or before a time that has been read."""

@@ -44,7 +44,7 @@ class Status:
 
 
 def status_of(sim: AutoTuningSimulation) -> Status:
-    log, recordings = sim._loop.log, [feed.recording for feed in sim._loop.feeds]
+    log, recordings = sim._loop.log, [table.recording for table in sim._loop.tables]
     if not (cycles := log.cycles):
         return Status(sim.state, [TableProgress(each.name, 0, each.rows) for each in recordings], {}, [])
     recent = log.frame(max(cycles - RECENT_CYCLES, 0), cycles)

@@ -13,7 +13,7 @@ from replay.engine.rows.batch import Batch
 from replay.outputs.history import Contents, History
 
 NO_LAG = -1
-_FIELDS = ["wall", "clock", "nanos", "step", "eta", "elapsed", "lag"]
+_FIELDS = ["wall", "clock", "nanos", "step", "eta", "elapsed", "lag", "oldest"]
 _STEP = _FIELDS.index("step")
 _UTC = pl.Datetime("ns", "UTC")
 
@@ -21,11 +21,15 @@ _UTC = pl.Datetime("ns", "UTC")
 class StatisticsLog:
     def __init__(self) -> None:
         self.values = array("q")
-        """For each cycle: `_FIELDS`, then the rows left in each table."""
+        """For each cycle: `_FIELDS`, then the rows left in each table. `lag` is of the row whose time is `oldest`."""
         self.cycles = 0
         self.is_complete = False
         self.zone: str | None = None
         self.origin = 0
+        self.start: int | None = None
+        """Rows before this time are history."""
+        self.speeds: list[tuple[int, float]] = []
+        """Each speed that the run was paced at, after the cycle from which it held."""
         self.table_rows: list[int] = []
         self.rows_at_start: list[int] = []
         """Rows released before the first cycle, as history."""
@@ -42,6 +46,10 @@ class StatisticsLog:
 
     def field(self, name: str, cycles: int) -> Array:
         return np.array(self.values[_FIELDS.index(name) : cycles * self.width : self.width], np.int64)
+
+    def replayed_times(self, times: Array) -> Array:
+        """When rows of these sorted times come: history does not, and stray early rows come at the origin."""
+        return np.maximum(times[0 if self.start is None else times.searchsorted(self.start) :], self.origin)
 
     def replayed(self, clocks: Array) -> Array:
         """The data time that had been replayed at each of these clocks."""
@@ -61,7 +69,7 @@ class StatisticsLog:
         cycle_rows = np.diff(total, prepend=sum(self.rows_at_start))[start - first :]
         steps = np.diff(stored[:, 1], prepend=self.origin).view(np.uint64)[start - first :].astype(np.float64)
         stored, released, total = stored[start - first :], released[start - first :], total[start - first :]
-        wall, clock, nanos, step, eta, elapsed, lag = stored[:, : len(_FIELDS)].T
+        wall, clock, nanos, step, eta, elapsed, lag, _ = stored[:, : len(_FIELDS)].T
         with np.errstate(all="ignore"):
             fractions = np.where(totals > 0, released / totals, 1.0)
             ratio, cycle_ratio = self.replayed(clock) / elapsed, steps / nanos

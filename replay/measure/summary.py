@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replay.measure.lag import RowLags
 from replay.measure.statistics import NO_LAG, StatisticsLog
 from replay.sources.feed import Feed
 from replay.times.durations import format_duration
@@ -30,6 +31,9 @@ class Summary:
     read_wait_nanos: int
     """Time spent waiting for files, which no cycle is charged."""
     max_lag_nanos: int | None
+    lag_nanos_p50: int | None
+    lag_nanos_p99: int | None
+    """Of a paced run, over its rows: from when each was due until it was done."""
     dropped_rows: dict[str, int]
     """Per table, the rows left out for their null times."""
     notes: tuple[str, ...]
@@ -55,7 +59,9 @@ class Summary:
         if self.read_wait_nanos:
             lines.append(("Waiting for files", format_duration(self.read_wait_nanos)))
         if self.max_lag_nanos is not None:
-            lines.append(("Longest lag", format_duration(self.max_lag_nanos)))
+            lags = {"median": self.lag_nanos_p50, "99%": self.lag_nanos_p99, "max": self.max_lag_nanos}
+            shown = (f"{name} {format_duration(nanos)}" for name, nanos in lags.items() if nanos is not None)
+            lines.append(("Lag of rows", ", ".join(shown)))
         return lines + [("Note", note) for note in self.notes]
 
     def __repr__(self) -> str:
@@ -67,7 +73,7 @@ class Summary:
         return pairs(self.lines())
 
 
-def summarise(log: StatisticsLog, feeds: Sequence[Feed], target_ns: int) -> Summary:
+def summarise(log: StatisticsLog, feeds: Sequence[Feed], volumes: Sequence[float], target_ns: int) -> Summary:
     cycles, zone = log.cycles, log.zone
     nanos, lags = log.field("nanos", cycles), log.field("lag", cycles)
     last = log.frame(cycles - 1, cycles).row(0, named=True) if cycles else None
@@ -85,6 +91,8 @@ def summarise(log: StatisticsLog, feeds: Sequence[Feed], target_ns: int) -> Summ
         " The clock did not step through this gap, and the ratio leaves it out."
         for before, after in log.jumps
     ]
+    is_paced = bool((lags != NO_LAG).any())
+    lag_p50, lag_p99 = RowLags.of(log, feeds, volumes).median_and_p99() if is_paced else (None, None)
     per_nano = 1 / wall if wall else float("nan")
     return Summary(
         bool(last and last["Complete"]),
@@ -100,7 +108,9 @@ def summarise(log: StatisticsLog, feeds: Sequence[Feed], target_ns: int) -> Summ
         slowest,
         target_cycle_nanos=target_ns,
         read_wait_nanos=sum(feed.waited_ns for feed in feeds),
-        max_lag_nanos=int(lags.max()) if (lags != NO_LAG).any() else None,
+        max_lag_nanos=int(lags.max()) if is_paced else None,
+        lag_nanos_p50=lag_p50,
+        lag_nanos_p99=lag_p99,
         dropped_rows=dropped,
         notes=tuple(notes),
     )

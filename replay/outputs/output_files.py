@@ -6,6 +6,7 @@ target is always a valid file: the earlier one, or one of whole cycles.
 
 import os
 import shutil
+import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
@@ -27,7 +28,8 @@ _COMPRESSIONS: dict[str, Literal["gzip", "zstd"]] = {".gz": "gzip", ".zst": "zst
 
 
 class OutputFile:
-    def __init__(self, path: Path, schema: pl.Schema) -> None:
+    def __init__(self, path: Path, schema: pl.Schema, *, is_kept: bool = True) -> None:
+        """A file that is not kept costs the same to write, but has no name and never takes the target's place."""
         if not path.parent.is_dir() or path.is_dir() or not os.access(path.parent, os.W_OK):
             raise OutputError(f"Cannot write {path}: name a file in a folder that exists and can be written to.")
         self.path, self._empty = path, pl.DataFrame(schema=schema)
@@ -35,7 +37,7 @@ class OutputFile:
         self._buffered: list[pl.DataFrame] = []
         self._temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
         self._file: BinaryIO | None = None
-        self._stamp = stamp(path)
+        self._stamp, self._is_kept = stamp(path), is_kept
         self._is_published = self._is_left = False
         self._failure: str | None = None
         self._lock = threading.RLock()
@@ -52,7 +54,7 @@ class OutputFile:
 
     def publish(self) -> None:
         with self._lock:
-            if self._is_left or (self._is_published and not self._has_news()):
+            if self._is_left or not self._is_kept or (self._is_published and not self._has_news()):
                 return
             with self._writing() as file:
                 self._drain(file)
@@ -88,7 +90,7 @@ class OutputFile:
             raise OutputError(self._failure)
         try:
             if self._file is None:
-                self._file = self._temporary.open("xb")
+                self._file = self._temporary.open("xb") if self._is_kept else tempfile.TemporaryFile()  # noqa: SIM115
                 self._begin(self._file, self.path if self._is_published else None)
             yield self._file
         except (OSError, pl.exceptions.ComputeError, pa.ArrowException) as error:
@@ -150,8 +152,8 @@ class ParquetFile(OutputFile):
 class CsvFile(OutputFile):
     """Lists and structs are written as JSON, and durations in ISO 8601."""
 
-    def __init__(self, path: Path, schema: pl.Schema) -> None:
-        super().__init__(path, schema)
+    def __init__(self, path: Path, schema: pl.Schema, *, is_kept: bool = True) -> None:
+        super().__init__(path, schema, is_kept=is_kept)
         if path.suffix.lower() in (".bz2", ".xz", ".zip", ".lz4"):
             raise OutputError(f"Cannot write {path}: CSV can be compressed as .gz or .zst.")
         self._as_text = [

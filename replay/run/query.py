@@ -5,9 +5,11 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+
+import polars as pl
 
 from replay.engine.change import Change, Kind
 from replay.engine.graph import Graph, blamed, failure_of
@@ -101,6 +103,10 @@ class Query:
         """Held while tables change, and while a snapshot takes note of them."""
         self.data, self.statistics = Stage(now, self.snapshots), Stage(now, self.snapshots)
         self.tick = Tick(LOWEST)
+        self.keeps_files = True
+        """False in a trial, whose sinks do their work and leave nothing."""
+        self.copy_lookup: Callable[[pl.DataFrame, Sequence[str]], pl.DataFrame] = lambda frame, keys: frame
+        """Gives a frame that is looked up by these keys the rows that `new_keys` calls for."""
         self._source_paths: set[Path] = set()
         self._sink_paths: set[Path] = set()
         self._keep_rows = keep_rows

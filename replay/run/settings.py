@@ -7,6 +7,7 @@ import numpy as np
 
 from replay.clock.tuning import RULES, StepBounds
 from replay.errors import SettingError, short_repr, suggestion
+from replay.sources.volume import LEAST_VOLUME, MOST_VOLUME
 from replay.times.durations import MAX_NANOS, duration_nanos, format_duration
 from replay.times.instants import Instant, instant_nanos, window_nanos
 
@@ -31,6 +32,19 @@ def positive_number(value: object, what: str) -> float:
     return float(value)
 
 
+def checked_volume(value: object) -> float:
+    if not LEAST_VOLUME <= (volume := positive_number(value, "volume")) <= MOST_VOLUME:
+        raise SettingError(f"volume must be from {LEAST_VOLUME:f} to {MOST_VOLUME:,.0f}, not {short_repr(value)}.")
+    return volume
+
+
+def key_names(value: object) -> tuple[str, ...]:
+    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else [] if value is None else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise SettingError(f"new_keys must name columns, as in 'Sym' or ['Sym', 'OrderId'], not {short_repr(value)}.")
+    return tuple(dict.fromkeys(names))
+
+
 def step_bounds(shortest: int, longest: int) -> StepBounds:
     if shortest > longest:
         raise SettingError(
@@ -52,6 +66,8 @@ class Settings:
     skip_gaps: bool
     keep_rows: int | None
     memory_budget: int | None
+    volume: float
+    new_keys: tuple[str, ...]
 
     def __post_init__(self) -> None:
         for what, flag in (("history", self.history), ("skip_gaps", self.skip_gaps)):

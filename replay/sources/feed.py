@@ -16,7 +16,7 @@ from replay.times.durations import MAX_NANOS
 from replay.times.ticks import nanos_per_tick
 
 _SMALLEST_BLOCK_ROWS = 65_536
-_LOOKAHEAD_BYTES = 48 << 20
+LOOKAHEAD_BYTES = 48 << 20
 """How much of a streamed table the tuner may have in view, which bounds the rows of a tuned cycle."""
 _MOST_ARRIVAL_SAMPLES = 500_000
 
@@ -58,6 +58,8 @@ class Feed:
         self.waited_ns = self.wait_left_ns = 0
         """Time spent waiting for files, and how much more that suggests."""
         self.bytes_read = 0
+        self.row_bytes = 1
+        """The size of a row in the block read last."""
         self._now = now
         self._blocks: list[_TimedBlock] = []
         self._start = 0
@@ -80,7 +82,7 @@ class Feed:
             self._read()
 
     def read_toward(self, time_ns: int) -> int:
-        while self.known_through < time_ns and sum(block.bytes for block in self._blocks[1:]) < _LOOKAHEAD_BYTES:
+        while self.known_through < time_ns and sum(block.bytes for block in self._blocks[1:]) < LOOKAHEAD_BYTES:
             self._read()
         return self.known_through
 
@@ -104,6 +106,7 @@ class Feed:
         self._blocks.append(block)
         self._unread -= block.rows
         self.bytes_read += block.bytes
+        self.row_bytes = max(block.bytes // block.rows, 1)
         # The last time's rows may go on in the next block.
         self.known_through = block.last_tick * self.scale - 1 if self._unread > 0 else MAX_NANOS
 
@@ -114,6 +117,15 @@ class Feed:
                 return max(rows + bisect_right(block.ticks, tick), 0)
             rows += block.rows
         return rows
+
+    def time_ahead(self, rows: int) -> int | None:
+        """The time of the row that comes so many after the next, if it has been read."""
+        row = self._start + rows
+        for block in self._blocks:
+            if row < block.rows:
+                return block.ticks[row] * self.scale
+            row -= block.rows
+        return None
 
     def times_ahead(self, most: int) -> Array:
         """The next few times that have been read."""

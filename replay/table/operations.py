@@ -106,6 +106,8 @@ class Table(Outputs):
         frame = read_whole(right)
         self._query.add_source_paths(paths_of(right))
         spec = join_spec(self._node, described(frame), on, joins, self._query.readers)
+        frame = self._query.copy_lookup(frame, spec.right_key_names)
+        spec = join_spec(self._node, described(frame), on, joins, self._query.readers)  # the keys may have widened
         return self._derived(lambda: LookupJoin(label, self._node, frame, spec))
 
     def _join(self, label: str, right: "Table", on: Names, joins: Names | None, **as_of: Any) -> "Table":

@@ -33,11 +33,17 @@ class Outputs(Snapshots):
 
     def write_parquet(self, path: PathName) -> Self:
         """Write what a subscriber would get to a Parquet file, as the replay runs. Returns this table."""
-        return self._written(label_of("write_parquet", path), ParquetFile(self._query.output_path(path), self.schema))
+        return self._written(
+            label_of("write_parquet", path),
+            ParquetFile(self._query.output_path(path), self.schema, is_kept=self._query.keeps_files),
+        )
 
     def write_csv(self, path: PathName) -> Self:
         """Write what a subscriber would get to a CSV file, as the replay runs. Returns this table."""
-        return self._written(label_of("write_csv", path), CsvFile(self._query.output_path(path), self.schema))
+        return self._written(
+            label_of("write_csv", path),
+            CsvFile(self._query.output_path(path), self.schema, is_kept=self._query.keeps_files),
+        )
 
     def _written(self, label: str, file: OutputFile) -> Self:
         self._query.attach_sink(Sink(label, self._node, file), self._history)
@@ -51,7 +57,8 @@ class Outputs(Snapshots):
         file = target = None
         if path is not None:
             target = self._query.output_path(path)
-            file = (CsvFile if ".csv" in map(str.lower, target.suffixes) else ParquetFile)(target, self.schema)
+            kind = CsvFile if ".csv" in map(str.lower, target.suffixes) else ParquetFile
+            file = kind(target, self.schema, is_kept=self._query.keeps_files)
         level = whole_number(level, "level", 0)
         self._query.attach(Trace(label_of("trace", path), self._node, file, self._query.logger, level), target)
         return self
