@@ -85,7 +85,7 @@ def test_lag_counts_from_a_row_that_was_released():
     sim = replay.AutoTuningSimulation(volume=0.01, speed=1, target_cycle="10s", timer=ManualTimer())
     table = sim.add_table(counting(1000))
     sim.run()
-    waits = -table["N"] % 10 + 10 * (table["N"] == 0)  # the first cycle begins after one period
+    waits = -table["N"] % 10 + 10 * (table["N"] == 0).cast(int)  # the first cycle begins after one period
     assert sorted(lag for lag in sim.statistics["LagNanos"] if lag) == sorted(waits.filter(waits > 0) * SECOND)
 
 
