@@ -41,7 +41,7 @@ class Cycle:
             if node not in self._outlets:
                 self._outlets[node] = Outlet("cycle.rows", node)
             change = node.producer.change
-            frame = None if change is None else self._outlets[node].news(change)
+            frame = None if change is None else self._outlets[node].rows_due(change, self._loop.query.tick)
             self._rows[node] = pl.DataFrame(schema=node.visible) if frame is None else frame
         return converter(format)(self._rows[node].clone())
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from replay.clock.timer import Timer
-from replay.engine.operators.rows.source import Source as SourceNode
+from replay.engine.operators.rows.source import SourceNode
 from replay.engine.rows.batch import Batch, Block
 from replay.measure.profile import Detail
 from replay.outputs.formats import to_pandas

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 from replay.clock.timer import SystemTimer, Timer
 from replay.clock.tuning import Tuning
 from replay.cycle import Cycle
-from replay.engine.node import Node, Step
-from replay.engine.operators.rows.source import Source as SourceNode
+from replay.engine.node import Node
+from replay.engine.operators.rows.source import SourceNode
+from replay.engine.profiled import Profiled
 from replay.errors import SettingError, StateError
 from replay.measure.profile import Detail
 from replay.measure.statistics import StatisticsHistory, StatisticsSource
@@ -245,7 +246,7 @@ class AutoTuningSimulation:
     def cycles(self) -> Iterator[Cycle]:
         """Run cycle by cycle in a `for` loop, whose body counts as cycle time."""
         self._show_progress()
-        body = Step("body of the cycles() loop")
+        body = Profiled("body of the cycles() loop")
         self._loop.loop_bodies.append(body)
         outlets: dict[Node, Outlet] = {}
         turns = self._driver.cycles(body)

@@ -4,7 +4,7 @@ Every row has an id. A change puts rows (new ones, or new values under an id see
 ids. A row marked final never changes or leaves again, so whoever follows may forget it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -23,7 +23,7 @@ class Kind(IntEnum):
     APPENDS = 0
     """Rows arrive final, and their ids count up from 0."""
     SETTLES = 1
-    """Rows may change for a while, and all are final when the replay ends."""
+    """Rows may change for a while, and all are final when the data ends."""
     CHANGES = 2
     """Rows may change or leave at any time."""
 
@@ -82,6 +82,44 @@ def concat_changes(changes: Sequence[Change], names: Collection[str]) -> Change:
         np.concatenate([change.final for change in changes]),
         np.concatenate([change.removed for change in changes]),
     )
+
+
+class RowCounter:
+    """Gives final rows new ids that count up from 0. Those of history come first."""
+
+    __slots__ = ("_history_rows", "rows")
+
+    def __init__(self) -> None:
+        self.rows = self._history_rows = 0
+
+    def appended(self, rows: Batch, is_history: bool) -> Change | None:
+        first = self.rows
+        self.rows = first + rows.length
+        if is_history:
+            self._history_rows = self.rows
+        return Change(rows, first) if rows.length else None
+
+    def is_history(self, ids: Array) -> Array:
+        return ids < self._history_rows
+
+
+def never_history(ids: Array) -> Array:
+    """For rows that sum up others: a change to one after `start` is new, whenever the row first appeared."""
+    return np.zeros(len(ids), np.bool_)
+
+
+class OpenIds:
+    """The ids of a table's open rows, apart from history."""
+
+    def __init__(self, is_history: Callable[[Array], Array]) -> None:
+        self._slots, self._is_history = Slots(), is_history
+
+    def count_after(self, change: Change) -> int:
+        ids, slots = change.ids, self._slots
+        is_open = ~(change.final | self._is_history(ids))
+        slots.release(slots.find(np.concatenate([change.removed, ids[~is_open]])))
+        slots.assign(ids[is_open])
+        return len(slots)
 
 
 class RowsById:

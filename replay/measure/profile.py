@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Literal
 
 import polars as pl
 
-from replay.engine.node import Node, Step
+from replay.engine.node import Node
+from replay.engine.profiled import Profiled
 from replay.errors import SettingError
 from replay.outputs.formats import to_pandas
 
@@ -21,7 +22,7 @@ SLOWEST_KEPT = 20
 class Profile:
     """Each slot holds running totals as of its end. When the slots run out, pairs merge and cover twice the time."""
 
-    def __init__(self, steps: Callable[[], Iterable[Step]]) -> None:
+    def __init__(self, steps: Callable[[], Iterable[Profiled]]) -> None:
         self._steps = steps
         self.cycle_nanos = 0
         self._slot_nanos = 10_000_000
@@ -29,7 +30,7 @@ class Profile:
         self._slot_ends_at = 0
         self._slowest: list[tuple[int, int, int, list[int]]] = []
         self._slow_from = -1
-        self._known: dict[Step, None] = {}
+        self._known: dict[Profiled, None] = {}
         self._latest = (0, 0, 0)
 
     def record(self, cycles: int, clock: int, nanos: int, elapsed: int) -> None:
@@ -43,7 +44,7 @@ class Profile:
                 heapq.heappop(self._slowest)
                 self._slow_from = self._slowest[0][0]
 
-    def _all(self) -> list[Step]:
+    def _all(self) -> list[Profiled]:
         """The steps in the order first seen, so that one added mid-run shifts no stored figure."""
         self._known.update(dict.fromkeys(self._steps()))
         return list(self._known)
@@ -85,7 +86,7 @@ class Profile:
         return to_pandas(pl.DataFrame(rows, columns, orient="row").cast({"DataTimestamp": pl.Datetime("ns", zone)}))
 
     @staticmethod
-    def _named(steps: list[Step], spent: list[int]) -> list[tuple[int, str, int]]:
+    def _named(steps: list[Profiled], spent: list[int]) -> list[tuple[int, str, int]]:
         return [(number, steps[number].label, nanos) for number, nanos in enumerate(spent)]
 
     def _totals(self) -> pl.DataFrame:

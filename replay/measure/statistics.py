@@ -6,10 +6,11 @@ from functools import cache
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change
+from replay.engine.change import Change, Kind, never_history
 from replay.engine.jit import Array
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
+from replay.engine.rows.order import Order
 from replay.outputs.history import Contents, History
 
 NO_LAG = -1
@@ -109,16 +110,26 @@ def _schema(zone: str | None) -> pl.Schema:
 class StatisticsSource(Node):
     """Feeds operators and subscribers on the statistics. It only runs once there is one."""
 
-    path = "one row after each cycle"
-    runs_every_cycle = True
-
     def __init__(self, log: StatisticsLog) -> None:
         super().__init__("statistics")
         self.follows_statistics = True
-        self.time_column = "Timestamp"
         self.log = log
         self._zone = log.zone
-        self.schema = dict(_schema(log.zone))
+        self.declare(
+            schema=_schema(log.zone),
+            kind=Kind.APPENDS,
+            order=Order(),
+            time_column="Timestamp",
+            clocks=frozenset(),
+            bar_ends={},
+            timed_by=[],
+            backlog=None,
+            is_history=never_history,
+            runs_every_cycle=True,
+            can_retry=False,
+            cost_follows_batch=True,
+            path="one row after each cycle",
+        )
 
     def in_zone(self, zone: str | None, running: list[Node]) -> "StatisticsSource":
         """A source whose data times have this zone. Queries built before it was known keep their plain times."""
@@ -135,7 +146,7 @@ class StatisticsSource(Node):
             return frame
         return frame.with_columns(pl.col("DataTimestamp").dt.replace_time_zone(None).dt.replace_time_zone(self._zone))
 
-    def step(self, tick: Tick) -> Change | None:
+    def compute(self, tick: Tick) -> Change | None:
         cycles = self.log.cycles
         return Change(Batch.of_frame(self.frame(cycles - 1, cycles)), cycles - 1) if cycles else None
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from replay.clock.data_clock import DataClock
-from replay.engine.node import Step
+from replay.engine.profiled import Profiled
 from replay.errors import StateError
 from replay.run.loop import Loop
 
@@ -191,7 +191,7 @@ class Driver:
                 self._tell_observers()
             return loop.cycles_computed > cycles
 
-    def cycles(self, body: Step) -> Generator[None, None, None]:
+    def cycles(self, body: Profiled) -> Generator[None, None, None]:
         """Yield inside each cycle, so that the caller's work is measured with it."""
         loop = self.loop
         try:

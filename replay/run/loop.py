@@ -7,7 +7,7 @@ import numpy as np
 from replay.clock.data_clock import DataClock
 from replay.clock.span import span_of
 from replay.clock.timer import Stopwatch, Timer
-from replay.engine.node import Step
+from replay.engine.profiled import Profiled
 from replay.measure.profile import Profile
 from replay.measure.statistics import NO_LAG, StatisticsLog
 from replay.run.query import Query
@@ -32,7 +32,7 @@ class Loop:
         self._copied: list[VolumeFeed] = []
         self.log = StatisticsLog()
         self.stopwatch = Stopwatch(timer)
-        self.loop_bodies: list[Step] = []
+        self.loop_bodies: list[Profiled] = []
         self.profile = Profile(lambda: (*query.steps(), *self.loop_bodies))
         self.clock: DataClock | None = None
         """None until the run has begun."""
@@ -67,6 +67,8 @@ class Loop:
             self.clock = self._new_clock()
         if not self.is_prepared:
             start = self.log.start = self.settings.window(self.log.zone)[0]
+            self._tick.start = start
+            self._tick.is_cut_short = any(feed.recording.passes_end for feed in self.feeds)
             if start is not None:
                 self._load_history(start - 1)
             for feed in self.feeds:

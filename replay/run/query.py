@@ -7,14 +7,16 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 
 from replay.engine.change import Change, Kind
-from replay.engine.graph import Graph, blamed, failure_of
+from replay.engine.graph import Graph, blamed, catch_up
 from replay.engine.jit import positions
-from replay.engine.node import Node, Step, Tick
+from replay.engine.node import Node, Tick
+from replay.engine.profiled import Profiled
 from replay.engine.rows.numbers import LOWEST
 from replay.engine.state.keys import KeyReaders
 from replay.errors import OutputError, StateError
@@ -31,7 +33,7 @@ class Stage:
         self.graph = Graph(now)
         self.histories: list[weakref.ref[History]] = []
         self.outlets: list[Outlet] = []
-        self.undelivered: deque[tuple[Outlet, Change]] = deque()
+        self.undelivered: deque[tuple[Outlet, Change, Tick]] = deque()
         self.has_work = False
         self._now, self._snapshots = now, snapshots
 
@@ -51,16 +53,19 @@ class Stage:
                         started = ended
         for outlet in self.outlets:
             outlet.last_nanos = 0
-            if (change := outlet.node.producer.change) is not None and not tick.is_history and not outlet.is_idle():
-                self.undelivered.append((outlet, change))
+            if (change := outlet.node.producer.change) is not None and not outlet.is_idle():
+                if tick.is_history:
+                    outlet.pass_over(change, tick)
+                else:
+                    self.undelivered.append((outlet, change, tick))
 
     def deliver(self) -> None:
         """Call each outlet once. After one fails, the rest still get their rows when this is called again."""
         while self.undelivered:
-            outlet, change = self.undelivered.popleft()
+            outlet, change, tick = self.undelivered.popleft()
             started = self._now()
             try:
-                if (frame := outlet.news(change)) is not None:
+                if (frame := outlet.rows_due(change, tick)) is not None:
                     outlet.calls += 1
                     outlet.rows_in += frame.height
                     outlet.deliver(frame)
@@ -126,19 +131,10 @@ class Query:
 
     def _catch_up(self, node: Node, inputs: list[History], history: History) -> None:
         _require_whole(node.label, inputs)
-        current = [source.change for source in node.inputs]
-        try:
-            for source, each in zip(node.inputs, inputs, strict=True):
-                source.change = self.contents(each).as_change() if len(each) else None
-            # Half way through a cycle the operators are ahead of their tables, so nothing may settle.
-            change = node.step(Tick(LOWEST) if self.data.graph.is_half_run else self.tick)
-        except Exception as error:
-            failure = failure_of(error, node)
-            raise failure from failure.__cause__
-        finally:
-            for source, before in zip(node.inputs, current, strict=True):
-                source.change = before
-        if change is not None:
+        rows_so_far = [self.contents(each).as_change() if len(each) else None for each in inputs]
+        # Half way through a cycle the operators are ahead of their tables, so nothing may settle.
+        tick = replace(self.tick, clock=LOWEST, is_last=False) if self.data.graph.is_half_run else self.tick
+        for change in catch_up(node, rows_so_far, tick):
             history.apply(change)
 
     def attach(self, outlet: Outlet, writes_to: Path | None = None) -> None:
@@ -157,8 +153,8 @@ class Query:
             if len(history):
                 change = self.contents(history).as_change()
                 if sink.node.kind is Kind.APPENDS:
-                    change = change.take(positions(sink.node.is_live(change.ids)), sink.node.schema)
-                if (frame := sink.news(change)) is not None:
+                    change = change.take(positions(~sink.node.is_history(change.ids)), sink.node.schema)
+                if (frame := sink.rows_due(change, self.tick)) is not None:
                     sink.deliver(frame)
             self.attach(sink, sink.file.path)
             if self.tick.is_last:
@@ -182,7 +178,7 @@ class Query:
         with self.snapshots:
             return history.contents()
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[Profiled]:
         """What runs inside the measured cycle."""
         yield from self.data.graph.nodes
         yield from self.data.outlets

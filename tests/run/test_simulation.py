@@ -181,8 +181,8 @@ def test_rows_before_start_are_history():
     sim.run()
     assert joined.to_polars()["N"].to_list() == list(range(7))
     assert quoted == [["old", "new"], ["new"]]
-    assert waited == [[4, 5], [6]]
-    assert (even_bars, odd_bars) == ([[2], [1]], [[3], [1]])
+    assert waited == [[4, 5]]
+    assert (even_bars, odd_bars) == ([[2]], [[3]])
     assert clock_seconds(sim) == [5, 6, 6.5]
     assert sim.statistics["CycleNanos"].tolist() == [2, 1, 0]
     assert sim.statistics["CycleRows"].tolist() == [3, 1, 0]

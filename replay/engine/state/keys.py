@@ -32,6 +32,9 @@ class KeySpace:
         self.size = (self._pairs or self._parts)[-1].size
         return codes
 
+    def state_bytes(self) -> int:
+        return sum(each.state_bytes() for each in (*self._parts, *self._pairs))
+
 
 def _encode_part(dictionary: Dictionary, part: Column) -> Array:
     if not isinstance(part, FlatColumn):
@@ -57,6 +60,9 @@ class KeyReader:
             for part in self._parts
         ]
         return self.space.encode(parts, batch.length)
+
+    def state_bytes(self) -> int:
+        return self.space.state_bytes()
 
 
 Key = tuple[str, pl.DataType]

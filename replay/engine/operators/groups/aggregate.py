@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change, Kind
+from replay.engine.change import Change, Kind, RowCounter, never_history
 from replay.engine.inputs import Inputs, require_function, require_new
 from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, grown, positions
 from replay.engine.node import Node, Tick
@@ -34,7 +34,9 @@ def whole_rows(parent: Node, by: Sequence[str], function: str) -> list[Call]:
     return [Call(name, function, (pl.col(name),)) for name in parent.visible if name not in by]
 
 
-class Aggregate(Node):
+class Grouping(Node):
+    """What aggregates by key and by bar have in common."""
+
     def __init__(
         self,
         label: str,
@@ -51,12 +53,14 @@ class Aggregate(Node):
         self._firsts: dict[str, str] = {}
         self._lasts: dict[str, str] = {}
         self._accumulators: dict[str, Accumulator] = {}
-        self.schema = dict(leading)
+        self._columns = dict(leading)
+        self._copies: dict[str, str | None] = {}
+        """For each result that is one of its input's values, that input."""
         for name in by:
             self._add_copy(self._firsts, name, self._inputs.column(name))
         for call in calls:
             self._add_call(call)
-        if not self.schema:
+        if not self._columns:
             raise QueryError("There is nothing to aggregate. Give at least one aggregate, such as 'N=count()'.")
         for name in parent.hidden:
             self._add_copy(self._firsts, name, self._inputs.column(name))
@@ -68,25 +72,18 @@ class Aggregate(Node):
         self._ids = NO_INTS
         self._finder = GroupFinder()
         self._held: GroupedRows | None = None
-        self.path = "tuned: one pass per cycle, one row per group"
+        self._path = "tuned: one pass per cycle, one row per group"
         if parent.kind is not Kind.APPENDS or not parent.order.is_by_arrival:
             self._held = (AgingRows if parent.kind is Kind.CHANGES else GroupedRows)(self._inputs.schema, parent.order)
-            self.path = "general: also holds the rows that can change, and refolds them for each touched group"
-        never_changes = self._held is None and not self._lasts and not self._accumulators
-        self.kind = Kind.APPENDS if never_changes else Kind.CHANGES
-        self.clocks = frozenset(
-            name for name, source in self._firsts.items() if never_changes and source in parent.clocks
-        )
-        times = [name for name, source in (self._firsts | self._lasts).items() if source == parent.time_column]
-        self.time_column = times[0] if times else None
-        self._appended = 0
+            self._path = "general: also holds the rows that can change, and refolds them for each touched group"
 
     def _leading_columns(self, groups: Array) -> dict[str, Column]:
         return {}
 
     def _add_copy(self, copies: dict[str, str], name: str, source: str) -> None:
-        require_new(name, self.schema)
-        copies[name], self.schema[name] = source, self._inputs.schema[source]
+        require_new(name, self._columns)
+        copies[name] = self._copies[name] = source
+        self._columns[name] = self._inputs.schema[source]
 
     def _add_call(self, call: Call) -> None:
         require_function(call, AGGREGATES, "An aggregation")
@@ -94,20 +91,11 @@ class Aggregate(Node):
             source, _ = self._inputs.argument(call.arguments[0], call)
             self._add_copy(self._firsts if call.function == "first" else self._lasts, call.output, source)
             return
-        require_new(call.output, self.schema)
+        require_new(call.output, self._columns)
         self._accumulators[call.output] = accumulator(call, self._inputs)
-        self.schema[call.output] = self._accumulators[call.output].dtype
-
-    def step(self, tick: Tick) -> Change | None:
-        change = self.incoming
-        rows, groups = self._inputs.added_to(change.rows), change.rows.codes(self._keys)
-        self._reserve(self._keys.space.size)
-        touched, lasts = self._take_in(change, rows, groups)
-        if self.kind is Kind.APPENDS:
-            self._appended += len(touched)
-            return Change(self._rows(touched), self._appended - len(touched)) if len(touched) else None
-        _, rows, ids, removed = self._results(touched, lasts)
-        return Change(rows, ids, False, removed)
+        self._columns[call.output] = self._accumulators[call.output].dtype
+        if call.function in ("min", "max"):
+            self._copies[call.output] = self._accumulators[call.output].inputs[0]
 
     def _reserve(self, size: int) -> None:
         if size > len(self._ids):
@@ -194,3 +182,38 @@ class Aggregate(Node):
 
     def state_bytes(self) -> int:
         return super().state_bytes() + sum(each.state_bytes() for each in self._accumulators.values())
+
+
+class Aggregate(Grouping):
+    def __init__(self, label: str, parent: Node, calls: Sequence[Call], by: Sequence[str], readers: KeyReaders) -> None:
+        super().__init__(label, parent, calls, by, readers)
+        self._counter = RowCounter()
+        is_first_row = not self._lasts and not self._accumulators
+        appends = is_first_row and self._held is None
+        is_history = parent.is_history if is_first_row else never_history
+        times = [name for name, source in (self._firsts | self._lasts).items() if source == parent.time_column]
+        self.declare(
+            schema=self._columns,
+            kind=Kind.APPENDS if appends else Kind.CHANGES,
+            order=parent.order,
+            time_column=times[0] if times else None,
+            clocks=frozenset(name for name, source in self._firsts.items() if appends and parent.follows_clock(source)),
+            bar_ends=parent.bar_ends_in(self._copies),
+            timed_by=[parent],
+            backlog=None,
+            is_history=self._counter.is_history if appends else is_history,
+            runs_every_cycle=False,
+            can_retry=False,
+            cost_follows_batch=parent.kind is Kind.CHANGES or parent.settles_promptly,
+            path=self._path,
+        )
+
+    def compute(self, tick: Tick) -> Change | None:
+        change = self.incoming
+        rows, groups = self._inputs.added_to(change.rows), change.rows.codes(self._keys)
+        self._reserve(self._keys.space.size)
+        touched, lasts = self._take_in(change, rows, groups)
+        if self.kind is Kind.APPENDS:
+            return self._counter.appended(self._rows(touched), tick.is_history) if len(touched) else None
+        _, rows, ids, removed = self._results(touched, lasts)
+        return Change(rows, ids, False, removed)

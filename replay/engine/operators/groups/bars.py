@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replay.engine.change import Change, Kind
+from replay.engine.change import Change, Kind, never_history
 from replay.engine.jit import (
     INT,
     INTS,
@@ -22,13 +22,14 @@ from replay.engine.jit import (
     writes,
 )
 from replay.engine.node import Node, Tick
-from replay.engine.operators.groups.aggregate import NO_ID, Aggregate
+from replay.engine.operators.groups.aggregate import NO_ID, Grouping
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column, column_of_numbers, take
 from replay.engine.rows.numbers import HIGHEST
 from replay.engine.state.dictionary import Dictionary
 from replay.engine.state.keys import KeyReaders
 from replay.engine.state.slots import Slots
+from replay.errors import QueryError
 from replay.formulas import Call, bucket_grid
 from replay.times.durations import NANOS_PER_SECOND
 from replay.times.ticks import nanos_per_tick
@@ -91,9 +92,7 @@ def _fill_in(pairs: Array, found: Array, latest: Array, bars: Array) -> None:
         bars[row] = bar if bar >= 0 else listed
 
 
-class Bars(Aggregate):
-    runs_every_cycle = True
-
+class Bars(Grouping):
     def __init__(
         self,
         label: str,
@@ -105,11 +104,33 @@ class Bars(Aggregate):
         readers: KeyReaders,
     ) -> None:
         self._time, self._time_type = parent.require_time(time, "bars")
+        self._reads_ends = self._time in parent.bar_ends
+        """Whether the times are ends of smaller bars. Each then belongs to the bucket that it closes."""
+        if self._reads_ends and not parent.bar_ends[self._time]:
+            raise QueryError(
+                f"{self._time!r} holds the ends of bars in some rows and times of events in others, and those fall"
+                " into different buckets. Make bars of each table before merging them."
+            )
         self._grid = bucket_grid(self._time_type, period_ns)
         super().__init__(label, parent, calls, by, readers, [(self._time, self._time_type)])
         self._closes = parent.follows_clock(self._time)
-        self.kind, self.time_column = Kind.SETTLES, self._time
-        self.clocks = frozenset([self._time] if self._closes else [])
+        self.declare(
+            schema=self._columns,
+            kind=Kind.SETTLES,
+            order=parent.order,
+            time_column=self._time,
+            clocks=frozenset([self._time] if self._closes else []),
+            bar_ends=parent.bar_ends_in(self._copies) | {self._time: True},
+            timed_by=[parent],
+            backlog=None,
+            is_history=self._is_history,
+            runs_every_cycle=True,
+            can_retry=False,
+            cost_follows_batch=True,
+            path=self._path,
+        )
+        if self._closes:
+            parent.require_clock()
         self._nanos_per_tick = nanos_per_tick(self._time_type)
         # Zones are offset by whole seconds, so no bucket's edge falls inside one of these.
         self._grain = max(math.gcd(period_ns, NANOS_PER_SECOND) // self._nanos_per_tick, 1)
@@ -117,21 +138,27 @@ class Bars(Aggregate):
         self._bucket_codes = Dictionary()
         self._open = Slots()
         self._latest = np.zeros((0, 2), np.int32)
-        self._end_of = self._ids_open_at_start = NO_INTS
+        self._end_of = NO_INTS
+        self._ids_across_start: Array | None = None
+        """The bars whose first row is history but that are not history themselves. None if there is no `start`."""
+        self._has_later_rows = np.zeros(0, np.bool_)
         self._earliest_end = _NO_END
 
     def _leading_columns(self, groups: Array) -> dict[str, Column]:
         ends = take(self._end_of, groups)
         return {self._time: column_of_numbers(self._time_type, ends, ends != _NO_END)}
 
-    def step(self, tick: Tick) -> Change | None:
+    def compute(self, tick: Tick) -> Change | None:
         change, touched = self.inputs[0].change, NO_POSITIONS
         if change is not None:
-            touched, lasts = self._take_in(change, self._inputs.added_to(change.rows), self._bars_of(change.rows))
+            bars = self._bars_of(change.rows)
+            touched, lasts = self._take_in(change, self._inputs.added_to(change.rows), bars)
+            if tick.start is not None and not self._closes:
+                self._has_later_rows[bars[~self.parents[0].is_history(change.ids)]] = True
             if lasts is not None and self._lasts:  # a bar may close in a cycle that brings it no row
                 self._last_store.put(touched, lasts, first_positions(len(touched)))
         closed_through = self.frontier(tick) // self._nanos_per_tick if self._closes else -HIGHEST
-        if tick.is_last:
+        if tick.ends_data:
             closed_through = _NO_END
         closing = NO_POSITIONS
         if self._earliest_end <= closed_through:
@@ -145,10 +172,9 @@ class Bars(Aggregate):
         if len(touched):
             groups, rows, ids, removed = self._results(touched)
             result = Change(rows, ids, self._end_of[groups] <= closed_through if len(closing) else False, removed)
+            if tick.start is not None:
+                self._note_across_start(groups, ids, tick.start)
             self._close(closing if self._held is None else np.union1d(closing, touched[self._ids[touched] == NO_ID]))
-        if tick.is_history:
-            groups = self._open.in_use()
-            self._ids_open_at_start = self._ids[groups[self._end_of[groups] > (tick.clock + 1) // self._nanos_per_tick]]
         return result
 
     def _bars_of(self, rows: Batch) -> Array:
@@ -164,6 +190,7 @@ class Bars(Aggregate):
             _fill_in(pairs[:count], found, self._latest, bars)
             self._reserve(self._open.capacity)
             self._end_of = grown(self._end_of, self._open.capacity)
+            self._has_later_rows = grown(self._has_later_rows, self._open.capacity)
             self._end_of[found] = ends[:count]
             self._earliest_end = int(run_ends.min(initial=self._earliest_end))
         return bars
@@ -173,6 +200,8 @@ class Bars(Aggregate):
         times, ticks, (known_from, known_end) = rows.column(self._time), rows.times(self._time), self._known_bucket
         if not rows.length:
             return NO_INTS, NO_POSITIONS
+        if self._reads_ends:
+            ticks = ticks - 1
         is_sorted = self._closes and self._held is None
         low, high = (ticks[0], ticks[-1]) if is_sorted else (ticks.min(), ticks.max())
         if known_from <= low and high < known_end and not len(times.valid):
@@ -194,9 +223,19 @@ class Bars(Aggregate):
         if self._held is not None:
             self._held.drop(self._held.members(groups))
         self._clear(groups)
-        self._ids[groups] = NO_ID
+        self._ids[groups], self._has_later_rows[groups] = NO_ID, False
         self._latest[self._open.ids[groups].astype(np.uint32), _BUCKET] = 0  # an emptied bar may get rows again
         self._open.release(groups)
 
-    def is_live(self, ids: Array) -> Array:
-        return super().is_live(ids) | np.isin(ids, self._ids_open_at_start)
+    def _note_across_start(self, groups: Array, ids: Array, start: int) -> None:
+        known = NO_INTS if self._ids_across_start is None else self._ids_across_start
+        began_before = self.parents[0].is_history(ids)
+        if began_before.any():
+            goes_on = (self._end_of[groups] > start // self._nanos_per_tick) | self._has_later_rows[groups]
+            known = np.union1d(np.setdiff1d(known, ids), ids[began_before & goes_on])
+        self._ids_across_start = known
+
+    def _is_history(self, ids: Array) -> Array:
+        if self._ids_across_start is None:
+            return never_history(ids)
+        return self.parents[0].is_history(ids) & ~np.isin(ids, self._ids_across_start)

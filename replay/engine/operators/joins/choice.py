@@ -15,10 +15,11 @@ def live_join(label: str, left: Node, right: Node, spec: JoinSpec) -> Node:
         and left.kind is Kind.APPENDS
         and right.order.is_by_arrival
         # Looking back, a row that is not final yet (an open bar) is later than the clock and cannot match.
-        and (right.kind is Kind.APPENDS if as_of.forward else right.is_punctual)
-        and as_of.left in left.clocks
+        and (right.kind is Kind.APPENDS if as_of.forward else right.frontier_is_clock)
         and right.follows_clock(as_of.right)
         and left.follows_clock(as_of.left)
     ):
+        left.require_clock()
+        right.require_clock()
         return (ClockRaj if as_of.forward else ClockAj)(label, left, right, spec)
     return IndexedJoin(label, left, right, spec)

@@ -77,7 +77,7 @@ def times_and_codes(rows: Batch | None, time: str, keys: KeyReader) -> tuple[Arr
 
 
 def _final_rows(change: Change | None, node: Node) -> Batch | None:
-    """The rows of a punctual table that became final, in time order."""
+    """The rows that became final, of a table whose frontier is the clock, in time order."""
     if change is None or node.kind is Kind.APPENDS:
         return None if change is None else change.rows
     rows = positions(change.final)
@@ -85,12 +85,24 @@ def _final_rows(change: Change | None, node: Node) -> Batch | None:
 
 
 class ClockAj(Node):
-    path = "tuned: one pass per cycle, one row per key"
-
     def __init__(self, label: str, left: Node, right: Node, spec: JoinSpec) -> None:
         super().__init__(label, left, right)
         assert spec.match is not None
-        self.schema |= spec.added
+        self.declare(
+            schema=left.schema | spec.added,
+            kind=left.kind,
+            order=left.order,
+            time_column=left.time_column,
+            clocks=left.clocks,
+            bar_ends=spec.bar_ends,
+            timed_by=[left],
+            backlog=None,
+            is_history=left.is_history,
+            runs_every_cycle=False,
+            can_retry=False,
+            cost_follows_batch=True,
+            path="tuned: one pass per cycle, one row per key",
+        )
         self._spec, self._as_of = spec, spec.match
         self._tolerance = NO_TOLERANCE if spec.match.tolerance is None else spec.match.tolerance
         self._store = RowStore(spec.added)
@@ -104,7 +116,7 @@ class ClockAj(Node):
         self._unstored, self._listed = NO_POSITIONS, 0
         """The keys whose pick names a row of the block, and how many they are."""
 
-    def step(self, tick: Tick) -> Change | None:
+    def compute(self, tick: Tick) -> Change | None:
         spec, as_of = self._spec, self._as_of
         left_input, right_input = self.inputs
         change, right = left_input.change, _final_rows(right_input.change, right_input)

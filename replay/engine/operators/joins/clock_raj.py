@@ -4,7 +4,7 @@ import numpy as np
 
 from replay.engine.change import Change, Kind, RowsById, concat_changes
 from replay.engine.jit import FLAG, NO_POSITIONS, Array, allocate, grown, kernel, positions, writes
-from replay.engine.node import Node, Tick
+from replay.engine.node import Backlog, Node, Tick
 from replay.engine.operators.joins.clock_aj import SIDE, times_and_codes
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.rows.batch import Batch
@@ -47,15 +47,24 @@ def _match(
 
 
 class ClockRaj(Node):
-    path = "tuned: one pass per cycle, holds the rows that wait"
-    runs_every_cycle = True
-
     def __init__(self, label: str, left: Node, right: Node, spec: JoinSpec) -> None:
         super().__init__(label, left, right)
         assert spec.match is not None
-        self.schema |= spec.added
-        self.kind, self.is_punctual = Kind.SETTLES, False
-        self.clocks = frozenset([spec.match.left])
+        self.declare(
+            schema=left.schema | spec.added,
+            kind=Kind.SETTLES,
+            order=left.order,
+            time_column=left.time_column,
+            clocks=frozenset([spec.match.left]),
+            bar_ends=spec.bar_ends,
+            timed_by=[left],
+            backlog=Backlog(self._oldest_waiting, has_deadline=spec.match.tolerance is not None),
+            is_history=left.is_history,
+            runs_every_cycle=True,
+            can_retry=False,
+            cost_follows_batch=True,
+            path="tuned: one pass per cycle, holds the rows that wait",
+        )
         self._spec, self._as_of = spec, spec.match
         self._nanos_per_tick = nanos_per_tick(left.schema[spec.match.left])
         self._nulls = RowStore(spec.added)
@@ -64,9 +73,9 @@ class ClockRaj(Node):
         self._by_key = SortedIndex()
         self._by_time = Deadlines()
 
-    def step(self, tick: Tick) -> Change | None:
+    def compute(self, tick: Tick) -> Change | None:
         spec, as_of = self._spec, self._as_of
-        left, right_change = (source.change for source in self.inputs)
+        left, right_change = (each.change for each in self.inputs)
         right = None if right_change is None else right_change.rows
         left_times, left_codes = times_and_codes(None if left is None else left.rows, as_of.left, spec.left_keys)
         right_times, right_codes = times_and_codes(right, as_of.right, spec.right_keys)
@@ -95,14 +104,14 @@ class ClockRaj(Node):
             waits = (picks == NOTHING) & (left_times > expired_through)
             self._wait(left, positions(waits), left_times, left_codes)
             changes.append(Change(self._joined(left.rows, picks, right), left.ids, ~waits))
-        self._by_time.earliest(self._waiting.slots.find)  # lets go of those that were answered
+        self._by_time.earliest(self._waiting.slots.find)  # drops the deadlines of rows that have been matched
         return concat_changes(changes, self.schema) if changes else None
 
     def _expired_through(self, tick: Tick) -> int:
         """The latest left time for which no match can come any more."""
         tolerance = self._as_of.tolerance
-        if tick.is_last or tolerance is None:
-            return HIGHEST if tick.is_last else LOWEST
+        if tick.ends_data or tolerance is None:
+            return HIGHEST if tick.ends_data else LOWEST
         return max((tick.clock - int(tolerance) * self._as_of.nanos_per_value) // self._nanos_per_tick, LOWEST)
 
     def _wait(self, left: Change, rows: Array, times: Array, codes: Array) -> None:
@@ -133,6 +142,6 @@ class ClockRaj(Node):
             }
         )
 
-    def frontier(self, tick: Tick) -> int:
+    def _oldest_waiting(self) -> int | None:
         oldest = self._by_time.earliest(self._waiting.slots.find)
-        return tick.clock if oldest is None else min(tick.clock, oldest * self._nanos_per_tick - 1)
+        return None if oldest is None else oldest * self._nanos_per_tick

@@ -9,7 +9,7 @@ import numpy as np
 
 from replay.engine.change import Change, Kind, RowsById, concat_changes
 from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, first_positions, grown, positions
-from replay.engine.node import Node, Tick
+from replay.engine.node import Backlog, Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.operators.joins.lookup_join import duplicate_key_error
 from replay.engine.rows.batch import Batch
@@ -66,11 +66,8 @@ class _Side:
 
 
 class IndexedJoin(Node):
-    path = "general: indexes both tables, and revises the rows that a change concerns"
-
     def __init__(self, label: str, left: Node, right: Node, spec: JoinSpec) -> None:
         super().__init__(label, left, right)
-        self.schema |= spec.added
         self._spec, as_of = spec, spec.match
         self._forward, self._strict = (as_of.forward, as_of.strict) if as_of else (False, False)
         needed = [*spec.joins.values(), *right.hidden, *([] if as_of else spec.right_key_names)]
@@ -86,24 +83,39 @@ class IndexedJoin(Node):
             and left.kind is not Kind.CHANGES
             and (spec.lateness is not None or right.follows_clock(as_of.right))
         )
-        self.kind, self.is_punctual = Kind.SETTLES if settles else Kind.CHANGES, False
-        self.runs_every_cycle = settles
-        self.clocks = left.clocks & {left.time_column or ""} if settles else frozenset()
+        has_deadline = as_of is not None and (not as_of.forward or as_of.tolerance is not None)
+        self.declare(
+            schema=left.schema | spec.added,
+            kind=Kind.SETTLES if settles else Kind.CHANGES,
+            order=left.order,
+            time_column=left.time_column,
+            clocks=left.clocks & {left.time_column or ""} if settles else frozenset(),
+            bar_ends=spec.bar_ends,
+            timed_by=[left],
+            backlog=Backlog(self._oldest_open, has_deadline and right.settles_promptly) if settles else None,
+            is_history=left.is_history,
+            runs_every_cycle=settles,
+            can_retry=False,
+            cost_follows_batch=right.kind is not Kind.CHANGES,
+            path="general: indexes both tables, and revises the rows that a change concerns",
+        )
+        if settles:
+            right.require_clock()
 
-    def step(self, tick: Tick) -> Change | None:
+    def compute(self, tick: Tick) -> Change | None:
         left = self._left
-        left_change, right_change = (source.change for source in self.inputs)
+        left_change, right_change = (each.change for each in self.inputs)
         if left_change is not None:
             left.drop(left.outdated_by(left_change))
         new_right, concerned = self._take_in_right(right_change)
         if self.kind is Kind.SETTLES:
             due = self._by_deadline.pop_through(self._settled_through(tick))
-            concerned = left.rows.slots.in_use() if tick.is_last else np.concatenate([concerned, left.rows.find(due)])
+            concerned = left.rows.slots.in_use() if tick.ends_data else np.concatenate([concerned, left.rows.find(due)])
 
         changes = self._revised(concerned, new_right, tick) if len(concerned) else []
         if left_change is not None:
             changes.append(self._arrived(left_change, tick))
-        self._by_time.earliest(left.rows.slots.find)  # lets go of those that are final
+        self._by_time.earliest(left.rows.slots.find)  # drops the times of rows that have become final
         return concat_changes(changes, self.schema) if changes else None
 
     def _read(self, side: _Side, change: Change) -> tuple[Array, Array]:
@@ -160,7 +172,7 @@ class IndexedJoin(Node):
 
     def _is_final(self, left_is_final: Array, matched: Array, deadlines: Array, tick: Tick) -> Array:
         if self.kind is Kind.SETTLES:
-            return tick.is_last | (left_is_final & (deadlines <= self._settled_through(tick)))
+            return tick.ends_data | (left_is_final & (deadlines <= self._settled_through(tick)))
         return left_is_final & (matched > 0) & self._match_is_final
 
     def _joined(self, change: Change, matched: Array, deadlines: Array) -> Change:
@@ -217,6 +229,5 @@ class IndexedJoin(Node):
         if len(repeated):
             raise duplicate_key_error(self._right.rows.store.take(repeated[:1]), self._spec.right_key_names)
 
-    def frontier(self, tick: Tick) -> int:
-        oldest, frontier = self._by_time.earliest(self._left.rows.slots.find), super().frontier(tick)
-        return frontier if oldest is None else min(frontier, oldest - 1)
+    def _oldest_open(self) -> int | None:
+        return self._by_time.earliest(self._left.rows.slots.find)

@@ -24,8 +24,13 @@ class JoinSpec:
     joins: dict[str, str]
     """The right table's column behind each new one."""
     added: dict[str, pl.DataType]
+    bar_ends: dict[str, bool]
+    """Of the joined table."""
     match: AsOfMatch | None
     lateness: Lateness | None
+
+    def state_bytes(self) -> int:
+        return self.left_keys.state_bytes()
 
 
 def join_spec(
@@ -67,7 +72,8 @@ def join_spec(
         sources[pair.left] = pair.right
     added = {name: right.schema[source] for name, source in sources.items()}
     promise = None if match is None or lateness is None else Lateness(right, match, lateness)
-    return JoinSpec(left_keys, right_keys, [pair.right for pair in keys], sources, added, match, promise)
+    bar_ends = {**left.bar_ends, **right.bar_ends_in(sources)}
+    return JoinSpec(left_keys, right_keys, [pair.right for pair in keys], sources, added, bar_ends, match, promise)
 
 
 def _spelling(pair: Pair, clashes: bool) -> str:

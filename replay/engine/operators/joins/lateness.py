@@ -22,13 +22,14 @@ class Lateness:
         if not right.follows_clock(self._clock):
             raise QueryError(
                 "lateness needs a right table that has kept its time column and whose rows become final."
-                " Join before the step that drops the column or changes rows, or leave lateness out."
+                " Join before the operation that drops the column or changes rows, or leave lateness out."
             )
         if common_datetime([right.schema[self._clock], right.schema[match.right]]) is None:
             raise QueryError(
                 f"lateness compares {match.right!r} ({right.schema[match.right]}) with {self._clock!r}, so both must"
                 " be datetimes, and both have a zone or neither."
             )
+        right.require_clock()
         self._nanos_per_tick = nanos_per_tick(right.schema[self._clock])
 
     def require_kept(self, rows: Batch, values: Array, has_value: Array) -> None:

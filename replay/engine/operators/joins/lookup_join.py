@@ -9,6 +9,7 @@ from replay.engine.change import Change
 from replay.engine.jit import ALL_VALID, grown, positions
 from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
+from replay.engine.operators.rows.source import SourceNode
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
 from replay.engine.state.groups import GroupFinder
@@ -26,18 +27,27 @@ def duplicate_key_error(row: Batch, keys: Sequence[str]) -> QueryError:
 
 def described(frame: pl.DataFrame) -> Node:
     """A node that never runs, and only stands for the frame while a join is checked."""
-    node = Node("frame")
-    node.schema = dict(frame.schema)
-    return node
+    return SourceNode("frame", frame.schema, None, lambda _: None)
 
 
 class LookupJoin(Node):
-    path = "a lookup by key"
-    is_stateless = True
-
     def __init__(self, label: str, left: Node, frame: pl.DataFrame, spec: JoinSpec) -> None:
         super().__init__(label, left)
-        self.schema |= spec.added
+        self.declare(
+            schema=left.schema | spec.added,
+            kind=left.kind,
+            order=left.order,
+            time_column=left.time_column,
+            clocks=left.clocks,
+            bar_ends=spec.bar_ends,
+            timed_by=[left],
+            backlog=None,
+            is_history=left.is_history,
+            runs_every_cycle=False,
+            can_retry=True,
+            cost_follows_batch=True,
+            path="a lookup by key",
+        )
         self._keys = spec.left_keys
         right = Batch.of_frame(frame)
         right_codes, size = right.codes(spec.right_keys), self._keys.space.size
@@ -53,7 +63,7 @@ class LookupJoin(Node):
         self._pick_of_code = np.full(size, NOTHING, np.int32)
         self._pick_of_code[codes] = ~codes
 
-    def step(self, tick: Tick) -> Change:
+    def compute(self, tick: Tick) -> Change:
         change = self.incoming
         codes = change.rows.codes(self._keys)
         self._pick_of_code = grown(self._pick_of_code, self._keys.space.size, NOTHING)

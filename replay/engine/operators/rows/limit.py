@@ -10,7 +10,7 @@ from replay.engine.rows.numbers import fits_int64
 from replay.errors import QueryError, short_repr
 
 _SPARE_CANDIDATES = 256
-"""Holding this many rows too many costs less than a ranking to be rid of them."""
+"""This many surplus rows are tolerated, since each pruning costs a sort."""
 _MOST_ROWS = 2**32 - 1
 """No polars frame is longer."""
 
@@ -23,52 +23,89 @@ def limit(label: str, parent: Node, rows: int, *, from_end: bool) -> Node:
     return (Oldest if from_end == parent.order.ids_descend else Newest)(label, parent, min(int(rows), _MOST_ROWS))
 
 
-def _part(node: Node, rows: Batch, start: int, stop: int) -> Batch:
+def _copy_of_range(node: Node, rows: Batch, start: int, stop: int) -> Batch:
     # A copy, since a few rows should not keep the whole block that they came from.
     return rows.take(np.arange(start, stop, dtype=np.int32), node.schema)
 
 
 class Oldest(Node):
-    path = "the first rows to arrive"
-
     def __init__(self, label: str, parent: Node, rows: int) -> None:
         super().__init__(label, parent)
+        self.declare(
+            schema=parent.schema,
+            kind=parent.kind,
+            order=parent.order,
+            time_column=parent.time_column,
+            clocks=parent.clocks,
+            bar_ends=parent.bar_ends,
+            timed_by=[parent],
+            backlog=None,
+            is_history=parent.is_history,
+            runs_every_cycle=False,
+            can_retry=False,
+            cost_follows_batch=True,
+            path="the first rows to arrive",
+        )
         self._room = rows
 
-    def step(self, tick: Tick) -> Change | None:
+    def compute(self, tick: Tick) -> Change | None:
         change = self.incoming
         taken = min(self._room, change.rows.length)
         self._room -= taken
-        return change.with_rows(_part(self, change.rows, 0, taken)) if taken else None
+        return change.with_rows(_copy_of_range(self, change.rows, 0, taken)) if taken else None
 
 
 class Newest(Node):
-    path = "the last rows to arrive"
-
     def __init__(self, label: str, parent: Node, rows: int) -> None:
         super().__init__(label, parent)
-        self.kind, self.clocks = Kind.CHANGES, frozenset()
+        self.declare(
+            schema=parent.schema,
+            kind=Kind.CHANGES,
+            order=parent.order,
+            time_column=parent.time_column,
+            clocks=frozenset(),
+            bar_ends=parent.bar_ends,
+            timed_by=[parent],
+            backlog=None,
+            is_history=parent.is_history,
+            runs_every_cycle=False,
+            can_retry=False,
+            cost_follows_batch=True,
+            path="the last rows to arrive",
+        )
         self._size = rows
         self._seen = 0
 
-    def step(self, tick: Tick) -> Change:
+    def compute(self, tick: Tick) -> Change:
         change = self.incoming
         before, length = self._seen, change.rows.length
         self._seen += length
         oldest = max(self._seen - self._size, 0)
         removed = np.arange(max(before - self._size, 0), min(oldest, before))
-        entering = _part(self, change.rows, max(oldest - before, 0), length)
+        entering = _copy_of_range(self, change.rows, max(oldest - before, 0), length)
         return Change(entering, max(oldest, before), False, removed)
 
 
 class Best(Node):
-    """Ranks new rows against the members alone, unless a member leaves or may have dropped."""
-
-    path = "keeps the rows that can still make the cut"
+    """The top rows of a ranking, called its members. All rows are ranked again only if a member leaves or moves."""
 
     def __init__(self, label: str, parent: Node, rows: int, from_end: bool) -> None:
         super().__init__(label, parent)
-        self.kind, self.clocks = Kind.CHANGES, frozenset()
+        self.declare(
+            schema=parent.schema,
+            kind=Kind.CHANGES,
+            order=parent.order,
+            time_column=parent.time_column,
+            clocks=frozenset(),
+            bar_ends=parent.bar_ends,
+            timed_by=[parent],
+            backlog=None,
+            is_history=parent.is_history,
+            runs_every_cycle=False,
+            can_retry=False,
+            cost_follows_batch=parent.settles_promptly,
+            path="keeps the rows that can still make the cut",
+        )
         self._size = rows
         self._ranking = parent.order.reversed() if from_end else parent.order
         self._candidates = RowsById(parent.schema)
@@ -83,16 +120,18 @@ class Best(Node):
             below, above = (np.less_equal, np.greater_equal) if ties_lose else (np.less, np.greater)
             self._misses_cut = below if keys[0].descending else above
 
-    def step(self, tick: Tick) -> Change | None:
+    def compute(self, tick: Tick) -> Change | None:
         change = self.incoming
         candidates, before = self._candidates, self._member_ids
         if self.parents[0].kind is Kind.APPENDS:
             if self._cut is not None:
                 values = change.rows.column(self._ranking.keys[0].column)
-                hopeful = positions(~self._misses_cut(values.numbers(self._cut.dtype.type), self._cut) | ~values.mask())
-                if not len(hopeful):
+                contenders = positions(
+                    ~self._misses_cut(values.numbers(self._cut.dtype.type), self._cut) | ~values.mask()
+                )
+                if not len(contenders):
                     return None
-                change = change.take(hopeful, self.schema)
+                change = change.take(contenders, self.schema)
             if change.rows.length > self._size + _SPARE_CANDIDATES:
                 change = change.take(self._ranking.arrange(change.rows, change.ids, self._size), self.schema)
         ids = change.ids
@@ -101,8 +140,8 @@ class Best(Node):
         self._is_final = grown(self._is_final, candidates.slots.capacity)
         self._is_final[slots] = change.final
 
-        shaken = np.concatenate([change.removed, ids]) if self._ranking.keys else change.removed
-        if self.parents[0].kind is not Kind.APPENDS and np.isin(before, shaken).any():
+        moved = np.concatenate([change.removed, ids]) if self._ranking.keys else change.removed
+        if self.parents[0].kind is not Kind.APPENDS and np.isin(before, moved).any():
             members = self._best(candidates.slots.in_use())
         else:
             members = self._best(np.union1d(slots, candidates.find(before)))

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change, Kind
-from replay.engine.jit import NO_POSITIONS, Array
+from replay.engine.change import Change, Kind, OpenIds, RowCounter, concat_changes
+from replay.engine.jit import NO_POSITIONS, Array, positions
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 from replay.errors import QueryError
@@ -58,8 +58,7 @@ def _in_given_order(result: pl.DataFrame, given: pl.DataFrame) -> pl.DataFrame |
 
 
 class MapBatches(Node):
-    path = "your function, once per cycle"
-    is_stateless = True
+    """From a table that settles, the function gets only the final rows, and the result has no others."""
 
     def __init__(
         self,
@@ -81,17 +80,51 @@ class MapBatches(Node):
         self._output = schema
         self._names, self._dtypes = schema.names(), schema.dtypes()
         self._converts, self._is_guess = converts, is_guess
-        self.schema = dict(schema) | parent.hidden
+        self._clock_is_required = self._clock_is_broken = self._has_made_rows = False
+        # Rows that become final in the table's order can be numbered afresh, so the function may return any rows.
+        settles_in_order = parent.settles_promptly and parent.frontier_is_clock and not parent.order.keys
+        self._needs_row_identity = not settles_in_order
+        self._counter, self._open = RowCounter(), OpenIds(parent.is_history)
         time = parent.time_column or ""
-        self.time_column = time if isinstance(schema.get(time), pl.Datetime) else None
-        keeps_time = keeps_time and time in parent.clocks and schema.get(time) == parent.schema[time]
-        self.clocks = frozenset([time] if keeps_time else [])
-        self._clock_is_relied_on = self._clock_is_broken = False
-        self._needs_row_identity = parent.kind is not Kind.APPENDS or bool(parent.order.keys)
-        self._made = 0
+        times = [name for name, dtype in schema.items() if dtype == pl.Datetime and (keeps_time or name != time)]
+        on_clock = time in times and parent.follows_clock(time) and schema[time] == parent.schema[time]
+        self.declare(
+            schema=dict(schema) | parent.hidden,
+            kind=parent.kind,
+            order=parent.order,
+            time_column=time if isinstance(schema.get(time), pl.Datetime) else None,
+            clocks=frozenset([time] if on_clock else []),
+            bar_ends=parent.bar_ends_in({name: name for name in times}),
+            timed_by=[parent],
+            backlog=None,
+            is_history=self._counter.is_history
+            if settles_in_order or parent.kind is Kind.APPENDS
+            else parent.is_history,
+            runs_every_cycle=False,
+            can_retry=True,
+            cost_follows_batch=False,
+            path="your function, once per cycle",
+        )
 
-    def step(self, tick: Tick) -> Change | None:
-        change = self.incoming
+    def compute(self, tick: Tick) -> Change | None:
+        change, parent = self.incoming, self.parents[0]
+        if self.kind is not Kind.SETTLES:
+            return self._numbered(*self._mapped(change), change, tick.is_history)
+        if tick.is_cut_short:
+            self.rows_held_back = self._open.count_after(change)
+        ids, final = change.ids, positions(change.final)
+        final = final[np.argsort(ids[final])]
+        # A bar that ends exactly at `start` is history, though it closes in the first cycle after it.
+        is_history = parent.is_history(ids[final])
+        batches = [
+            (change.take(rows, parent.schema), flag) for flag in (True, False) if len(rows := final[is_history == flag])
+        ]
+        mapped = [(*self._mapped(batch), batch, flag) for batch, flag in batches]
+        results = [result for each in mapped if (result := self._numbered(*each)) is not None]
+        return concat_changes(results, self.schema) if results else None
+
+    def _mapped(self, change: Change) -> tuple[Batch, Array]:
+        """The function's result, and the input row behind each of its rows if that is needed."""
         given = self.parents[0].shown(change.rows)
         if self._needs_row_identity:
             frame, kept = self._traced(given, 0)
@@ -101,11 +134,14 @@ class MapBatches(Node):
             frame, kept = self._called(given), NO_POSITIONS
         rows = Batch.of_frame(frame)
         self._check_clock(change.rows, rows, kept)
-        self._made += rows.length
-        if self.kind is Kind.APPENDS:
-            return Change(rows, self._made - rows.length) if rows.length else None
-        ids = change.ids
-        return Change(rows, ids[kept], change.final[kept], np.concatenate([change.removed, np.delete(ids, kept)]))
+        self._has_made_rows |= rows.length > 0
+        return rows, kept
+
+    def _numbered(self, rows: Batch, kept: Array, given: Change, is_history: bool) -> Change | None:
+        if self.kind is Kind.APPENDS or not self._needs_row_identity:
+            return self._counter.appended(rows, is_history)
+        ids = given.ids
+        return Change(rows, ids[kept], given.final[kept], np.concatenate([given.removed, np.delete(ids, kept)]))
 
     def _traced(self, given: pl.DataFrame, offset: int) -> tuple[pl.DataFrame, Array]:
         """The result, and the input row behind each of its rows. Halving finds the rows that a filter drops."""
@@ -117,7 +153,7 @@ class MapBatches(Node):
         if result.height > given.height:
             raise QueryError(
                 "The function made several rows from one, and the rows of this table can change or are sorted,"
-                " so each must stay one row. Apply it before the step that changes or sorts them."
+                " so each must stay one row. Apply it before the operation that changes or sorts them."
             )
         half = given.height // 2
         first, first_kept = self._traced(given[:half], offset)
@@ -140,7 +176,7 @@ class MapBatches(Node):
                 changes.append(f"{series.name!r} is " + ("new" if dtype is None else f"{series.dtype}, not {dtype}"))
         if not changes:
             return pl.DataFrame([columns[name] for name in self._output])
-        is_misled = self._is_guess and not self._made
+        is_misled = self._is_guess and not self._has_made_rows
         if is_misled and not (self.has_readers or self._needs_row_identity):
             self._adopt(result.schema)
             return result
@@ -169,16 +205,15 @@ class MapBatches(Node):
                 holds = before[0] <= after[0] and after[-1] <= before[-1] and bool((after[1:] >= after[:-1]).all())
             if not (holds and column.valid.all()):
                 self._clock_is_broken = True
-        self._require_clock()
+        self._refuse_broken_clock(self._clock_is_required)
 
-    def rely_on_clocks(self) -> None:
-        super().rely_on_clocks()
-        self._require_clock(relied_on=True)
-        self._clock_is_relied_on = True
+    def on_clock_required(self) -> None:
+        self._refuse_broken_clock(True)
+        self._clock_is_required = True
 
-    def _require_clock(self, relied_on: bool = False) -> None:
-        if self._clock_is_broken and (relied_on or self._clock_is_relied_on):
+    def _refuse_broken_clock(self, is_required: bool) -> None:
+        if self._clock_is_broken and is_required:
             raise QueryError(
-                f"The function in {self.label} changed or reordered {self.time_column!r}, which a later step"
+                f"The function in {self.label} changed or reordered {self.time_column!r}, which a later operation"
                 " expects in clock order. Leave the times as they are, or pass keeps_time=False."
             )

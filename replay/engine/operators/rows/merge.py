@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change, Kind, concat_changes
+from replay.engine.change import Change, Kind, RowCounter, concat_changes
 from replay.engine.jit import INTS, Array, allocate, kernel, writes
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
+from replay.engine.rows.numbers import HIGHEST
 from replay.engine.rows.order import Order, SortKey, hidden_name
 from replay.engine.state.store import pick_between
 from replay.errors import QueryError
@@ -43,8 +44,6 @@ def _common_type(name: str, dtypes: list[pl.DataType]) -> pl.DataType:
 
 
 class Merge(Node):
-    is_stateless = True
-
     def __init__(self, label: str, parents: Sequence[Node]) -> None:
         super().__init__(label, *parents)
         names = list(parents[0].visible)
@@ -54,36 +53,52 @@ class Merge(Node):
                     f"merge needs the same columns in every table, but table 1 and table {number} differ in"
                     f" {', '.join(map(repr, sorted(odd)))}. Use view() to give them the same."
                 )
-        if self.time_column is None:
+        if (time := parents[0].time_column) is None:
             raise QueryError("merge interleaves by time, and the first table's time column is gone. Keep it.")
-        time = self._time = self.time_column
-        self.schema = {name: _common_type(name, [parent.schema[name] for parent in parents]) for name in names}
-        self._common = self.visible
-        self._is_aligned = [list(each.schema.items()) == list(self.schema.items()) for each in parents]
-        self.clocks = frozenset([time] if all(time in parent.clocks for parent in parents) else [])
-        self._merged = 0
-        if all(each.kind is Kind.APPENDS and each.order.is_by_arrival and each.follows_clock(time) for each in parents):
-            self.path = "one pass over each cycle's rows"
-            return
-        self.path = "rows are arranged when read"
-        self.kind, self.is_punctual = max(Kind.SETTLES, *(parent.kind for parent in parents)), False
+        self._time, self._counter = time, RowCounter()
+        self._common = {name: _common_type(name, [parent.schema[name] for parent in parents]) for name in names}
+        self._is_aligned = [list(each.schema.items()) == list(self._common.items()) for each in parents]
+        on_clock = all(parent.follows_clock(time) for parent in parents)
+        appends = on_clock and all(each.kind is Kind.APPENDS and each.order.is_by_arrival for each in parents)
+        hidden, order = ({}, Order()) if appends else self._plan_order()
+        self.declare(
+            schema=self._common | hidden,
+            kind=Kind.APPENDS if appends else max(Kind.SETTLES, *(parent.kind for parent in parents)),
+            order=order,
+            time_column=time,
+            clocks=frozenset([time] if on_clock else []),
+            bar_ends={
+                name: all(each.bar_ends.get(name) for each in parents) for parent in parents for name in parent.bar_ends
+            },
+            timed_by=parents,
+            backlog=None,
+            is_history=self._counter.is_history if appends else self._is_history_of_parent,
+            runs_every_cycle=False,
+            can_retry=True,
+            cost_follows_batch=True,
+            path="one pass over each cycle's rows" if appends else "rows are arranged when read",
+        )
+        if appends:
+            self.require_clock()
+
+    def _plan_order(self) -> tuple[dict[str, pl.DataType], Order]:
+        """Hidden columns that sort by time, then by table, then in that table's own order."""
         self._time_key, self._table_key, self._row_key = hidden_name(), hidden_name(), hidden_name()
         self._own_keys = [
-            {key.column: replace(key, column=hidden_name()) for key in each.order.keys} for each in parents
+            {key.column: replace(key, column=hidden_name()) for key in each.order.keys} for each in self.parents
         ]
-        self.schema |= {self._time_key: self.schema[time], self._table_key: pl.Int32(), self._row_key: pl.Int64()}
-        for parent, keys in zip(parents, self._own_keys, strict=True):
-            self.schema |= {key.column: parent.schema[name] for name, key in keys.items()}
+        hidden = {self._time_key: self._common[self._time], self._table_key: pl.Int32(), self._row_key: pl.Int64()}
+        for parent, keys in zip(self.parents, self._own_keys, strict=True):
+            hidden |= {key.column: parent.schema[name] for name, key in keys.items()}
         own_keys = (key for keys in self._own_keys for key in keys.values())
-        self.order = Order((SortKey(self._time_key), SortKey(self._table_key), *own_keys, SortKey(self._row_key)))
+        return hidden, Order((SortKey(self._time_key), SortKey(self._table_key), *own_keys, SortKey(self._row_key)))
 
-    def step(self, tick: Tick) -> Change:
-        changes = [(number, source.change) for number, source in enumerate(self.inputs) if source.change]
+    def compute(self, tick: Tick) -> Change | None:
+        changes = [(number, each.change) for number, each in enumerate(self.inputs) if each.change]
         if self.kind is not Kind.APPENDS:
             return concat_changes([self._ranked(number, change) for number, change in changes], self.schema)
         rows = self._interleaved([self._aligned(number, change.rows) for number, change in changes])
-        self._merged += rows.length
-        return Change(rows, self._merged - rows.length)
+        return self._counter.appended(rows, tick.is_history)
 
     def _aligned(self, number: int, rows: Batch) -> Batch:
         if self._is_aligned[number]:
@@ -104,6 +119,8 @@ class Merge(Node):
 
     def _ranked(self, number: int, change: Change) -> Change:
         ids, tables = change.ids, len(self.parents)
+        if ids.max(initial=0) >= HIGHEST // tables:
+            raise QueryError("Too many merges of tables that change are nested. Give all the tables to one merge.")
         frame = self._aligned(number, change.rows).frame()
         known = {key.column: change.rows.series(name) for name, key in self._own_keys[number].items()}
         known[self._time_key] = frame[self._time]
@@ -117,18 +134,9 @@ class Merge(Node):
         rows = Batch.of_frame(frame.hstack(ranks))
         return Change(rows, ids * tables + number, change.final, change.removed * tables + number)
 
-    def frontier(self, tick: Tick) -> int:
-        return min(parent.frontier(tick) for parent in self.parents)
-
-    def rely_on_clocks(self) -> None:
-        for parent in self.parents:
-            parent.rely_on_clocks()
-
-    def is_live(self, ids: Array) -> Array:
-        if self.kind is Kind.APPENDS:
-            return super().is_live(ids)
+    def _is_history_of_parent(self, ids: Array) -> Array:
         own_ids, numbers = np.divmod(ids, len(self.parents))
-        live = np.empty(len(ids), np.bool_)
+        is_history = np.empty(len(ids), np.bool_)
         for number, parent in enumerate(self.parents):
-            live[numbers == number] = parent.is_live(own_ids[numbers == number])
-        return live
+            is_history[numbers == number] = parent.is_history(own_ids[numbers == number])
+        return is_history

@@ -13,19 +13,28 @@ from replay.errors import QueryError
 class Reverse(Node):
     """Never runs: it shares its parent's changes."""
 
-    path = "no work per cycle"
-
     def __init__(self, label: str, parent: Node) -> None:
         super().__init__(label, parent)
         self.producer = parent.producer
-        self.order = parent.order.reversed()
+        self.declare(
+            schema=parent.schema,
+            kind=parent.kind,
+            order=parent.order.reversed(),
+            time_column=parent.time_column,
+            clocks=parent.clocks,
+            bar_ends=parent.bar_ends,
+            timed_by=[parent],
+            backlog=None,
+            is_history=parent.is_history,
+            runs_every_cycle=False,
+            can_retry=True,
+            cost_follows_batch=True,
+            path="no work per cycle",
+        )
 
 
 class Sort(Node):
     """A stable sort, with nulls first. It copies the sort columns, so that the order outlives them."""
-
-    path = "rows are arranged when read"
-    is_stateless = True
 
     def __init__(self, label: str, parent: Node, by: Sequence[str], descending: Sequence[bool]) -> None:
         super().__init__(label, parent)
@@ -35,14 +44,28 @@ class Sort(Node):
                 " give descending= one flag for all or one for each."
             )
         self._copies = {hidden_name(): name for name in by}
-        self.schema |= {copy: parent.require(name)[1] for copy, name in self._copies.items()}
+        hidden = {copy: parent.require(name)[1] for copy, name in self._copies.items()}
         for name in by:
             if parent.schema[name] == pl.Object:
                 raise QueryError(f"{name!r} holds Python objects, which have no order. Sort by another column.")
         keys = tuple(map(SortKey, self._copies, descending))
-        self.order = Order(keys + parent.order.keys, parent.order.ids_descend)
+        self.declare(
+            schema=parent.schema | hidden,
+            kind=parent.kind,
+            order=Order(keys + parent.order.keys, parent.order.ids_descend),
+            time_column=parent.time_column,
+            clocks=parent.clocks,
+            bar_ends=parent.bar_ends,
+            timed_by=[parent],
+            backlog=None,
+            is_history=parent.is_history,
+            runs_every_cycle=False,
+            can_retry=True,
+            cost_follows_batch=True,
+            path="rows are arranged when read",
+        )
 
-    def step(self, tick: Tick) -> Change:
+    def compute(self, tick: Tick) -> Change:
         change = self.incoming
         rows = change.rows
         return change.with_rows(rows.beside({copy: rows.column(name) for copy, name in self._copies.items()}))

@@ -4,15 +4,13 @@ from collections.abc import Callable, Mapping
 
 import polars as pl
 
-from replay.engine.change import Change
+from replay.engine.change import Change, Kind, RowCounter
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
+from replay.engine.rows.order import Order
 
 
-class Source(Node):
-    path = "released by the clock"
-    runs_every_cycle = True
-
+class SourceNode(Node):
     def __init__(
         self,
         name: str,
@@ -22,15 +20,23 @@ class Source(Node):
     ) -> None:
         """`release` gives the rows up to a time that it has not given before."""
         super().__init__(name)
-        self.schema = dict(schema)
-        self.time_column = time_column
-        self.clocks = frozenset([] if time_column is None else [time_column])
-        self._release = release
-        self._released = 0
+        self._release, self._counter = release, RowCounter()
+        self.declare(
+            schema=schema,
+            kind=Kind.APPENDS,
+            order=Order(),
+            time_column=time_column,
+            clocks=frozenset([] if time_column is None else [time_column]),
+            bar_ends={},
+            timed_by=[],
+            backlog=None,
+            is_history=self._counter.is_history,
+            runs_every_cycle=True,
+            can_retry=False,
+            cost_follows_batch=True,
+            path="released by the clock",
+        )
 
-    def step(self, tick: Tick) -> Change | None:
+    def compute(self, tick: Tick) -> Change | None:
         rows = self._release(tick.clock)
-        if rows is None:
-            return None
-        self._released += rows.length
-        return Change(rows, self._released - rows.length)
+        return None if rows is None else self._counter.appended(rows, tick.is_history)

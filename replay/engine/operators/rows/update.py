@@ -11,10 +11,11 @@ from replay.engine.rows.batch import Batch
 from replay.errors import QueryError
 from replay.formulas import Formula, compile_columns
 
+_SOME_TIMES = pl.Series([1_000_000_007_123, 1_705_320_061_457]).cast(pl.Datetime("ms"))
+"""Times on no round boundary, on which to try a formula."""
+
 
 class Update(Node):
-    is_stateless = True
-
     def __init__(
         self,
         label: str,
@@ -29,6 +30,7 @@ class Update(Node):
         # Formulas that do not read each other share a stage, which is one call into polars.
         stages: list[dict[str, pl.Expr]] = [{}]
         copy_of: dict[str, str | None] = {name: name for name in sample.columns}
+        times_of = dict(copy_of)
         named: dict[str, None] = {}
         for formula in formulas:
             for expression in compile_columns(formula, sample.schema, params):
@@ -38,7 +40,9 @@ class Update(Node):
                 if not stages[-1].keys().isdisjoint(reads.union(outputs)):
                     stages.append({})
                 stages[-1].update(dict.fromkeys(outputs, expression))
-                copy_of.update(_copies(expression, outputs, copy_of))
+                copy_of.update(_copies(expression, outputs, copy_of, source_column(expression)))
+                if parent.bar_ends:
+                    times_of.update(_copies(expression, outputs, times_of, _times_shown(expression, sample.schema)))
                 named.update(dict.fromkeys(outputs))
                 sample = sample.with_columns(expression)
 
@@ -51,13 +55,27 @@ class Update(Node):
             # Selecting the only stage saves a call, unless it holds constants alone, which have no height.
             is_one_call = len(stages) == 1 and any(each.meta.root_names() for each in self._stages[0])
             self._selected = self._stages.pop() if is_one_call else [pl.selectors.by_name(names).as_expr()]
-        self.schema = {name: sample.schema[name] for name in names} | parent.hidden
-        self.clocks = frozenset(name for name in names if copy_of[name] in parent.clocks)
-        times = [name for name in names if parent.time_column and copy_of[name] == parent.time_column]
-        if not isinstance(self.schema.get(parent.time_column or ""), pl.Datetime):
-            self.time_column = times[0] if times else None
+        schema = {name: sample.schema[name] for name in names}
+        time = parent.time_column
+        if time is not None and not isinstance(schema.get(time), pl.Datetime):
+            time = next((name for name in names if copy_of[name] == time), None)
+        self.declare(
+            schema=schema | parent.hidden,
+            kind=parent.kind,
+            order=parent.order,
+            time_column=time,
+            clocks=frozenset(name for name in names if copy_of[name] in parent.clocks),
+            bar_ends=parent.bar_ends_in({name: times_of.get(name) for name in names}),
+            timed_by=[parent],
+            backlog=None,
+            is_history=parent.is_history,
+            runs_every_cycle=False,
+            can_retry=True,
+            cost_follows_batch=True,
+            path="row by row",
+        )
 
-    def step(self, tick: Tick) -> Change:
+    def compute(self, tick: Tick) -> Change:
         change = self.incoming
         frame = self.evaluated(change.rows, self._computed)
         if self.order.keys:
@@ -70,9 +88,26 @@ class Update(Node):
         return frame if self._selected is None else frame.select(self._selected)
 
 
-def _copies(expression: pl.Expr, outputs: list[str], copy_of: dict[str, str | None]) -> dict[str, str | None]:
-    """For each output, the parent's column that it is an unchanged copy of."""
+def _copies(
+    expression: pl.Expr, outputs: list[str], copy_of: dict[str, str | None], source: str | None
+) -> dict[str, str | None]:
+    """For each output, the parent's column that it is a copy of, given the one column that the expression copies."""
     if expression.meta.is_column_selection():
         return {name: copy_of.get(name) for name in outputs}
-    source = source_column(expression)
     return dict.fromkeys(outputs, copy_of[source] if source else None)
+
+
+def _times_shown(expression: pl.Expr, schema: pl.Schema) -> str | None:
+    """The datetime column that the expression copies, if it changes no more than the zone or the unit."""
+    roots = set(expression.meta.root_names())
+    if len(roots) != 1 or not isinstance(schema.get(name := roots.pop()), pl.Datetime):
+        return None
+    given = _SOME_TIMES.cast(schema[name])
+    try:
+        found = given.to_frame(name).select(expression).to_series()
+    except pl.exceptions.PolarsError:
+        return None
+    if not isinstance(found.dtype, pl.Datetime):
+        return None
+    pairs = (given, found), (given.dt.replace_time_zone(None), found.dt.replace_time_zone(None))
+    return name if any(one.dt.epoch("ms").equals(other.dt.epoch("ms")) for one, other in pairs) else None

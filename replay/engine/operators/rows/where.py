@@ -5,30 +5,41 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change, Kind
+from replay.engine.change import Change, Kind, RowCounter
 from replay.engine.jit import positions
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 
 
 class Where(Node):
-    is_stateless = True
-
     def __init__(self, label: str, parent: Node, conditions: Sequence[pl.Expr]) -> None:
         super().__init__(label, parent)
         self._condition = conditions[0] if len(conditions) == 1 else pl.all_horizontal(*conditions, True)
-        self._kept = 0
+        self._counter = RowCounter()
+        self.declare(
+            schema=parent.schema,
+            kind=parent.kind,
+            order=parent.order,
+            time_column=parent.time_column,
+            clocks=parent.clocks,
+            bar_ends=parent.bar_ends,
+            timed_by=[parent],
+            backlog=None,
+            is_history=self._counter.is_history if parent.kind is Kind.APPENDS else parent.is_history,
+            runs_every_cycle=False,
+            can_retry=True,
+            cost_follows_batch=True,
+            path="row by row",
+        )
 
-    def step(self, tick: Tick) -> Change | None:
+    def compute(self, tick: Tick) -> Change | None:
         change = self.incoming
         if self.kind is Kind.APPENDS:
             if self.order.keys:
                 frame = change.rows.frame().filter(self._passes(change.rows))
             else:
                 frame = self.evaluated(change.rows, lambda frame: frame.filter(self._condition))
-            rows = Batch.of_frame(frame)
-            self._kept += rows.length
-            return Change(rows, self._kept - rows.length) if rows.length else None
+            return self._counter.appended(Batch.of_frame(frame), tick.is_history)
         passes = self._passes(change.rows).to_numpy()
         kept = change.take(positions(passes), self.schema)
         kept.removed = np.concatenate([change.removed, change.ids[~passes]])

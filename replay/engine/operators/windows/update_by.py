@@ -32,32 +32,49 @@ class UpdateBy(Node):
             require_new(call.output, made)
             self._outputs[call.output] = Window(call, self._inputs, parent, time)
             made[call.output] = self._outputs[call.output].dtype
-        self.schema |= made
-        self.clocks -= made.keys()
-        if not isinstance(self.schema.get(self.time_column or ""), pl.Datetime):
-            self.time_column = None
+        schema = parent.schema | made
+        copies: dict[str, str | None] = {name: name for name in parent.schema}
+        copies |= {name: each.source if each.copies_values else None for name, each in self._outputs.items()}
 
         self._time = next((output.time for output in self._outputs.values() if output.time), None)
-        self._is_in_order = parent.order.is_by_arrival and (self._time is None or parent.follows_clock(self._time))
+        is_in_order = parent.order.is_by_arrival and (self._time is None or parent.follows_clock(self._time))
         self._clock = self._time or min(parent.clocks, default="")
         self._held: GroupedRows | None = None
         self._finder, self._by_time = GroupFinder(), Deadlines()
         self._last_aged = np.zeros((0, 2), np.int64)
         """Per group, the id and time of the last row that was taken for final."""
         held_columns = parent.schema | self._inputs.schema
-        if self._is_in_order and parent.kind is Kind.APPENDS:
-            self.path = "tuned: one pass per cycle"
-        elif self._is_in_order and parent.kind is Kind.SETTLES and parent.follows_clock(self._clock):
-            self.path = "general: works out again the rows that can change, for each touched group"
-            self._held, self.runs_every_cycle = GroupedRows(held_columns, parent.order), True
-            self.clocks &= {self._clock}
+        kind, clocks = parent.kind, parent.clocks - made.keys()
+        if is_in_order and kind is Kind.APPENDS:
+            path, cost_follows_batch = "tuned: one pass per cycle", True
+        elif is_in_order and kind is Kind.SETTLES and parent.follows_clock(self._clock):
+            path = "general: works out again the rows that can change, for each touched group"
+            self._held = GroupedRows(held_columns, parent.order)
+            clocks, cost_follows_batch = clocks & {self._clock}, parent.settles_promptly
         else:
             reach = "the recent rows" if parent.order.is_by_arrival else "every row"
-            self.path = f"general: holds all rows, and works out again {reach} of each touched group"
+            path = f"general: holds all rows, and works out again {reach} of each touched group"
             self._held = AgingRows(held_columns, parent.order)
-            self.kind, self.clocks, self.is_punctual = Kind.CHANGES, frozenset(), False
+            kind, clocks, cost_follows_batch = Kind.CHANGES, frozenset(), is_in_order
+        self.declare(
+            schema=schema,
+            kind=kind,
+            order=parent.order,
+            time_column=parent.time_column if schema.get(parent.time_column or "") == pl.Datetime else None,
+            clocks=clocks,
+            bar_ends=parent.bar_ends_in(copies),
+            timed_by=[parent],
+            backlog=None,
+            is_history=parent.is_history,
+            runs_every_cycle=kind is Kind.SETTLES,
+            can_retry=False,
+            cost_follows_batch=cost_follows_batch,
+            path=path,
+        )
+        if kind is Kind.SETTLES or (kind is Kind.APPENDS and self._time is not None):
+            parent.require_clock()
 
-    def step(self, tick: Tick) -> Change | None:
+    def compute(self, tick: Tick) -> Change | None:
         change, held = self.inputs[0].change, self._held
         codes = NO_POSITIONS if change is None else change.rows.codes(self._keys)
         size = self._keys.space.size
@@ -91,7 +108,7 @@ class UpdateBy(Node):
         if change is not None:
             self._by_time.add(change.rows.times(self._clock), change.ids)
         settled_through = self.frontier(tick) // nanos_per_tick(self.parents[0].schema[self._clock])
-        slots = held.rows.find(np.unique(self._by_time.pop_through(HIGHEST if tick.is_last else settled_through)))
+        slots = held.rows.find(np.unique(self._by_time.pop_through(HIGHEST if tick.ends_data else settled_through)))
         if not len(slots):
             return []
         settled = self._of_held(held, slots, is_final=True)

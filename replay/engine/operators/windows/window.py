@@ -43,6 +43,7 @@ class Window:
         require_function(call, FUNCTIONS, "update_by")
         family, _, how = call.function.partition("_")
         self.source, dtype = inputs.argument(call.arguments[0], call)
+        self.copies_values = family in ("fill", "lag") or how in ("min", "max")
         self._decimal: pl.Decimal | None = None
         self._narrows = (
             how in ("sum", "min", "max") and dtype.is_numeric() and not (dtype.is_float() or fits_int64(dtype))
