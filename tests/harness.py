@@ -1,18 +1,22 @@
 """One property harness for every operator.
 
 `Both` builds a query twice: on live tables, and as a plain polars function of the rows released so far.
-`check` compares the two after every cycle, for the last table and for each table on the way to it.
+`check` compares the two after every cycle, for the last table and for each table on the way to it. It also
+checks that rows become final as soon as they are due and stay so, and that no history is handed over.
 """
 
 import math
 import random
-from datetime import timedelta
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from unittest import mock
 
 import numpy as np
 import polars as pl
 
 import replay
+from replay.engine.change import Kind
 from replay.sources import feed
 from replay.testing import ManualTimer, assert_same_rows
 
@@ -97,10 +101,10 @@ def _ema(values, times, decay):
     average = last = None
     results = []
     for value, time in zip(values, times, strict=True):
-        if value is not None:
+        if not _is_missing(value):
             kept = 0 if average is None else math.exp(-((time - last) if isinstance(decay, int) else 1) / decay)
             average, last = value if average is None else kept * average + (1 - kept) * value, time
-        results.append(None if value is None else average)
+        results.append(None if value is None else math.nan if average is None else average)
     return results
 
 
@@ -134,22 +138,49 @@ def _call(name, function, *arguments):
     return f"{name}={function}({', '.join(spelt)})"
 
 
+def _nanos(column):
+    return pl.col(column).dt.epoch("ns")
+
+
 class Both:
-    def __init__(self, run, table, batch, text):
-        self.run, self.table, self.text = run, table, text
-        self._batch, self._cached = batch, (None, None)
+    """A live table, and what is expected of it.
+
+    `due` gives the rows that must be final by now, if the table settles. `frontier` gives the time up to which that
+    is all of them. `bar_ends` names the columns that hold the end of a bar. A table `is_dated` if its `Timestamp`
+    tells whether a row is history.
+    """
+
+    def __init__(self, run, table, batch, text, *, due, frontier, bar_ends, is_dated):
+        self.run, self.table, self.node, self.text = run, table, table._node, text
+        self.expected, self._due, self.frontier = map(run.once_a_cycle, (batch, due, frontier))
+        self.bar_ends, self.is_dated = bar_ends & set(table.columns), is_dated and "Timestamp" in table.columns
+        self.were_final = Counter()
         run.tables.append(self)
 
-    def expected(self):
-        if self._cached[0] != self.run.clock:
-            self._cached = self.run.clock, self._batch()
-        return self._cached[1]
+    def due(self):
+        if self.node.kind is Kind.CHANGES:
+            return self.expected().clear()
+        return self.expected() if self.node.kind is Kind.APPENDS or self.run.has_ended else self._due()
 
-    def then(self, method, batch, *arguments, **options):
+    def marked_final(self):
+        """The rows that the engine says are final, in the table's order."""
+        change = self.run.sim._query.contents(self.table._history).as_change()
+        order = self.node.order.arrange(change.rows, change.ids)
+        return self.node.shown(change.rows)[order[change.final[order]]]
+
+    def then(self, method, batch, *arguments, facts=None, **options):
+        """Unless `facts` says otherwise, the operation works row by row, so a final row gives final rows."""
         live = [each.table if isinstance(each, Both) else each for each in arguments]
         shown = ", ".join([*map(repr, arguments), *(f"{key}={value!r}" for key, value in options.items())])
         table = getattr(self.table, method)(*live, **options)
-        return Both(self.run, table, lambda: batch(self.expected()), f"{self.text}.{method}({shown})")
+        row_wise = {
+            "batch": lambda: batch(self.expected()),
+            "due": lambda: batch(self.due()),
+            "frontier": self.frontier,
+            "bar_ends": self.bar_ends,
+            "is_dated": self.is_dated,
+        }
+        return Both(self.run, table, text=f"{self.text}.{method}({shown})", **row_wise | (facts or {}))
 
     def __repr__(self):
         return self.text
@@ -164,7 +195,8 @@ class Both:
         return self.then("view", lambda frame: frame.select(columns), *columns)
 
     def map_batches(self, function, **options):
-        return self.then("map_batches", function, function, **options)
+        facts = {"batch": lambda: function(self.marked_final())} if self.node.kind is Kind.SETTLES else {}
+        return self.then("map_batches", function, function, facts=facts, **options)
 
     def reverse(self):
         return self.then("reverse", pl.DataFrame.reverse)
@@ -181,7 +213,7 @@ class Both:
         return self.then("tail", lambda frame: frame.tail(rows), rows)
 
     def last_by(self, by):
-        return self.then("last_by", lambda frame: grouped(frame, by, pl.all().last()), by)
+        return self.then("last_by", lambda frame: grouped(frame, by, pl.all().last()), by, facts={"is_dated": False})
 
     def first_by(self, by):
         return self.then("first_by", lambda frame: grouped(frame, by, pl.all().first()), by)
@@ -193,14 +225,19 @@ class Both:
 
     def bars(self, seconds, aggs, by, time="Timestamp"):
         expressions = [aggregate(*call).alias(name) for name, call in aggs.items()]
-        end = pl.col(time).dt.truncate(f"{seconds}s").dt.offset_by(f"{seconds}s").alias("_end")
+        within = pl.col(time).dt.offset_by("-1us") if time in self.bar_ends else pl.col(time)
+        end = within.dt.truncate(f"{seconds}s").dt.offset_by(f"{seconds}s").alias("_end")
 
         def batch(frame):
             return grouped(frame.with_columns(end), ["_end", *by], expressions).rename({"_end": time})
 
-        return self.then(
-            "bars", batch, f"{seconds}s", [_call(name, *call) for name, call in aggs.items()], by, time=time
-        )
+        def due():
+            return result.expected().filter(time in self.node.clocks and _nanos(time) <= self.frontier())
+
+        facts = {"due": due, "bar_ends": {time}, "is_dated": self.is_dated and time == "Timestamp"}
+        formulas = [_call(name, *call) for name, call in aggs.items()]
+        result = self.then("bars", batch, f"{seconds}s", formulas, by, time=time, facts=facts)
+        return result
 
     def update_by(self, ops, by, time=None):
         def batch(frame):
@@ -214,7 +251,12 @@ class Both:
             ]
             return pl.concat(parts).sort("_row").drop("_row", "_all")
 
-        return self.then("update_by", batch, [_call(name, *call) for name, call in ops.items()], by, time=time)
+        def due():
+            return result.expected().filter(_nanos(min(self.node.clocks)) <= self.frontier())
+
+        formulas = [_call(name, *call) for name, call in ops.items()]
+        result = self.then("update_by", batch, formulas, by, time=time, facts={"due": due})
+        return result
 
     def aj(self, right, keys, joins, as_of=CLOCKS, *, forward=False, strict=False, tolerance=None, **promises):
         is_time = self.table.schema[as_of[0]] == pl.Datetime
@@ -224,15 +266,35 @@ class Both:
         def batch(frame):
             return joined(frame, right.expected(), keys, joins, as_of, forward=forward, strict=strict, tolerance=scaled)
 
-        return self.then(
+        def is_decided(frame):
+            """Whether the right table is complete as far as each row's match can reach."""
+            complete = right.frontier() - int(promises.get("lateness", "0s").removesuffix("s")) * SECOND
+            found = joined(frame, right.expected(), keys, {"_at": as_of[1]}, as_of, forward=True, strict=strict)
+            last = pl.min_horizontal(_nanos("_at"), _nanos(as_of[0]) + scaled if scaled is not None else None)
+            reach = last if forward else _nanos(as_of[0])
+            return found.select(pl.col(as_of[0]).is_null() | (reach <= complete).fill_null(False)).to_series()
+
+        def frontier():
+            waiting = self.due().filter(~is_decided(self.due())) if result.node.kind is Kind.SETTLES else []
+            oldest = [waiting.select(_nanos(name).min()).item() - 1 for name in result.node.clocks if len(waiting)]
+            return min([self.frontier(), *oldest])
+
+        facts = {
+            "due": lambda: batch(self.due().filter(is_decided(self.due()))),
+            "frontier": frontier,
+            "bar_ends": self.bar_ends | {new for new, old in joins.items() if old in right.bar_ends},
+        }
+        result = self.then(
             "raj" if forward else "aj",
             batch,
             right,
             [*keys, match],
             [f"{new}={old}" for new, old in joins.items()],
             tolerance=f"{tolerance}s" if is_time and tolerance is not None else tolerance,
+            facts=facts,
             **promises,
         )
+        return result
 
     def natural_join(self, right, keys, joins):
         def batch(frame):
@@ -241,50 +303,103 @@ class Both:
         return self.then("natural_join", batch, right, keys, [f"{new}={old}" for new, old in joins.items()])
 
     def merge(self, *others):
-        def batch():
-            return pl.concat([each.expected() for each in (self, *others)]).sort("Timestamp", maintain_order=True)
-
-        table = replay.merge(self.table, *(each.table for each in others))
-        return Both(self.run, table, batch, f"merge({self}, {', '.join(map(repr, others))})")
+        tables = self, *others
+        return Both(
+            self.run,
+            replay.merge(*(each.table for each in tables)),
+            lambda: pl.concat([each.expected() for each in tables]).sort("Timestamp", maintain_order=True),
+            f"merge({', '.join(map(repr, tables))})",
+            due=lambda: pl.concat([each.due() for each in tables]),
+            frontier=lambda: min(each.frontier() for each in tables),
+            bar_ends=self.bar_ends,
+            is_dated=all(each.is_dated for each in tables),
+        )
 
 
 class Run:
-    def __init__(self, seed, **options):
+    def __init__(self, seed):
         self.rng = random.Random(seed)
-        self.sim = replay.AutoTuningSimulation(timer=ManualTimer(), memory_budget=self.rng.choice([0, None]), **options)
-        self.tables, self.clock = [], -1
+        self.start = START + self.rng.choice([4, 10, 23]) * SECOND if self.rng.random() < 0.35 else None
+        self.sim = replay.AutoTuningSimulation(
+            timer=ManualTimer(),
+            memory_budget=self.rng.choice([0, None]),
+            start=self.start and datetime.fromtimestamp(self.start // SECOND, UTC),
+        )
+        self.tables, self.clock, self.has_ended = [], -1, False
+
+    def once_a_cycle(self, function):
+        cached = lru_cache(1)(lambda clock: function())
+        return lambda: cached(self.clock)
 
     def source(self, frame, name):
         def released():
-            return frame.filter(pl.col("Timestamp").dt.epoch("ns") <= self.clock)
+            return frame.filter(_nanos("Timestamp") <= self.clock)
 
         chunks = list(frame.iter_slices(self.rng.choice([4, 15, 100]))) or [frame]
-        return Both(self, self.sim.add_table(pl.concat(chunks, rechunk=False), name=name), released, name)
+        table = self.sim.add_table(pl.concat(chunks, rechunk=False), name=name)
+        return Both(
+            self, table, released, name, due=released, frontier=lambda: self.clock, bar_ends=set(), is_dated=True
+        )
 
     def step(self):
         step = self.rng.choice([SECOND // 2, SECOND, 3 * SECOND, 8 * SECOND, 20 * SECOND, 40 * SECOND])
         self.sim.set_minimum_step_nanos(1).set_maximum_step_nanos(step).set_minimum_step_nanos(step)
         if not self.sim.step():
             return False
-        self.clock = self.sim.get_statistics_table().to_polars()["DataTimestamp"].dt.epoch("ns")[-1]
+        statistics = self.sim.get_statistics_table().to_polars()
+        self.clock, self.has_ended = statistics["DataTimestamp"].dt.epoch("ns")[-1], statistics["Complete"][-1]
         if self.rng.random() < 0.3:  # these few rows would never set off the housekeeping
             self.sim._query.tidy(self.rng.choice([0, 1 << 30]))
         return True
 
     def compare(self):
         for each in self.tables:
-            actual = each.table.to_polars()
-            assert_same_rows(actual, each.expected(), f"{each} at {(self.clock - START) / SECOND} s: ", atol=1e-7)
+            actual, context = each.table.to_polars(), f"{each} at {(self.clock - START) / SECOND} s: "
+            assert_same_rows(actual, each.expected(), context, atol=1e-7)
             assert len(each.table) == actual.height
+            if each.node.kind is not Kind.APPENDS:
+                final = _multiset(each.marked_final())
+                assert each.were_final <= final, f"{context}a final row has changed or left"
+                assert _multiset(each.due()) <= final, f"{context}a row that is due is not final"
+                each.were_final = final
 
 
 def _multiset(frame):
-    return sorted(map(repr, frame.with_columns(pl.selectors.float().round(6) + 0.0).rows()))
+    return Counter(map(repr, frame.with_columns(pl.selectors.float().round(6) + 0.0).rows()))
+
+
+def _history_of(result):
+    """The batch answer just before `start`."""
+    run = result.run
+    if run.start is None:
+        return Counter()
+    run.clock = run.start - 1
+    return _multiset(result.expected())
+
+
+def _check_deliveries(result, batches):
+    final, start, kind = result.table.to_polars(), result.run.start, result.node.kind
+    delivered, history = pl.concat([final.clear(), *batches]), _history_of(result)
+    if start is not None and result.is_dated:
+        is_later = _nanos("Timestamp") >= start + ("Timestamp" in result.bar_ends)
+        assert delivered.filter(~is_later).is_empty(), f"{result}: a subscriber got history"
+        final = final.filter(is_later)
+    got, wanted = _multiset(delivered), _multiset(final)
+    if kind is Kind.APPENDS:
+        assert got + history == _multiset(result.table.to_polars()), (
+            f"{result}: a subscriber did not get each new row once"
+        )
+    elif start is not None and not result.is_dated:
+        assert kind is Kind.CHANGES or got <= wanted, f"{result}: a subscriber got rows that are not final"
+    elif kind is Kind.SETTLES:
+        assert got == wanted, f"{result}: a subscriber did not get each final row once"
+    else:
+        assert set(wanted) <= set(got) | set(history), f"{result}: a subscriber missed rows"
 
 
 @mock.patch.object(feed, "_SMALLEST_BLOCK_ROWS", 1)  # so that each chunk is a block, as in a large file
 def check(query, seed):
-    """Hold invariants 1 and 2 for `query(left, right)`, which is sometimes built after the run has begun."""
+    """Hold `query(left, right)` to its batch answer. It is sometimes built after the run has begun."""
     run = Run(seed)
     rng = run.rng
     left = run.source(random_table(rng, "L"), "left")
@@ -299,9 +414,4 @@ def check(query, seed):
     while run.step():
         run.compare()
     if not is_late:
-        final = result.table.to_polars()
-        delivered = _multiset(pl.concat([final.clear(), *batches]))
-        if "[changes" in result.table.explain().splitlines()[0]:
-            assert set(_multiset(final)) <= set(delivered), f"{result}: a subscriber missed rows"
-        else:
-            assert delivered == _multiset(final), f"{result}: a subscriber did not get each final row once"
+        _check_deliveries(result, batches)

@@ -12,6 +12,8 @@ import polars as pl
 import pytest
 from harness import check
 
+from replay.engine.node import Node
+
 SOAK = int(os.environ.get("REPLAY_SOAK", "1"))
 PAYLOAD = {"At": "Timestamp", "RInt": "RInt", "RReal": "RReal", "RText": "RText"}
 SENT = ("LSent", "RSent")
@@ -105,6 +107,9 @@ QUERIES = {
     "bars": lambda left, right: left.bars(10, AGGREGATES, ["Venue"]),
     "bars off the clock": lambda left, right: left.bars(5, AGGREGATES, [], "LSent"),
     "bars that empty and fill again": lambda left, right: left.tail(2).bars(600, {"N": ("count",)}, ["Sym"]),
+    "bars of bars": lambda left, right: left.bars(2, {"N": ("count",)}, ["Sym"]).bars(10, {"N": ("sum", "N")}, []),
+    "map_batches of bars": lambda left, right: left.bars(4, {"LInt": ("sum", "LInt")}, []).map_batches(without_small),
+    "map_batches of raj": lambda left, right: waiting(left, right).map_batches(without_small),
     "bars of raj": lambda left, right: waiting(left, right).bars(10, AGGREGATES, ["Next"]),
     "update_by": lambda left, right: left.update_by(RUNNING, ["Sym"]),
     "update_by of raj": lambda left, right: waiting(left, right).update_by(RUNNING, ["Venue"]),
@@ -132,6 +137,27 @@ QUERIES = {
 def test_operator(name):
     for seed in range(4 * SOAK):
         check(QUERIES[name], f"{name} {seed}")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "aj as a markout",
+        "aj with lateness",
+        "bars",
+        "bars of bars",
+        "bars of raj",
+        "map_batches of bars",
+        "raj of raj",
+        "raj with lateness, then bars",
+        "rolling over bars",
+        "update_by of raj",
+    ],
+)
+def test_the_harness_notices_rows_that_become_final_late(name, monkeypatch):
+    monkeypatch.setattr(Node, "frontier", lambda node, tick: 0)
+    with pytest.raises(AssertionError, match="a row that is due is not final"):
+        test_operator(name)
 
 
 def random_step(rng, table, sources, names, depth):

@@ -95,10 +95,13 @@ class Cumulative(Running):
 def _smooth(
     state: Array, same_state: Array, codes: Array, times: Array, values: Array, valid: Array, rate: float, out: Array
 ) -> None:
-    """A key's state is whether it has begun, its average, and (in the int64 view) the time of its last value."""
+    """A key's state is whether it has begun, its average, and (in the int64 view) the time of its last value.
+
+    NaN is skipped, or it would stay in the average for ever.
+    """
     for row in range(len(codes)):
         code = np.uint32(codes[row])
-        if is_valid(valid, row):
+        if is_valid(valid, row) and values[row] == values[row]:
             elapsed = np.uint64(times[row] - same_state[code, 2]) if len(times) else np.uint64(1)
             if state[code, 0] == 0:
                 state[code, 0], state[code, 1] = 1, values[row]
@@ -106,7 +109,7 @@ def _smooth(
                 kept = np.exp(-rate * elapsed)
                 state[code, 1] = kept * state[code, 1] + (1 - kept) * values[row]
             same_state[code, 2] = times[row] if len(times) else 0
-        out[row] = state[code, 1]
+        out[row] = state[code, 1] if state[code, 0] else np.nan
 
 
 class Ema(Running):
