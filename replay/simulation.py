@@ -309,7 +309,8 @@ class AutoTuningSimulation:
 
     def summary(self) -> Summary:
         """Rows per second, the ratio of data time to real time, and percentiles of the cycle time."""
-        return summarise(self._loop.log, self._loop.feeds, self._loop.volumes, self.settings.target_cycle_ns)
+        held_back = sum(each.rows_held_back for each in self._query.steps())
+        return summarise(self._loop.log, self._loop.feeds, self._loop.volumes, self.settings.target_cycle_ns, held_back)
 
     def capacity(self, max_lag: Duration = "1s") -> Capacity:
         """After a run: whether the query keeps up with real time, and the highest speed within `max_lag`."""

@@ -1,5 +1,7 @@
 """The arguments of aggregates and windows, as columns of a batch."""
 
+from collections.abc import Iterable
+
 import polars as pl
 
 from replay.engine.node import Node
@@ -14,6 +16,11 @@ def source_column(expression: pl.Expr) -> str | None:
     """The column that the expression only copies, if that is all it does."""
     bare = expression.meta.undo_aliases()
     return bare.meta.output_name() if bare.meta.is_column() else None
+
+
+def calls_python(expressions: Iterable[pl.Expr]) -> bool:
+    """Whether any holds a Python function, whose cost the engine cannot know."""
+    return any("python_udf" in str(expression) for expression in expressions)
 
 
 def require_function(call: Call, known: dict[str, str], operation: str) -> None:
@@ -61,6 +68,10 @@ class Inputs:
         else:
             self.column(name)
         return name, self.schema[name]
+
+    @property
+    def calls_python(self) -> bool:
+        return calls_python(self._computed)
 
     def added_to(self, rows: Batch) -> Batch:
         if not self._computed:

@@ -14,7 +14,7 @@ _MOST_THREADS = 4  # these kernels wait for memory, which a few cores saturate
 
 
 @cache
-def _helpers(_process: int) -> ThreadPoolExecutor:
+def _pool(_process: int) -> ThreadPoolExecutor:
     """One pool per process, since a forked child has none of its parent's threads."""
     return ThreadPoolExecutor(_MOST_THREADS - 1, "replay-kernel")
 
@@ -23,7 +23,7 @@ def in_parts(work: Callable[[int, int], object], start: int, stop: int) -> None:
     """Call `work(start, stop)` on parts of the range, at the same time."""
     threads = min(pl.thread_pool_size(), _MOST_THREADS)
     own, *others = pairwise(start + (stop - start) * part // threads for part in range(threads + 1))
-    running = [_helpers(os.getpid()).submit(work, *part) for part in others]
+    running = [_pool(os.getpid()).submit(work, *part) for part in others]
     try:
         work(*own)
     finally:

@@ -36,6 +36,8 @@ class Summary:
     """Of a paced run, over its rows: from when each was due until it was done."""
     dropped_rows: dict[str, int]
     """Per table, the rows left out for their null times."""
+    held_back_rows: int
+    """Rows that subscribers, sinks and functions have not got, since `end` came before they were final."""
     notes: tuple[str, ...]
 
     def lines(self) -> list[tuple[str, str]]:
@@ -73,7 +75,9 @@ class Summary:
         return pairs(self.lines())
 
 
-def summarise(log: StatisticsLog, feeds: Sequence[Feed], volumes: Sequence[float], target_ns: int) -> Summary:
+def summarise(
+    log: StatisticsLog, feeds: Sequence[Feed], volumes: Sequence[float], target_ns: int, held_back: int
+) -> Summary:
     cycles, zone = log.cycles, log.zone
     nanos, lags = log.field("nanos", cycles), log.field("lag", cycles)
     last = log.frame(cycles - 1, cycles).row(0, named=True) if cycles else None
@@ -91,6 +95,10 @@ def summarise(log: StatisticsLog, feeds: Sequence[Feed], volumes: Sequence[float
         " The clock did not step through this gap, and the ratio leaves it out."
         for before, after in log.jumps
     ]
+    if held_back and log.is_complete:
+        notes.append(
+            f"Held back {held_back:,} row{'s' * (held_back > 1)} still open at `end`. Give a later end to get them."
+        )
     is_paced = bool((lags != NO_LAG).any())
     lag_p50, lag_p99 = RowLags.of(log, feeds, volumes).median_and_p99() if is_paced else (None, None)
     per_nano = 1 / wall if wall else float("nan")
@@ -112,5 +120,6 @@ def summarise(log: StatisticsLog, feeds: Sequence[Feed], volumes: Sequence[float
         lag_nanos_p50=lag_p50,
         lag_nanos_p99=lag_p99,
         dropped_rows=dropped,
+        held_back_rows=held_back,
         notes=tuple(notes),
     )

@@ -22,13 +22,15 @@ _SMALL_BATCH_ROWS = 1024
 ARRANGED_FOR_PREVIEW = 10_000
 
 
-class Part(Protocol):
+class Segment(Protocol):
+    """Consecutive rows of a history, wherever they are kept."""
+
     @property
     def length(self) -> int: ...
 
     def frame(self) -> pl.DataFrame: ...
 
-    def tail(self, rows: int) -> "Part": ...
+    def tail(self, rows: int) -> "Segment": ...
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,9 @@ class Contents:
     """A table at one moment. Taking it is quick; the work is in reading it, which needs no lock."""
 
     node: Node
-    parts: list[Part]
+    segments: list[Segment]
     open_ids: Array | None
-    """The ids of the last part's rows, which are not final, unless the table only appends."""
+    """The ids of the last segment's rows, which are not final, unless the table only appends."""
     length: int
 
     def as_change(self) -> Change:
@@ -60,17 +62,36 @@ class Contents:
         return frame.reverse() if like.order.ids_descend else frame
 
     def preview(self, like: Node, rows: int) -> pl.DataFrame:
-        wanted = min(self.length, rows if self.open_ids is None and not like.order.keys else ARRANGED_FOR_PREVIEW)
-        parts: list[Part] = []
-        for part in reversed(self.parts):
-            if (missing := wanted - sum(each.length for each in parts)) > 0 or not parts:
-                parts.insert(0, part.tail(min(missing, part.length)))
-        ids = None if self.open_ids is None else self.open_ids[len(self.open_ids) - parts[-1].length :]
-        frame = Contents(self.node, parts, ids, sum(part.length for part in parts)).frame(like)
+        """The first rows of a sorted or reversed table, and the last rows of any other."""
+        shown = self._leaders(like, rows) if like.order.keys else self._latest(rows)
+        frame = shown.frame(like)
         return frame.head(rows) if like.order.keys or like.order.ids_descend else frame.tail(rows)
 
+    def _latest(self, rows: int) -> "Contents":
+        wanted = min(self.length, rows if self.open_ids is None else max(rows, ARRANGED_FOR_PREVIEW))
+        segments: list[Segment] = []
+        for segment in reversed(self.segments):
+            if (missing := wanted - sum(each.length for each in segments)) > 0 or not segments:
+                segments.insert(0, segment.tail(min(missing, segment.length)))
+        ids = None if self.open_ids is None else self.open_ids[len(self.open_ids) - segments[-1].length :]
+        return Contents(self.node, segments, ids, sum(segment.length for segment in segments))
+
+    def _leaders(self, like: Node, rows: int) -> "Contents":
+        """The rows that come first within each of the segments, which are read one at a time."""
+        if self.length < sum(
+            segment.length for segment in self.segments
+        ):  # `keep_rows` hides some, and keeps the rest few
+            return self
+        leaders: list[Segment] = []
+        for segment in self.segments:
+            batch = Batch.of_frame(segment.frame())
+            ids = np.arange(batch.length) if self.open_ids is None else batch.series(_ID).to_numpy()
+            best = np.sort(like.order.arrange(batch, ids, rows))
+            leaders.append(Batch.of_frame(batch.frame()[best]))
+        return Contents(self.node, leaders, self.open_ids, sum(segment.length for segment in leaders))
+
     def _frame(self) -> pl.DataFrame:
-        frames = [part.frame() for part in self.parts]
+        frames = [segment.frame() for segment in self.segments]
         return pl.concat(frames, rechunk=False) if frames else pl.DataFrame(schema=self.node.schema)
 
 
@@ -119,13 +140,14 @@ class History:
         self._final_rows += len(ids)
 
     def contents(self, most_open_rows: int | None = None) -> Contents:
-        parts: list[Part] = [*self._spilled, *self._held, *self._recent]
+        """`most_open_rows` saves a preview from copying them all. It has no effect if the table is sorted."""
+        segments: list[Segment] = [*self._spilled, *self._held, *self._recent]
         ids = None
         if self._open is not None:
-            slots = self._open.slots.in_use(most_open_rows)
+            slots = self._open.slots.in_use(None if self.node.order.keys else most_open_rows)
             ids = self._open.slots.ids[slots]
-            parts.append(_with_ids(self._open.store.take(slots), ids))
-        return Contents(self.node, parts, ids, len(self))
+            segments.append(_with_ids(self._open.store.take(slots), ids))
+        return Contents(self.node, segments, ids, len(self))
 
     def tidy(self) -> None:
         """Join up small batches, count the bytes, and forget rows beyond `keep_rows`."""
@@ -152,20 +174,20 @@ class History:
             self._held = [Batch.of_frame(frame.top_k(keep_rows, by=_ID))]
 
     def spill(self) -> Callable[[], None]:
-        """Write the held rows out. The function returned lets go of them, and must be called under the lock."""
+        """Write the held rows out. The function returned frees them, and must be called under the lock."""
         length = sum(batch.length for batch in self._held)
         if self.reread is not None:
-            length += sum(part.length for part in self._spilled)
+            length += sum(segment.length for segment in self._spilled)
             spilled = [Spilled(length, partial(self.reread, length))]
         else:
             self._file = self._file or SpillFile()
             frames = (batch.frame() for batch in self._held)
             spilled = [*self._spilled, *map(self._file.add, frames)]
 
-        def let_go() -> None:
+        def release() -> None:
             self._spilled, self._held, self.bytes_held = spilled, [], 0
 
-        return let_go
+        return release
 
 
 def _with_ids(rows: Batch, ids: Array) -> Batch:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -21,6 +22,33 @@ def name_of(function: Callable[..., Any]) -> str:
     return name
 
 
+def _with_nan_restored(returned: pl.DataFrame, result: Any, given: pl.DataFrame) -> pl.DataFrame:
+    """pandas has one marker for NaN and null, which reads as null. A value that went in as NaN comes out as NaN.
+
+    The result's index tells which given row each of its rows was, as long as the column's other values agree.
+    """
+    blank = [series for series in returned if series.dtype.is_float() and series.has_nulls()]
+    with_nan = [series for series in given if series.dtype.is_float() and series.is_nan().any()] if blank else []
+    if not with_nan or not hasattr(result, "iloc"):
+        return returned
+    rows = result.index.to_numpy()
+    has_rows = rows.dtype.kind == "i" and rows.min() >= 0 and rows.max() < given.height
+    for after in blank:
+        for before in sorted(with_nan, key=lambda series: series.name != after.name):
+            is_namesake = before.name == after.name
+            if has_rows:
+                then = before.gather(rows).cast(after.dtype)
+                now, missing = then.fill_nan(None), after.is_null()
+                # A column that keeps its name may have new values, as long as it has the same gaps.
+                if now.equals(after) or (is_namesake and now.is_null().equals(missing)):
+                    returned = returned.with_columns(then.zip_with(missing, after).alias(after.name))
+                    break
+            if is_namesake and not before.has_nulls():
+                returned = returned.with_columns(after.fill_null(np.nan))
+                break
+    return returned
+
+
 class BatchFunction:
     def __init__(self, name: str, function: Callable[[Any], Any], format: Format, given: pl.Schema) -> None:
         self._name, self._function, self._convert, self._given = name, function, converter(format), given
@@ -34,7 +62,8 @@ class BatchFunction:
         except BaseException as error:
             raise UserCodeError(error) from None
         try:
-            return to_polars(result)
+            returned = to_polars(result)
+            return _with_nan_restored(returned, result, frame) if self._through_pandas else returned
         except QueryError:
             raise
         except (ValueError, TypeError, pa.ArrowException, pl.exceptions.PolarsError) as error:

@@ -77,7 +77,7 @@ class Snapshots:
         return self.to_arrow().__arrow_c_stream__(requested_schema)
 
     def preview(self, rows: int = 10) -> pl.DataFrame:
-        """The newest rows, or the top ones of a small sorted table, without reading the rest."""
+        """The newest rows, or the top ones of a sorted table."""
         with self._query.snapshots:
             contents = self._history.contents(max(rows, ARRANGED_FOR_PREVIEW))
         return contents.preview(self._node, rows)

@@ -123,6 +123,15 @@ QUERIES = {
     ),
     "update_by of reverse": lambda left, right: left.reverse().update_by(RUNNING, ["Venue"]),
     "rolling by time": lambda left, right: left.update_by({n: (n, "LReal", FIVE_SECONDS) for n in ROLLING}, ["Venue"]),
+    "rolling by keys that come and go": lambda left, right: left.update_by(
+        {n: (n, "LInt", FIVE_SECONDS) for n in ROLLING}, ["LReal", "Sym"]
+    ),
+    "rolling of raj by keys that come and go": lambda left, right: left.aj(
+        right, ["Sym"], {"Next": "RInt"}, forward=True, tolerance=2
+    ).update_by({"Sum": ("rolling_sum", "Next", FIVE_SECONDS)}, ["Sym"]),
+    "bars by keys that come and go": lambda left, right: left.bars(4, AGGREGATES, ["Sym", "LText", "LInt"]),
+    "aj with lateness and no key": lambda left, right: left.aj(right, [], PAYLOAD, SENT, lateness="6s"),
+    "aj of raj": lambda left, right: waiting(left, right).aj(right.sort("RInt"), ["Venue"], PAYLOAD, tolerance=5),
     "rolling by rows": lambda left, right: left.update_by({n: (n, "LInt", 6) for n in ROLLING}, []),
     "rolling off the clock": lambda left, right: left.update_by(
         {"S": ("rolling_sum", "LInt", FIVE_SECONDS)}, [], "LSent"

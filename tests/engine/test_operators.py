@@ -3,6 +3,7 @@
 import datetime
 import math
 from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -345,3 +346,61 @@ def test_columns_with_odd_names():
     assert result(counting(3).rename({"N": ""}), lambda table: table.last_by())["column_1"].item() == 2
     with pytest.raises(replay.SourceError, match="pattern"):
         stepping().add_table(counting(3).rename({"N": "^N$"}))
+
+
+@pytest.mark.parametrize(
+    "ticks",
+    [
+        [1_700_000_000 * 10**9 + 10 * row for row in range(1001)],
+        [-(2**62) - 3 * row for row in range(8)],
+        [2**63 - 1] * 5,
+        [-(2**63) + 1] * 5,
+        [2**62 + 1, -(2**62), 2],
+        [-1, -2],
+    ],
+)
+def test_means_of_times_and_integers_are_exact(ticks):
+    frame = counting(len(ticks)).with_columns(N=pl.Series(ticks), Time=pl.Series(ticks).cast(pl.Datetime("ns")))
+    mean = Fraction(sum(ticks), len(ticks))
+    found = result(frame, lambda table: table.agg_by(["avg(N)", "avg(Time)"]), "100s")
+    assert (found["N"].item(), found["Time"].to_physical().item()) == (float(mean), math.trunc(mean))
+    assert result(frame, lambda table: table.update_by("rolling_avg(N, 2000)"), "100s")["N"][-1] == float(mean)
+
+
+def test_ema_skips_nan():
+    values = [math.nan, 1.0, math.nan, 3.0, 5.0]
+    expected = pd.Series(values).ewm(alpha=1 - math.exp(-1 / 2), adjust=False, ignore_na=True).mean()
+    found = result(at(*range(5), X=values), lambda table: table.update_by("ema(X, 2)"))
+    np.testing.assert_allclose(found["X"], expected)
+
+
+@pytest.mark.parametrize("step", ["1s", "1h"])
+@pytest.mark.parametrize(
+    ("in_pandas", "in_polars"),
+    [
+        (lambda batch: batch, lambda frame: frame),
+        (lambda batch: batch[batch["N"] != 0], lambda frame: frame[1:]),
+        (lambda batch: batch.rename(columns={"X": "Y"}), lambda frame: frame.rename({"X": "Y"})),
+        (lambda batch: batch.assign(X=batch["X"] * 2), lambda frame: frame.with_columns(pl.col("X") * 2)),
+    ],
+)
+def test_nan_and_null_stay_apart_through_pandas(in_pandas, in_polars, step):
+    frame = counting(5).with_columns(X=pl.Series([1.0, math.nan, None, 2.0, math.nan]))
+    assert result(frame, lambda table: table.map_batches(in_pandas, format="pandas"), step).equals(in_polars(frame))
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_budget": 0}, {"keep_rows": 25_000}])
+def test_the_preview_of_a_large_sorted_table_is_its_top(options):
+    sim = stepping("2000s", **options)
+    table = sim.add_table(counting(30_000).with_columns(Tied=pl.col("N") % 7))
+    tables = (
+        table.sort("N"),
+        table.sort("Tied").reverse(),
+        table.last_by("N").sort("Tied"),
+        table.bars("2s", "sum(N)").sort("N"),
+    )
+    for _ in sim.cycles():
+        sim._query.tidy(options.get("memory_budget", 1 << 30))
+    assert tables[0].preview(3)["N"][0] == 30_000 - len(tables[0])
+    for each in tables:
+        assert each.preview(3).equals(each.to_polars().head(3))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _SIZED_ROWS = 1000
 _FEWEST_ENCODED = 2048
 """Tiny batches share one call to encode their keys, which costs the cycle that makes it a few microseconds."""
-_NO_CODES = (0, 0, NO_POSITIONS)
+_NO_CODES = (0, 0, NO_POSITIONS, 0)
 _NOTHING_ADDED: Mapping[str, Column] = {}
 
 
@@ -31,8 +31,8 @@ class Block:
     def __init__(self, frame: pl.DataFrame) -> None:
         self.frame, self.rows = frame, frame.height
         self.columns: dict[str, Column] = {}
-        self.codes: dict[KeyReader, tuple[int, int, Array]] = {}
-        """The range of rows whose keys were encoded last, and their codes, for all operators that use those keys."""
+        self.codes: dict[KeyReader, tuple[int, int, Array, int]] = {}
+        """The range of rows whose keys were encoded last, their codes, and the generation of those codes."""
 
     def column(self, name: str) -> Column:
         column = self.columns.get(name)
@@ -81,11 +81,11 @@ class Batch:
         block = self.block
         if block is None or (self.added and not reader.names.isdisjoint(self.added)):
             return reader.encode(self)
-        first, stop, codes = block.codes.get(reader, _NO_CODES)
-        if self.start < first or self.stop > stop:
+        first, stop, codes, generation = block.codes.get(reader, _NO_CODES)
+        if self.start < first or self.stop > stop or generation != reader.space.generation:
             first, stop = self.start, min(max(self.stop, self.start + _FEWEST_ENCODED), block.rows)
             codes = reader.encode(Batch(block, first, stop))
-            block.codes[reader] = first, stop, codes
+            block.codes[reader] = first, stop, codes, reader.space.generation
         return codes[self.start - first : self.stop - first]
 
     def series(self, name: str) -> pl.Series:

@@ -1,4 +1,4 @@
-"""Kernels reckon in int64 or float64. Which columns fit those, and how an overflow is noticed."""
+"""Kernels work in int64 or float64. Which columns fit those, and how an overflow is noticed."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from replay.engine.rows.column import Column, column_of, flat_layout
 from replay.errors import QueryError
 
 LOWEST, HIGHEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
+_LARGEST_GUESS = 2.0**63 - 1024
+"""The largest float that is an int64."""
 INT_STATE, FLOAT_STATE = writes(np.int64, 2), writes(np.float64, 2)
 """A row of numbers per key."""
 
@@ -19,6 +21,19 @@ def carry(one: int, other: int) -> int:
     """By how many times 2**64 the sum of two int64 differs from their wrapped sum."""
     total = np.int64(np.uint64(one) + np.uint64(other))
     return (((one ^ total) & (other ^ total)) >> 63) & ((other >> 63) | 1)  # type: ignore[return-value]
+
+
+@inlined
+def divided(wrapped: int, carried: int, count: int) -> tuple[Any, Any]:
+    """The mean of `count` int64 whose sum is `wrapped + carried * 2**64`: rounded toward zero, and as a float."""
+    if carried == 0:
+        whole: Any = wrapped // count
+        return whole + (wrapped < 0 and whole * count != wrapped), wrapped / count
+    # A float gives all but the last digits. What that guess leaves over is small, so it is right even though it wraps.
+    guess = np.int64(min(max((carried * 2.0**64 + wrapped) / count, -_LARGEST_GUESS), _LARGEST_GUESS))
+    rest = np.int64(np.uint64(wrapped) - np.uint64(guess) * np.uint64(count))
+    whole, rest = guess + rest // count, rest % count
+    return whole + (whole < 0 and rest != 0), whole + rest / count
 
 
 @inlined

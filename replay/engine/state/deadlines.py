@@ -43,6 +43,9 @@ class Deadlines:
             self._push(deadlines[start:], ids[start:])
         return None
 
+    def state_bytes(self) -> int:
+        return sum(deadlines.nbytes + ids.nbytes for _, _, deadlines, ids in self._runs)
+
     def _push(self, deadlines: Array, ids: Array) -> None:
         if len(ids):
             heapq.heappush(self._runs, (deadlines.item(0), next(self._serials), deadlines, ids))

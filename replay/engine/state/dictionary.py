@@ -1,4 +1,7 @@
-"""A hash table that numbers distinct values, and keeps its numbers from one batch to the next."""
+"""A hash table that numbers distinct values, and keeps its numbers from one batch to the next.
+
+Codes that are given up are used again, so keys that never repeat need not make it grow.
+"""
 
 from functools import partial
 from typing import Any
@@ -14,6 +17,7 @@ from replay.engine.jit import (
     MASK,
     NO_INTS,
     NO_POSITIONS,
+    POSITIONS,
     Array,
     allocate,
     grown,
@@ -21,6 +25,7 @@ from replay.engine.jit import (
     is_valid,
     kernel,
     mixed,
+    positions,
     prefetch,
     writes,
 )
@@ -32,7 +37,8 @@ NULL_CODE = 1
 
 _INLINE_BYTES = 12
 _VIEW = np.dtype(np.complex128)
-_CODES_USED, _TEXT_USED, _ANY_MISSING = range(3)
+_CODES_USED, _TEXT_USED, _ANY_MISSING, _CODES_FREE = range(4)
+_CROWDED_FROM_CODES = 1 << 17
 _ADD, _LOOK_UP, _FILL_IN = range(3)
 """Modes: add unknown values; give them 0, which threads can do side by side; add those that were given 0."""
 _LEARNT_FROM_ROWS = 100_000
@@ -60,7 +66,19 @@ def _words_of(words: Array, row: int, is_view: bool) -> tuple[int, int]:
 
 
 @kernel(
-    (INT, INT, INT, INTS, MASK, INTS, writes(np.int32), writes(np.int64, 2), *[writes(np.int64)] * 3, writes(np.int32))
+    (
+        INT,
+        INT,
+        INT,
+        INTS,
+        MASK,
+        INTS,
+        POSITIONS,
+        writes(np.int32),
+        writes(np.int64, 2),
+        *[writes(np.int64)] * 3,
+        writes(np.int32),
+    )
 )
 def _encode(
     first_row: int,
@@ -69,6 +87,7 @@ def _encode(
     words: Array,
     valid: Array,
     buffers: Array,
+    free: Array,
     slots: Array,
     keys: Array,
     text_start: Array,
@@ -106,13 +125,15 @@ def _encode(
                 if mode == _LOOK_UP:
                     used[_ANY_MISSING] = 1
                     break
-                code = np.uint32(used[_CODES_USED])
+                is_reused = used[_CODES_FREE] > 0
+                code = np.uint32(free[used[_CODES_FREE] - 1] if is_reused else used[_CODES_USED])
                 if code == len(keys) or used[_TEXT_USED] + text_words > len(text):
                     return np.int64(row)  # type: ignore[return-value]
                 slots[slot], keys[code, 0], keys[code, 1], text_start[code] = (code, low, high, used[_TEXT_USED])
                 for index in range(text_words):
                     text[used[_TEXT_USED] + index] = _text_word(address, length, index)
-                used[_CODES_USED] += 1
+                used[_CODES_USED] += not is_reused
+                used[_CODES_FREE] -= is_reused
                 used[_TEXT_USED] += text_words
                 break
             if keys[code, 0] == low and keys[code, 1] == high:
@@ -126,10 +147,24 @@ def _encode(
     return stop_row
 
 
-@kernel((writes(np.int64, 2), INT, writes(np.int32)))
-def _rehash(keys: Array, codes_used: int, slots: Array) -> None:
-    for code in range(NULL_CODE + 1, codes_used):
-        ahead = min(code + 2 * _AHEAD, codes_used - 1)
+@kernel((POSITIONS, writes(np.int64, 2), writes(np.int64), INTS, writes(np.int64)))
+def _copy_text(codes: Array, keys: Array, text_start: Array, text: Array, copy: Array) -> int:
+    """Move the long strings of these codes to the front of `copy`, and return the words that they take."""
+    used = 0
+    for code in codes:
+        length = keys[code, 0] & 0xFFFFFFFF
+        words = (length + 7) // 8 if length > _INLINE_BYTES else 0
+        for index in range(words):
+            copy[used + index] = text[text_start[code] + index]
+        text_start[code] = used
+        used += words
+    return used
+
+
+@kernel((writes(np.int64, 2), POSITIONS, writes(np.int32)))
+def _rehash(keys: Array, codes: Array, slots: Array) -> None:
+    for position, code in enumerate(codes):
+        ahead = codes[min(position + 2 * _AHEAD, len(codes) - 1)]
         prefetch(slots, mixed(keys[ahead, 0], keys[ahead, 1]) & (len(slots) - 1))
         slot = mixed(keys[code, 0], keys[code, 1]) & (len(slots) - 1)
         while slots[slot]:
@@ -144,10 +179,33 @@ class Dictionary:
         self._keys = np.zeros((256, 2), np.int64)
         self._text_start = np.zeros(256, np.int64)
         self._text = np.zeros(256, np.int64)
-        self._used = np.array([NULL_CODE + 1, 0, 0], np.int64)
+        self._used = np.array([NULL_CODE + 1, 0, 0, 0], np.int64)
         self._slots = self._empty_slots()
         self.size = NULL_CODE + 1
         """One more than the highest code."""
+        self._free, self._crowded_from = NO_POSITIONS, _CROWDED_FROM_CODES
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether enough codes were added since the last `keep` to pay for another."""
+        return bool(self.size - self._used.item(_CODES_FREE) >= self._crowded_from)
+
+    def keep(self, codes: Array) -> None:
+        """Give up all codes but these, which may repeat. A value that comes back may get another code."""
+        is_kept = np.zeros(self.size, np.bool_)
+        is_kept[codes] = True
+        kept, self._free = (positions(each[NULL_CODE + 1 :]) + (NULL_CODE + 1) for each in (is_kept, ~is_kept))
+        self._used[_CODES_FREE] = len(self._free)
+        self._crowded_from = max(2 * len(kept), self.size // 2, _CROWDED_FROM_CODES)
+        if self._used[_TEXT_USED]:
+            old_text, self._text = self._text, grown(NO_INTS, len(self._text))
+            self._used[_TEXT_USED] = _copy_text(kept, self._keys, self._text_start, old_text, self._text)
+        self._slots.fill(0)
+        _rehash(self._keys, kept, self._slots)
+
+    def integers(self, codes: Array) -> Array:
+        """The integers that were given these codes."""
+        return self._keys[codes, 0]  # type: ignore[no-any-return]
 
     def encode_integers(self, integers: Array, valid: Array = ALL_VALID) -> Array:
         return self._encode(integers, len(integers), valid, NO_INTS)
@@ -165,7 +223,7 @@ class Dictionary:
 
         def run(start: int, stop: int, mode: int) -> None:
             while True:
-                state = self._slots, self._keys, self._text_start, self._text, self._used
+                state = self._free, self._slots, self._keys, self._text_start, self._text, self._used
                 start = _encode(start, stop, mode, words, valid, buffers, *state, codes)
                 self.size = self._used.item(_CODES_USED)
                 if start == stop:
@@ -175,7 +233,7 @@ class Dictionary:
         if length < _LEARNT_FROM_ROWS + SHARED_FROM_ROWS:
             run(0, length, _ADD)
             return codes
-        # The first rows hold nearly all the keys, which leaves the rest little but looking up.
+        # The first rows usually hold nearly all the keys, so the rest can be looked up on several threads.
         run(0, _LEARNT_FROM_ROWS, _ADD)
         self._used[_ANY_MISSING] = 0
         in_parts(partial(run, mode=_LOOK_UP), _LEARNT_FROM_ROWS, length)
@@ -184,13 +242,13 @@ class Dictionary:
         return codes
 
     def _grow(self) -> None:
-        if self.size < len(self._keys):
+        if self.size < len(self._keys) or self._used[_CODES_FREE]:
             self._text = grown(self._text, len(self._text) + 1)
             return
         self._keys = grown(self._keys, self.size + 1)
         self._text_start = grown(self._text_start, self.size + 1)
         self._slots = self._empty_slots()
-        _rehash(self._keys, self.size, self._slots)
+        _rehash(self._keys, np.arange(NULL_CODE + 1, self.size, dtype=np.int32), self._slots)
 
     def _empty_slots(self) -> Array:
         # A collision costs a mispredicted branch, so the table stays sparse while it fits the cache.

@@ -1,7 +1,7 @@
 """Key columns of any type, turned into small integers that index an operator's state."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
@@ -14,52 +14,81 @@ from replay.errors import QueryError
 from replay.times.instants import NANOS_PER_UNIT
 
 
-class KeySpace:
-    """One numbering of keys, which both sides of a join share."""
+class KeyUser(Protocol):
+    """An operator that can forget keys. Its state under any other code must act as that of a new key."""
 
-    def __init__(self, parts: int) -> None:
-        self._parts = [Dictionary() for _ in range(parts)]
-        self._pairs = [Dictionary() for _ in range(parts - 1)]
+    def keys_in_use(self) -> Array:
+        """The codes that can still affect a result, in any order and with repeats."""
+
+
+class KeySpace:
+    """One numbering of keys, shared by both sides of a join and by all operators that have the same keys."""
+
+    def __init__(self, fields: int) -> None:
+        self._fields = [Dictionary() for _ in range(fields)]
+        self._pairs = [Dictionary() for _ in range(fields - 1)]
+        """Each numbers the pairs of a code for the fields so far and a code for the next field."""
         self.size = NULL_CODE + 1
         """One more than the highest code."""
+        self.users: list[KeyUser | None] = []
+        """None stands for one that needs every key for ever."""
+        self.is_crowded = False
+        """Whether a user should call `free_unused`, before it reads the codes of its next batch."""
+        self.generation = 0
+        """Rises when codes are freed, which makes those cached for unread rows invalid."""
 
-    def encode(self, parts: Sequence[Column], length: int) -> Array:
-        if not parts:
+    def encode(self, fields: Sequence[Column], length: int) -> Array:
+        if not fields:
             return np.full(length, NULL_CODE, np.int32)
-        codes = _encode_part(self._parts[0], parts[0])
-        for pairs, dictionary, part in zip(self._pairs, self._parts[1:], parts[1:], strict=True):
-            codes = pairs.encode_integers(codes.astype(np.int64) << 32 | _encode_part(dictionary, part))
-        self.size = (self._pairs or self._parts)[-1].size
+        whole = self._fields[0]
+        codes = _encode_field(whole, fields[0])
+        for whole, dictionary, field in zip(self._pairs, self._fields[1:], fields[1:], strict=True):
+            codes = whole.encode_integers(codes.astype(np.int64) << 32 | _encode_field(dictionary, field))
+        self.size, self.is_crowded = whole.size, whole.is_crowded and None not in self.users
         return codes
 
+    def free_unused(self) -> None:
+        """Let the codes that no user needs any more stand for other keys."""
+        self.is_crowded = False
+        if None in self.users:
+            return
+        codes = np.concatenate([user.keys_in_use() for user in self.users if user is not None])
+        for pairs, dictionary in zip(reversed(self._pairs), reversed(self._fields), strict=False):
+            pairs.keep(codes)
+            both = pairs.integers(codes)
+            dictionary.keep(both & 0xFFFFFFFF)
+            codes = both >> 32
+        self._fields[0].keep(codes)
+        self.generation += 1
+
     def state_bytes(self) -> int:
-        return sum(each.state_bytes() for each in (*self._parts, *self._pairs))
+        return sum(each.state_bytes() for each in (*self._fields, *self._pairs))
 
 
-def _encode_part(dictionary: Dictionary, part: Column) -> Array:
-    if not isinstance(part, FlatColumn):
-        return dictionary.encode_strings(part.boxed)
-    if part.values.itemsize > 8:
-        return dictionary.encode_views(part.values, part.valid)
+def _encode_field(dictionary: Dictionary, field: Column) -> Array:
+    if not isinstance(field, FlatColumn):
+        return dictionary.encode_strings(field.boxed)
+    if field.values.itemsize > 8:
+        return dictionary.encode_views(field.values, field.valid)
     # Floats are keyed by their bits, which is sound since their zeros and NaNs were made alike.
-    is_wide = part.values.itemsize == 8
-    return dictionary.encode_integers(part.values if is_wide else part.numbers(np.int64), part.valid)
+    is_wide = field.values.itemsize == 8
+    return dictionary.encode_integers(field.values if is_wide else field.numbers(np.int64), field.valid)
 
 
 class KeyReader:
-    """Reads one table's keys into a key space. A part is a column as it is, or an expression over it."""
+    """Reads one table's keys into a key space. A field is a column as it is, or an expression over it."""
 
-    def __init__(self, space: KeySpace, names: Sequence[str], parts: Sequence[str | pl.Expr]) -> None:
+    def __init__(self, space: KeySpace, names: Sequence[str], fields: Sequence[str | pl.Expr]) -> None:
         self.space = space
         self.names = frozenset(names)
-        self._parts = parts
+        self._fields = fields
 
     def encode(self, batch: Batch) -> Array:
-        parts = [
-            batch.column(part) if isinstance(part, str) else column_of(batch.frame().select(part).to_series())
-            for part in self._parts
+        fields = [
+            batch.column(field) if isinstance(field, str) else column_of(batch.frame().select(field).to_series())
+            for field in self._fields
         ]
-        return self.space.encode(parts, batch.length)
+        return self.space.encode(fields, batch.length)
 
     def state_bytes(self) -> int:
         return self.space.state_bytes()
@@ -74,18 +103,22 @@ class KeyReaders:
     def __init__(self) -> None:
         self._known: dict[tuple[tuple[Key, Key], ...], tuple[KeyReader, KeyReader]] = {}
 
-    def for_groups(self, keys: Sequence[Key]) -> KeyReader:
-        return self.for_join(keys, keys)[0]
+    def for_groups(self, keys: Sequence[Key], user: KeyUser | None = None) -> KeyReader:
+        """Without a `user` to say which keys are still needed, every code keeps its meaning for ever."""
+        reader = self.for_join(keys, keys)[0]
+        reader.space.users.append(user)
+        return reader
 
     def for_join(self, left: Sequence[Key], right: Sequence[Key]) -> tuple[KeyReader, KeyReader]:
+        """The caller must add to the `users` of the readers' space, once it is built and can no longer raise."""
         pairs = tuple(zip(left, right, strict=True))
         if pairs not in self._known:
-            left_parts = [part for one, other in pairs for part in _comparable_parts(one, other)]
-            right_parts = [part for one, other in pairs for part in _comparable_parts(other, one)]
-            space = KeySpace(len(left_parts))
-            reader = KeyReader(space, [name for name, _ in left], left_parts)
+            left_fields = [field for one, other in pairs for field in _comparable_fields(one, other)]
+            right_fields = [field for one, other in pairs for field in _comparable_fields(other, one)]
+            space = KeySpace(len(left_fields))
+            reader = KeyReader(space, [name for name, _ in left], left_fields)
             is_same = all(one == other for one, other in pairs)
-            other_reader = reader if is_same else KeyReader(space, [name for name, _ in right], right_parts)
+            other_reader = reader if is_same else KeyReader(space, [name for name, _ in right], right_fields)
             self._known[pairs] = reader, other_reader
         return self._known[pairs]
 
@@ -94,22 +127,22 @@ def _is_text(dtype: pl.DataType) -> bool:
     return dtype in (pl.String, pl.Categorical, pl.Enum)
 
 
-def _comparable_parts(key: Key, other_key: Key) -> list[str | pl.Expr]:
+def _comparable_fields(key: Key, other_key: Key) -> list[str | pl.Expr]:
     """Integers or strings that are equal for two rows exactly when their keys are equal in value."""
     (name, dtype), (other_name, other) = key, other_key
     column = pl.col(name)
     if dtype == pl.Null:
         typed = pl.Int64() if other == pl.Null else other
-        parts = _normalised(column.cast(typed), typed, typed)
+        fields = _normalised(column.cast(typed), typed, typed)
     else:
         other = dtype if other == pl.Null else other
-        parts = _normalised(column, dtype, other)
-    if parts is None:
+        fields = _normalised(column, dtype, other)
+    if fields is None:
         raise QueryError(
             f"The key {name!r} ({dtype}) cannot be compared with {other_name!r} ({other}). Give both one"
             f" type first, for example with update(pl.col({name!r}).cast(...))."
         )
-    return [name if part is column else part for part in parts]
+    return [name if field is column else field for field in fields]
 
 
 def _normalised(column: pl.Expr, dtype: pl.DataType, other: pl.DataType) -> list[pl.Expr] | None:
@@ -131,13 +164,13 @@ def _normalised(column: pl.Expr, dtype: pl.DataType, other: pl.DataType) -> list
     if isinstance(dtype, pl.Struct) and isinstance(other, pl.Struct):
         if list(dtype.to_schema()) != list(other.to_schema()):
             return None
-        parts = [column.is_null().cast(pl.Int8)]
-        for (name, field), other_field in zip(pl.Schema(dtype).items(), pl.Schema(other).values(), strict=True):
-            field_parts = _normalised(column.struct.field(name), field, other_field)
-            if field_parts is None:
+        fields = [column.is_null().cast(pl.Int8)]
+        for (name, inner), other_inner in zip(pl.Schema(dtype).items(), pl.Schema(other).values(), strict=True):
+            inner_fields = _normalised(column.struct.field(name), inner, other_inner)
+            if inner_fields is None:
                 return None
-            parts += field_parts
-        return parts
+            fields += inner_fields
+        return fields
     if dtype != other or dtype == pl.Object:
         return None
     if dtype.is_nested():

@@ -1,5 +1,6 @@
 """The aggregates whose result does not depend on the order of the rows. Nulls are skipped, as in polars."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,26 @@ from replay.engine.jit import (
     grown,
     is_valid,
     kernel,
+    positions,
     reads,
     writes,
 )
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import BoxedColumn, Column, column_of, column_of_numbers
-from replay.engine.rows.numbers import FLOAT_STATE, INT_STATE, beats, carry, fits_int64, overflow_error, real_type
+from replay.engine.rows.numbers import (
+    FLOAT_STATE,
+    INT_STATE,
+    beats,
+    carry,
+    divided,
+    fits_int64,
+    overflow_error,
+    real_type,
+)
 from replay.engine.state.dictionary import Dictionary
+from replay.engine.state.group_state import GroupState, Undo
 from replay.engine.state.keys import KeyReaders
-from replay.engine.state.store import ColumnStore
+from replay.engine.state.store import NOTHING, ColumnStore
 from replay.errors import QueryError
 from replay.formulas import Call
 
@@ -43,6 +55,7 @@ def _count(state: Array, groups: Array, valid: Array) -> None:
 
 @kernel((INT_STATE, POSITIONS, INTS, MASK))
 def _sum_exactly(state: Array, groups: Array, values: Array, valid: Array) -> None:
+    """The state is a wrapped sum, how often it has wrapped, and, if there is a third field, the count."""
     for row in range(len(groups)):
         group = np.uint32(groups[row])
         value = values[row] if is_valid(valid, row) else 0
@@ -50,6 +63,15 @@ def _sum_exactly(state: Array, groups: Array, values: Array, valid: Array) -> No
         if overflow:
             state[group, 1] += overflow
         state[group, 0] += value
+        if state.shape[1] > 2:
+            state[group, 2] += is_valid(valid, row)
+
+
+@kernel((reads(np.int64, 2), writes(np.int64), writes(np.float64)))
+def _means(sums: Array, whole: Array, real: Array) -> None:
+    for group in range(len(whole)):
+        count = max(sums[2, group], 1)
+        whole[group], real[group] = divided(sums[0, group], sums[1, group], count)
 
 
 @kernel((FLOAT_STATE, POSITIONS, FLOATS, MASK, FLOATS))
@@ -97,40 +119,16 @@ def _by_field(state: Array, groups: Array, fields: Array) -> None:
             fields[field, position] = state[np.uint32(groups[position]), field]
 
 
-@kernel((INT_STATE, POSITIONS))
-def _clear(state: Array, groups: Array) -> None:
-    for group in groups:
-        for field in range(state.shape[1]):
-            state[np.uint32(group), field] = 0
-
-
-class Accumulator:
-    """A row of numbers per group. Rows that may still change are folded in between `save` and `restore`."""
-
+class Accumulator(GroupState):
     def __init__(self, call: Call, dtype: pl.DataType, number: type[np.number[Any]], width: int, *inputs: str) -> None:
-        self.call, self.dtype, self.inputs, self.number = call, dtype, inputs, number
-        self.state: Array = np.zeros((0, width), number)
-
-    def reserve(self, groups: int) -> None:
-        self.state = grown(self.state, groups)
+        super().__init__(number, width)
+        self.call, self.dtype, self.inputs = call, dtype, inputs
 
     def fold(self, groups: Array, rows: Batch) -> None:
         raise NotImplementedError
 
     def finish(self, groups: Array) -> Column:
         raise NotImplementedError
-
-    def save(self, groups: Array) -> Any:
-        return self.state[groups]
-
-    def restore(self, groups: Array, saved: Any) -> None:
-        self.state[groups] = saved
-
-    def clear(self, groups: Array) -> None:
-        _clear(self.state.view(np.int64), groups)
-
-    def state_bytes(self) -> int:
-        return self.state.nbytes
 
     def _fields(self, groups: Array) -> Array:
         """The groups' state, one array per field."""
@@ -160,6 +158,15 @@ class ExactSum(Count):
         if np.count_nonzero(carried):
             raise overflow_error(self.call.output, self.dtype)
         return column_of_numbers(self.dtype, total)
+
+
+class ExactMean(ExactSum):
+    """Of integers or times, from their 128-bit sum. A mean time is rounded toward zero, to a whole tick."""
+
+    def finish(self, groups: Array) -> Column:
+        sums, whole, real = self._fields(groups), np.empty(len(groups), np.int64), np.empty(len(groups))
+        _means(sums, whole, real)
+        return column_of_numbers(self.dtype, real if self.dtype.is_float() else whole, sums[2] > 0)
 
 
 class RealSum(Accumulator):
@@ -202,17 +209,22 @@ class Extreme(Accumulator):
 
 
 class CountDistinct(Count):
-    """Null counts as a value. A group's serial tells it from earlier groups that had the same number."""
+    """Null counts as a value. It remembers each (group, value) pair that it has seen.
+
+    A group's number is used again once its bar has closed, so pairs hold a serial number that never is.
+    """
 
     def __init__(self, call: Call, name: str, dtype: pl.DataType) -> None:
         super().__init__(call, pl.Int64(), np.int64, 2, name)
-        self._values = KeyReaders().for_groups([(name, dtype)])
+        self._values = KeyReaders().for_groups([(name, dtype)], self)
         self._pairs = Dictionary()
         self._seen = np.zeros(0, np.bool_)
         self._last_added = NO_INTS
         self._serials = 0
 
     def fold(self, groups: Array, rows: Batch) -> None:
+        if self._pairs.is_crowded:
+            self._forget_closed_groups()
         unnumbered = np.unique(groups[self.state[groups, 1] == 0])
         self.state[unnumbered, 1] = np.arange(len(unnumbered)) + self._serials + 1
         self._serials += len(unnumbered)
@@ -223,12 +235,25 @@ class CountDistinct(Count):
         self._seen[self._last_added] = True
         _count(self.state, groups[unseen][first], ALL_VALID)
 
-    def restore(self, groups: Array, saved: Any) -> None:
-        self.state[groups, 0] = saved[:, 0]
-        self._seen[self._last_added] = False
+    def _forget_closed_groups(self) -> None:
+        seen = positions(self._seen)
+        self._seen[seen] = np.isin(self._pairs.integers(seen) >> 32, self.state[:, 1])
+        self._pairs.keep(positions(self._seen))
+        self._values.space.free_unused()
+
+    def keys_in_use(self) -> Array:
+        return self._pairs.integers(positions(self._seen)) & 0xFFFFFFFF
+
+    def checkpoint(self, groups: Array) -> Undo:
+        counts = self.state[groups, 0]
+
+        def undo() -> None:
+            self.state[groups, 0], self._seen[self._last_added] = counts, False
+
+        return undo
 
     def state_bytes(self) -> int:
-        return super().state_bytes() + self._pairs.state_bytes()
+        return super().state_bytes() + self._seen.nbytes + self._pairs.state_bytes() + self._values.state_bytes()
 
 
 class Combined(Accumulator):
@@ -246,7 +271,7 @@ class Combined(Accumulator):
 
     def fold(self, groups: Array, rows: Batch) -> None:
         touched = np.unique(groups)
-        values = pl.concat([self.save(touched).series(), rows.series(self.inputs[0]).cast(self.dtype)])
+        values = pl.concat([self._store.pick(~touched).series(), rows.series(self.inputs[0]).cast(self.dtype)])
         grouped = pl.DataFrame({"group": np.concatenate([touched, groups]), "value": values}).group_by("group")
         value = pl.col("value")
         if self._is_sum:
@@ -258,20 +283,20 @@ class Combined(Accumulator):
                 raise overflow_error(self.call.output, self.dtype)
         else:
             totals = grouped.agg(value.max() if self.call.function == "max" else value.min())
-        self.restore(totals["group"].to_numpy(), column_of(totals["value"]))
+        self._put(totals["group"].to_numpy(), column_of(totals["value"]))
 
     def finish(self, groups: Array) -> Column:
         values = self._store.pick(~groups)
         return BoxedColumn(values.series().fill_null(strategy="zero")) if self._is_sum else values
 
-    def save(self, groups: Array) -> Column:
-        return self._store.pick(~groups)
-
-    def restore(self, groups: Array, saved: Any) -> None:
-        self._store.put(groups, saved, first_positions(len(groups)))
+    def checkpoint(self, groups: Array) -> Undo:
+        return partial(self._put, groups, self._store.pick(~groups))
 
     def clear(self, groups: Array) -> None:
-        self.restore(groups, self.save(np.zeros_like(groups)))
+        self._put(groups, self._store.pick(np.full_like(groups, NOTHING)))
+
+    def _put(self, groups: Array, values: Column) -> None:
+        self._store.put(groups, values, first_positions(len(groups)))
 
     def state_bytes(self) -> int:
         return self._store.state_bytes()
@@ -295,10 +320,10 @@ def accumulator(call: Call, inputs: Inputs) -> Accumulator:
         if fits_int64(dtype):
             return ExactSum(call, pl.Int64() if is_number else dtype, np.int64, 2, *names)
         return Combined(call, names[0], dtype)
-    if function in ("sum", "avg", "wavg") and (
-        is_number or (function == "avg" and dtype in (pl.Duration, pl.Datetime))
-    ):
-        return RealSum(call, real_type(dtype) if is_number else dtype, np.float64, 3, *names)
+    if function == "avg" and fits_int64(dtype) and (is_number or dtype in (pl.Duration, pl.Datetime)):
+        return ExactMean(call, pl.Float64() if is_number else dtype, np.int64, 3, *names)
+    if function in ("sum", "avg", "wavg") and is_number:
+        return RealSum(call, real_type(dtype), np.float64, 3, *names)
     if function in ("var", "std") and is_number:
         return Spread(call, real_type(dtype), np.float64, 4, *names)
     kinds = " and ".join(str(each) for _, each in arguments)

@@ -17,8 +17,9 @@ from replay.engine.node import Node, Tick
 from replay.engine.operators.groups.accumulators import Accumulator, accumulator
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column, take
-from replay.engine.state.groups import AgingRows, GroupedRows, GroupFinder
+from replay.engine.state.groups import GroupFinder
 from replay.engine.state.keys import Key, KeyReaders
+from replay.engine.state.open_rows import AgeingRows, OpenRows
 from replay.engine.state.store import RowStore
 from replay.errors import QueryError
 from replay.formulas import Call
@@ -48,7 +49,8 @@ class Grouping(Node):
     ) -> None:
         """`leading` are columns before the keys, whose values a subclass gives."""
         super().__init__(label, parent)
-        self._keys = readers.for_groups([parent.require(name) for name in by])
+        keys = [parent.require(name) for name in by]
+        self._keys, _ = readers.for_join(keys, keys)
         self._inputs = Inputs(parent)
         self._firsts: dict[str, str] = {}
         self._lasts: dict[str, str] = {}
@@ -71,10 +73,11 @@ class Grouping(Node):
         )
         self._ids = NO_INTS
         self._finder = GroupFinder()
-        self._held: GroupedRows | None = None
+        self._held: OpenRows | None = None
         self._path = "tuned: one pass per cycle, one row per group"
         if parent.kind is not Kind.APPENDS or not parent.order.is_by_arrival:
-            self._held = (AgingRows if parent.kind is Kind.CHANGES else GroupedRows)(self._inputs.schema, parent.order)
+            needs = self._inputs.schema, parent.order, list(self._accumulators.values())
+            self._held = AgeingRows(*needs, folds_in_order=False) if parent.kind is Kind.CHANGES else OpenRows(*needs)
             self._path = "general: also holds the rows that can change, and refolds them for each touched group"
 
     def _leading_columns(self, groups: Array) -> dict[str, Column]:
@@ -115,8 +118,11 @@ class Grouping(Node):
         Returns the groups whose results it may alter, and their last values if these are the change's.
         """
         size = len(self._ids)
-        if self._held is not None:
-            return self._hold(self._held, change, rows, groups), None
+        if (held := self._held) is not None:
+            touched = held.apply(change, rows, groups, size)
+            if len(final := held.newly_final(touched)) and self._accumulators:
+                self._fold(held.group_of[final], held.rows.store.take(final))
+            return touched, None
         touched, first, last = self._finder.ends(groups, size)
         new = (take(self._ids, touched) == NO_ID).nonzero()[0]
         new_groups = NO_POSITIONS
@@ -129,24 +135,8 @@ class Grouping(Node):
         self._fold(groups, rows)
         return new_groups if self.kind is Kind.APPENDS else touched, rows.take(last, self._last_store.columns)
 
-    def _hold(self, held: GroupedRows, change: Change, rows: Batch, groups: Array) -> Array:
-        size = len(self._ids)
-        if isinstance(held, AgingRows):
-            self._clear(held.reopen(change, size))
-            change = Change(change.rows, change.ids, False, change.removed)
-        left = held.apply(change, rows, groups, size)
-        touched = self._finder.ends(np.concatenate([groups, left]), size)[0]
-        final = held.age(touched) if isinstance(held, AgingRows) else held.rows.find(change.ids[change.final])
-        if len(final) and self._accumulators:
-            self._fold(held.group_of[final], held.rows.store.take(final))
-        return touched
-
-    def _clear(self, groups: Array) -> None:
-        for each in self._accumulators.values():
-            each.clear(groups)
-
     def _results(self, touched: Array, lasts: Batch | None = None) -> tuple[Array, Batch, Array, Array]:
-        """Those of the groups that have rows, their results and ids, and the ids that are no more."""
+        """Those of the groups that have rows, their results and ids, and the ids to remove."""
         held, size = self._held, len(self._ids)
         if held is None:
             return touched, self._rows(touched, lasts), take(self._ids, touched), NO_INTS
@@ -159,12 +149,10 @@ class Grouping(Node):
         self._ids[touched] = NO_ID
         self._ids[groups] = ids
 
-        saved = [each.save(groups) for each in self._accumulators.values()]
-        trial = positions(~is_final)
-        self._fold(group_of[trial], members.take(trial, self._inputs.schema))
-        rows = self._rows(groups)
-        for each, state in zip(self._accumulators.values(), saved, strict=True):
-            each.restore(groups, state)
+        with held.on_trial(groups):
+            open_rows = positions(~is_final)
+            self._fold(group_of[open_rows], members.take(open_rows, self._inputs.schema))
+            rows = self._rows(groups)
 
         # Of a group's final rows, only the first and the last can ever matter again.
         _, first, last = self._finder.ends(group_of[is_final], size)
@@ -187,10 +175,12 @@ class Grouping(Node):
 class Aggregate(Grouping):
     def __init__(self, label: str, parent: Node, calls: Sequence[Call], by: Sequence[str], readers: KeyReaders) -> None:
         super().__init__(label, parent, calls, by, readers)
+        self._keys.space.users.append(None)
         self._counter = RowCounter()
         is_first_row = not self._lasts and not self._accumulators
         appends = is_first_row and self._held is None
         is_history = parent.is_history if is_first_row else never_history
+        has_few_open_rows = parent.kind is Kind.CHANGES or parent.settles_promptly  # ageing keeps them few
         times = [name for name, source in (self._firsts | self._lasts).items() if source == parent.time_column]
         self.declare(
             schema=self._columns,
@@ -204,7 +194,7 @@ class Aggregate(Grouping):
             is_history=self._counter.is_history if appends else is_history,
             runs_every_cycle=False,
             can_retry=False,
-            cost_follows_batch=parent.kind is Kind.CHANGES or parent.settles_promptly,
+            cost_follows_batch=has_few_open_rows and not self._inputs.calls_python,
             path=self._path,
         )
 

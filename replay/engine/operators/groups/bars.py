@@ -41,7 +41,7 @@ _BUCKET, _BAR = range(2)
 
 @kernel((INTS, MASK, INT, writes(np.int32)))
 def _run_starts(ticks: Array, valid: Array, grain: int, starts: Array) -> int:
-    """List the rows whose time is not in the same grain as that of the row before."""
+    """List the rows that start a run: those whose `ticks // grain` differs from the row before's."""
     count = low = high = 0
     for row in range(len(ticks)):
         if not is_valid(valid, row):
@@ -67,7 +67,10 @@ def _find_bars(
     pairs: Array,
     ends: Array,
 ) -> int:
-    """Give each row its key's latest bar. If that is of another bucket, list the pair and give it `~place`."""
+    """Give each row its key's latest bar, and return how many rows had none for their bucket.
+
+    Each of those adds a (bucket, key) to `pairs`. Until `_fill_in`, the bar of `pairs[place]` is called `~place`.
+    """
     count = row = 0
     for run in range(len(buckets)):
         bucket = buckets[run]
@@ -84,7 +87,7 @@ def _find_bars(
 
 @kernel((INTS, POSITIONS, writes(np.int32, 2), writes(np.int32)))
 def _fill_in(pairs: Array, found: Array, latest: Array, bars: Array) -> None:
-    """Put the bars that were found for the listed pairs in their places."""
+    """Replace each `~place` that `_find_bars` gave out by the bar `found[place]`."""
     for place in range(len(pairs)):
         latest[np.uint32(pairs[place]), _BAR] = found[place]
     for row in range(len(bars)):
@@ -126,13 +129,13 @@ class Bars(Grouping):
             is_history=self._is_history,
             runs_every_cycle=True,
             can_retry=False,
-            cost_follows_batch=True,
+            cost_follows_batch=not self._inputs.calls_python,
             path=self._path,
         )
         if self._closes:
             parent.require_clock()
         self._nanos_per_tick = nanos_per_tick(self._time_type)
-        # Zones are offset by whole seconds, so no bucket's edge falls inside one of these.
+        # Zones are offset by whole seconds, so every bucket edge is a multiple of this many ticks.
         self._grain = max(math.gcd(period_ns, NANOS_PER_SECOND) // self._nanos_per_tick, 1)
         self._known_bucket = (0, 0)
         self._bucket_codes = Dictionary()
@@ -143,6 +146,7 @@ class Bars(Grouping):
         """The bars whose first row is history but that are not history themselves. None if there is no `start`."""
         self._has_later_rows = np.zeros(0, np.bool_)
         self._earliest_end = _NO_END
+        self._keys.space.users.append(self)
 
     def _leading_columns(self, groups: Array) -> dict[str, Column]:
         ends = take(self._end_of, groups)
@@ -151,6 +155,8 @@ class Bars(Grouping):
     def compute(self, tick: Tick) -> Change | None:
         change, touched = self.inputs[0].change, NO_POSITIONS
         if change is not None:
+            if self._keys.space.is_crowded:
+                self._keys.space.free_unused()
             bars = self._bars_of(change.rows)
             touched, lasts = self._take_in(change, self._inputs.added_to(change.rows), bars)
             if tick.start is not None and not self._closes:
@@ -180,6 +186,8 @@ class Bars(Grouping):
     def _bars_of(self, rows: Batch) -> Array:
         """The open bar that each row belongs to."""
         run_ends, run_lengths = self._bucket_runs(rows)
+        if self._bucket_codes.is_crowded:
+            self._bucket_codes.keep(self._open.ids[self._open.in_use()] >> 32)
         codes, buckets = rows.codes(self._keys), self._bucket_codes.encode_integers(run_ends)
         self._latest = grown(self._latest, self._keys.space.size)
         bars = allocate(rows.length, np.int32)
@@ -222,10 +230,14 @@ class Bars(Grouping):
             return
         if self._held is not None:
             self._held.drop(self._held.members(groups))
-        self._clear(groups)
+        for each in self._accumulators.values():
+            each.clear(groups)
         self._ids[groups], self._has_later_rows[groups] = NO_ID, False
         self._latest[self._open.ids[groups].astype(np.uint32), _BUCKET] = 0  # an emptied bar may get rows again
         self._open.release(groups)
+
+    def keys_in_use(self) -> Array:
+        return self._open.ids[self._open.in_use()] & 0xFFFFFFFF
 
     def _note_across_start(self, groups: Array, ids: Array, start: int) -> None:
         known = NO_INTS if self._ids_across_start is None else self._ids_across_start

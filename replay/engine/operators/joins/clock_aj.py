@@ -52,7 +52,10 @@ def _match(
     listed: int,
     picks: Array,
 ) -> tuple[int, int]:
-    """Pick a right row for each left row, and list the keys whose last row is new. Returns (listed, unmatched)."""
+    """Pick a right row for each left row, and add to `unstored` the keys whose last row is now in this block.
+
+    Returns how many keys `unstored` lists, and how many left rows have no match.
+    """
     right, rights, unmatched = np.uint64(0), np.uint64(len(right_times)), 0
     for left in range(len(picks) + 1):
         reach = left_times[left] * left_scale - strict if left < len(picks) else HIGHEST
@@ -115,9 +118,12 @@ class ClockAj(Node):
         """By key, the pick of its last right row; and that row's time, if there is a tolerance."""
         self._unstored, self._listed = NO_POSITIONS, 0
         """The keys whose pick names a row of the block, and how many they are."""
+        spec.left_keys.space.users.append(self)
 
     def compute(self, tick: Tick) -> Change | None:
         spec, as_of = self._spec, self._as_of
+        if (space := spec.left_keys.space).is_crowded:
+            space.free_unused()
         left_input, right_input = self.inputs
         change, right = left_input.change, _final_rows(right_input.change, right_input)
         left_times, left_codes = times_and_codes(None if change is None else change.rows, as_of.left, spec.left_keys)
@@ -126,8 +132,8 @@ class ClockAj(Node):
         if right is not None:
             is_same_block = self._block is not None and right.block is self._block and not right.added
             first_row = right.start if is_same_block else self._move_on_to(right)
-        if spec.left_keys.space.size >= len(self._latest):
-            self._reserve(spec.left_keys.space.size + 1)
+        if space.size >= len(self._latest):
+            self._reserve(space.size + 1)
 
         picks = allocate(len(left_times), np.int32)
         self._listed, unmatched = _match(
@@ -140,6 +146,14 @@ class ClockAj(Node):
         for name, store, column in self._columns:
             added[name] = store.pick(picks, column, found)
         return change.with_rows(change.rows.beside(added))
+
+    def keys_in_use(self) -> Array:
+        """Later left rows are later than every known right row, so a key that is too old for the newest is done."""
+        keys = positions(self._latest != NOTHING)
+        if self._tolerance == NO_TOLERANCE or not len(keys):
+            return keys
+        times = self._latest_time[keys]
+        return keys[(times.max() - times).view(np.uint64) <= self._tolerance]  # type: ignore[no-any-return]
 
     def _reserve(self, size: int) -> None:
         self._latest, self._latest_time = grown(self._latest, size, NOTHING), grown(self._latest_time, size)

@@ -72,14 +72,17 @@ class ClockRaj(Node):
         self._waiting = RowsById(left.schema)
         self._by_key = SortedIndex()
         self._by_time = Deadlines()
+        spec.left_keys.space.users.append(self)
 
     def compute(self, tick: Tick) -> Change | None:
         spec, as_of = self._spec, self._as_of
+        if (space := spec.left_keys.space).is_crowded:
+            space.free_unused()
         left, right_change = (each.change for each in self.inputs)
         right = None if right_change is None else right_change.rows
         left_times, left_codes = times_and_codes(None if left is None else left.rows, as_of.left, spec.left_keys)
         right_times, right_codes = times_and_codes(right, as_of.right, spec.right_keys)
-        size = spec.left_keys.space.size
+        size = space.size
         self._earliest, self._first_row = grown(self._earliest, size, NOTHING), grown(self._first_row, size)
         self._by_key.reserve(size)
 
@@ -141,6 +144,9 @@ class ClockRaj(Node):
                 for name, source in self._spec.joins.items()
             }
         )
+
+    def keys_in_use(self) -> Array:
+        return self._code_of[self._waiting.slots.in_use()]
 
     def _oldest_waiting(self) -> int | None:
         oldest = self._by_time.earliest(self._waiting.slots.find)

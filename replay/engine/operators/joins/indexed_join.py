@@ -10,16 +10,19 @@ import numpy as np
 from replay.engine.change import Change, Kind, RowsById, concat_changes
 from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, first_positions, grown, positions
 from replay.engine.node import Backlog, Node, Tick
+from replay.engine.operators.joins.horizon import Horizon, horizon_of
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.operators.joins.lookup_join import duplicate_key_error
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
-from replay.engine.rows.numbers import HIGHEST
+from replay.engine.rows.numbers import HIGHEST, LOWEST
 from replay.engine.state.deadlines import Deadlines
 from replay.engine.state.groups import GroupFinder
 from replay.engine.state.keys import KeyReader
 from replay.engine.state.sorted_index import SortedIndex
 from replay.times.ticks import nanos_per_tick
+
+_PRUNED_FROM_ROWS = 1 << 16
 
 
 class _Side:
@@ -101,8 +104,13 @@ class IndexedJoin(Node):
         )
         if settles:
             right.require_clock()
+        spec.left_keys.space.users.append(self)
+        self._horizon = horizon_of(left, spec) if settles else None
+        self._prune_at = _PRUNED_FROM_ROWS
 
     def compute(self, tick: Tick) -> Change | None:
+        if (space := self._spec.left_keys.space).is_crowded:
+            space.free_unused()
         left = self._left
         left_change, right_change = (each.change for each in self.inputs)
         if left_change is not None:
@@ -116,7 +124,30 @@ class IndexedJoin(Node):
         if left_change is not None:
             changes.append(self._arrived(left_change, tick))
         self._by_time.earliest(left.rows.slots.find)  # drops the times of rows that have become final
+        if self._horizon is not None and len(self._right.rows) > self._prune_at:
+            self._prune(self._horizon, tick)
         return concat_changes(changes, self.schema) if changes else None
+
+    def _prune(self, horizon: Horizon, tick: Tick) -> None:
+        """Drop the right rows that no left row at or past the horizon can match."""
+        left, right, as_of = self._left, self._right, self._spec.match
+        assert as_of is not None
+        waiting = left.rows.slots.in_use()
+        may_return = waiting[~self._left_is_final[waiting] & (left.codes[waiting] > 0)]
+        limit = horizon.advance(
+            tick, int(left.values[may_return].min(initial=max(self._settled_through(tick), LOWEST)))
+        )
+        slots = right.rows.slots.in_use()
+        codes, values, limits = right.codes[slots], right.values[slots], np.full(len(slots), limit)
+        is_stale = values < limit
+        if not self._forward:  # each key's last row before the limit can still match
+            is_superseded = values < right.index.nearest(codes, limits, forward=False, strict=True)[1]
+            is_stale &= is_superseded if as_of.tolerance is None else is_superseded | as_of.is_too_far(limits, values)
+        right.drop(slots[is_stale | (codes == 0)])
+        self._prune_at = 2 * len(right.rows) + _PRUNED_FROM_ROWS
+
+    def keys_in_use(self) -> Array:
+        return np.concatenate([side.codes[side.rows.slots.in_use()] for side in (self._left, self._right)])
 
     def _read(self, side: _Side, change: Change) -> tuple[Array, Array]:
         """A change's codes and values. A key that is new to one side is looked up in both."""
@@ -161,6 +192,8 @@ class IndexedJoin(Node):
     def _arrived(self, change: Change, tick: Tick) -> Change:
         """Match new rows, and hold those that are not final at once."""
         codes, values = self._read(self._left, change)
+        if self._horizon is not None:
+            self._horizon.admit(change.rows, values, codes > 0)
         matched, deadlines = self._look_up(codes, values)
         final = self._is_final(change.final, matched, deadlines, tick)
         held = positions(~final)

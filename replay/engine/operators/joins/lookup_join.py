@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from replay.engine.change import Change
-from replay.engine.jit import ALL_VALID, grown, positions
+from replay.engine.jit import ALL_VALID, Array, grown, positions
 from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.operators.rows.source import SourceNode
@@ -62,9 +62,15 @@ class LookupJoin(Node):
             self._store.columns[name].put(codes, right.column(source), first)
         self._pick_of_code = np.full(size, NOTHING, np.int32)
         self._pick_of_code[codes] = ~codes
+        self._keys.space.users.append(self)
+
+    def keys_in_use(self) -> Array:
+        return positions(self._pick_of_code != NOTHING)
 
     def compute(self, tick: Tick) -> Change:
         change = self.incoming
+        if self._keys.space.is_crowded:
+            self._keys.space.free_unused()
         codes = change.rows.codes(self._keys)
         self._pick_of_code = grown(self._pick_of_code, self._keys.space.size, NOTHING)
         picks = take(self._pick_of_code, codes)

@@ -9,6 +9,7 @@ import polars as pl
 from replay.engine.change import Change, Kind, OpenIds, RowCounter, concat_changes
 from replay.engine.jit import NO_POSITIONS, Array, positions
 from replay.engine.node import Node, Tick
+from replay.engine.operators.rows.tracing import in_given_order, rows_kept
 from replay.engine.rows.batch import Batch
 from replay.errors import QueryError
 
@@ -33,28 +34,6 @@ def _converted(series: pl.Series, dtype: pl.DataType) -> pl.Series | None:
         except pl.exceptions.PolarsError:
             return None
     return None
-
-
-def _in_given_order(result: pl.DataFrame, given: pl.DataFrame) -> pl.DataFrame | None:
-    """The result with each row where its input was, as far as the columns passed through show. None if unclear."""
-    passed, moved = [], []
-    for before in given if given.height > 1 else ():
-        after = result.get_column(before.name, default=None)
-        if after is not None and after.dtype == before.dtype != pl.Object:
-            if after.equals(before):
-                passed.append(before.name)
-            elif after.hash().sum() == before.hash().sum():
-                moved.append(before.name)
-    if not moved:
-        return result
-    # Arithmetic can also turn numbers into one another, so only names and times prove that rows moved.
-    names = [*moved, *passed]
-    if all(given[name].dtype.is_numeric() or given[name].dtype == pl.Boolean for name in moved):
-        return None
-    before_order, after_order = (each[names].hash_rows().arg_sort() for each in (given, result))
-    aligned = result[after_order.gather(before_order.arg_sort())]
-    is_certain = given[names].is_unique().all() and aligned[names].equals(given[names])
-    return aligned if is_certain else None
 
 
 class MapBatches(Node):
@@ -144,17 +123,20 @@ class MapBatches(Node):
         return Change(rows, ids[kept], given.final[kept], np.concatenate([given.removed, np.delete(ids, kept)]))
 
     def _traced(self, given: pl.DataFrame, offset: int) -> tuple[pl.DataFrame, Array]:
-        """The result, and the input row behind each of its rows. Halving finds the rows that a filter drops."""
+        """The result, and the input row behind each of its rows. If that is unclear, each half is tried alone."""
         result = self._called(given) if given.height else pl.DataFrame(schema=self._output)
         if not result.height:
             return result, NO_POSITIONS
-        if result.height == given.height and (aligned := _in_given_order(result, given)) is not None:
+        if result.height == given.height and (aligned := in_given_order(result, given)) is not None:
             return aligned, np.arange(offset, offset + result.height, dtype=np.int32)
         if result.height > given.height:
             raise QueryError(
                 "The function made several rows from one, and the rows of this table can change or are sorted,"
                 " so each must stay one row. Apply it before the operation that changes or sorts them."
             )
+        for time in self.clocks if self.kind is Kind.SETTLES else ():
+            if (kept := rows_kept(result, given, time)) is not None:
+                return result, kept + offset
         half = given.height // 2
         first, first_kept = self._traced(given[:half], offset)
         second, second_kept = self._traced(given[half:], offset + half)

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import polars as pl
 
 from replay.engine.change import Change
-from replay.engine.inputs import source_column
+from replay.engine.inputs import calls_python, source_column
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 from replay.errors import QueryError
 from replay.formulas import Formula, compile_columns
 
-_SOME_TIMES = pl.Series([1_000_000_007_123, 1_705_320_061_457]).cast(pl.Datetime("ms"))
+_SOME_MILLIS = pl.Series([1_000_000_007_123, 1_705_320_061_457])
 """Times on no round boundary, on which to try a formula."""
 
 
@@ -40,9 +40,10 @@ class Update(Node):
                 if not stages[-1].keys().isdisjoint(reads.union(outputs)):
                     stages.append({})
                 stages[-1].update(dict.fromkeys(outputs, expression))
-                copy_of.update(_copies(expression, outputs, copy_of, source_column(expression)))
+                copy_of.update(_copies(expression, outputs, copy_of))
                 if parent.bar_ends:
-                    times_of.update(_copies(expression, outputs, times_of, _times_shown(expression, sample.schema)))
+                    shown = _times_shown(expression, sample.schema)
+                    times_of.update({name: times_of.get(shown.get(name, "")) for name in outputs})
                 named.update(dict.fromkeys(outputs))
                 sample = sample.with_columns(expression)
 
@@ -71,7 +72,7 @@ class Update(Node):
             is_history=parent.is_history,
             runs_every_cycle=False,
             can_retry=True,
-            cost_follows_batch=True,
+            cost_follows_batch=not calls_python(each for stage in stages for each in stage.values()),
             path="row by row",
         )
 
@@ -88,26 +89,38 @@ class Update(Node):
         return frame if self._selected is None else frame.select(self._selected)
 
 
-def _copies(
-    expression: pl.Expr, outputs: list[str], copy_of: dict[str, str | None], source: str | None
-) -> dict[str, str | None]:
-    """For each output, the parent's column that it is a copy of, given the one column that the expression copies."""
+def _copies(expression: pl.Expr, outputs: list[str], copy_of: dict[str, str | None]) -> dict[str, str | None]:
+    """For each output, the parent's column that it is an unchanged copy of."""
     if expression.meta.is_column_selection():
         return {name: copy_of.get(name) for name in outputs}
+    source = source_column(expression)
     return dict.fromkeys(outputs, copy_of[source] if source else None)
 
 
-def _times_shown(expression: pl.Expr, schema: pl.Schema) -> str | None:
-    """The datetime column that the expression copies, if it changes no more than the zone or the unit."""
-    roots = set(expression.meta.root_names())
-    if len(roots) != 1 or not isinstance(schema.get(name := roots.pop()), pl.Datetime):
-        return None
-    given = _SOME_TIMES.cast(schema[name])
+def _times_shown(expression: pl.Expr, schema: pl.Schema) -> dict[str, str]:
+    """For each output that only shows a datetime column in another zone or unit, or as it is, that column."""
+    if len(set(expression.meta.root_names())) > 1 or calls_python([expression]):
+        return {}
+    names = [name for name, dtype in schema.items() if dtype == pl.Datetime]
+    given = [
+        pl.Series(name, _SOME_MILLIS + 1013 * number).cast(pl.Datetime("ms")).cast(schema[name])
+        for number, name in enumerate(names)
+    ]
     try:
-        found = given.to_frame(name).select(expression).to_series()
+        found = pl.DataFrame(schema=schema).clear(len(_SOME_MILLIS)).with_columns(given).select(expression)
     except pl.exceptions.PolarsError:
-        return None
-    if not isinstance(found.dtype, pl.Datetime):
-        return None
-    pairs = (given, found), (given.dt.replace_time_zone(None), found.dt.replace_time_zone(None))
-    return name if any(one.dt.epoch("ms").equals(other.dt.epoch("ms")) for one, other in pairs) else None
+        return {}
+    return {
+        after.name: before.name
+        for after in found.select(pl.selectors.datetime())
+        for before in given
+        if any(read(before).equals(read(after)) for read in (_instants, _wall_times))
+    }
+
+
+def _instants(times: pl.Series) -> pl.Series:
+    return times.dt.epoch("ms")
+
+
+def _wall_times(times: pl.Series) -> pl.Series:
+    return _instants(times.dt.replace_time_zone(None))

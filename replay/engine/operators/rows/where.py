@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from replay.engine.change import Change, Kind, RowCounter
+from replay.engine.inputs import calls_python
 from replay.engine.jit import positions
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
@@ -28,7 +29,7 @@ class Where(Node):
             is_history=self._counter.is_history if parent.kind is Kind.APPENDS else parent.is_history,
             runs_every_cycle=False,
             can_retry=True,
-            cost_follows_batch=True,
+            cost_follows_batch=not calls_python(conditions),
             path="row by row",
         )
 

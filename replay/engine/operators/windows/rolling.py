@@ -18,6 +18,7 @@ from replay.engine.jit import (
     INT,
     INTS,
     MASK,
+    NO_POSITIONS,
     POSITIONS,
     Array,
     allocate,
@@ -25,16 +26,19 @@ from replay.engine.jit import (
     inlined,
     is_valid,
     kernel,
+    positions,
     prefetch,
     writes,
 )
 from replay.engine.operators.windows.running import MAX, MIN, SUM, Running
 from replay.engine.rows.column import Column, column_of_numbers
-from replay.engine.rows.numbers import FLOAT_STATE, INT_STATE, carry, overflow_error
+from replay.engine.rows.numbers import FLOAT_STATE, INT_STATE, carry, divided, overflow_error
+from replay.engine.state.group_state import Undo
 
 AVG, STD, COUNT = range(3, 6)
 
-# A key's header: its ring in the arena, three ever-growing positions in it, and the newer part's aggregate.
+# Each key's queue is a ring buffer within one shared array, the arena. A key's state says where its ring lies,
+# where the older part starts, the newer part starts and the queue ends, and what the newer part sums up to.
 _BASE, _SIZE, _HEAD, _MIDDLE, _TAIL, _NEWER_COUNT, _NEWER_FIRST, _NEWER_SECOND = range(8)
 _TIME, _COUNT, _FIRST, _SECOND = range(4)
 _TOP, _OVERFLOW = range(2)
@@ -83,8 +87,8 @@ _WINDOWS = (INT_STATE, INT_STATE, writes(np.int64), INT, INT, INT, FLAG, POSITIO
 
 
 @kernel(
-    (*_WINDOWS, INT_STATE, INT_STATE, INTS, writes(np.int64), writes(np.bool_)),
-    (*_WINDOWS, FLOAT_STATE, FLOAT_STATE, FLOATS, writes(np.float64), writes(np.bool_)),
+    (*_WINDOWS, INT_STATE, INT_STATE, INTS, writes(np.int64), writes(np.float64), writes(np.bool_)),
+    (*_WINDOWS, FLOAT_STATE, FLOAT_STATE, FLOATS, writes(np.float64), writes(np.float64), writes(np.bool_)),
 )
 def _roll(
     keys: Array,
@@ -101,9 +105,13 @@ def _roll(
     arena_values: Array,
     values: Array,
     out: Array,
+    means: Array,
     out_valid: Array,
 ) -> int:
-    """The `_values` arrays view the same memory in the values' type. Stops at a row that needs more arena."""
+    """Returns the row at which it stopped for lack of arena, or else the number of rows.
+
+    `key_values` and `arena_values` view `keys` and `arena` in the values' type, and `means` views `out` as floats.
+    """
     zero = _like(key_values[0, 0], 0)
     for row in range(first_row, len(codes)):
         if row + 2 * _AHEAD < len(codes):  # the windows of many keys outgrow the cache
@@ -151,7 +159,7 @@ def _roll(
         if how == STD:
             out[row] = np.sqrt(second / (count - 1))
         elif how == AVG:
-            out[row] = first / count
+            means[row] = divided(np.int64(first), np.int64(second), count)[1] if exact and count else first / count
         else:
             out[row] = count if how == COUNT else (first if count else zero)
             if exact and how == SUM and count and second != 0:
@@ -178,9 +186,9 @@ def _share_ties(codes: Array, times: Array, later: Array, out: Array, out_valid:
 class Rolling(Running):
     """The window is (time - width, time], in ticks of the time column or in rows."""
 
-    def __init__(self, output: str, dtype: pl.DataType, how: int, width: int, *, uses_time: bool) -> None:
+    def __init__(self, output: str, dtype: pl.DataType, how: int, width: int, *, uses_time: bool, exact: bool) -> None:
         super().__init__(output, dtype, np.int64, 8)
-        self.number = np.float64 if dtype.is_float() else np.int64
+        self.number = np.int64 if exact else np.float64
         self.uses_time, self._how, self._width = uses_time, how, width
         self._arena = np.zeros((64, 4), np.int64)
         self._status = np.zeros(2, np.int64)
@@ -189,11 +197,12 @@ class Rolling(Running):
     def advance(self, codes: Array, times: Array, column: Column) -> Column:
         out, out_valid = allocate(len(codes), self.number), allocate(len(codes), np.bool_)
         values = out if self._how == COUNT else column.numbers(self.number)  # a count reads no values
+        means = out.view(np.float64)
         exact, valid, row = self.number is np.int64, column.valid, 0
         while True:
             views = self.state.view(self.number), self._arena.view(self.number)
             settings = self._status, row, self._width, self._how, exact
-            row = _roll(self.state, self._arena, *settings, codes, times, valid, *views, values, out, out_valid)
+            row = _roll(self.state, self._arena, *settings, codes, times, valid, *views, values, out, means, out_valid)
             if row == len(codes):
                 break
             self._arena = grown(self._arena, len(self._arena) + 1)
@@ -202,17 +211,43 @@ class Rolling(Running):
         if self.uses_time:
             self._later = grown(self._later, len(self.state))
             _share_ties(codes, times, self._later, out.view(np.int64), out_valid)
-        return column_of_numbers(self.dtype, out, ALL_VALID if self._how in (SUM, COUNT) else out_valid)
+        results = means if self._how == AVG else out
+        return column_of_numbers(self.dtype, results, ALL_VALID if self._how in (SUM, COUNT) else out_valid)
 
-    def trial(self, codes: Array, times: Array, column: Column) -> Column:
-        touched, top = np.unique(codes), self._status[_TOP]
-        saved = self.state[touched]
-        self._status[_TOP] += saved[:, _SIZE].sum()
+    def checkpoint(self, groups: Array) -> Undo:
+        """The trial works on copies of the rings, at the top of the arena."""
+        restore_state = super().checkpoint(groups)
+        top = self._copy_to_top(groups)
+
+        def undo() -> None:
+            restore_state()
+            self._status[_TOP] = top
+
+        return undo
+
+    def _copy_to_top(self, groups: Array) -> int:
+        """Move these keys' rings to the unused part of the arena, and return where that began."""
+        top: int = self._status.item(_TOP)
+        self._status[_TOP] += self.state[groups, _SIZE].sum()
         self._arena = grown(self._arena, self._status[_TOP])
-        _copy_rings(self.state, self._arena, touched, top)
-        result = self.advance(codes, times, column)
-        self.state[touched], self._status[_TOP] = saved, top
-        return result
+        _copy_rings(self.state, self._arena, groups, top)
+        return top
+
+    def drop_expired(self) -> Array:
+        """Forget the keys whose time window no later row can reach, and return the others."""
+        keys = positions(self.state[:, _SIZE] > 0)
+        if not len(keys):
+            return NO_POSITIONS
+        base, size, tail = (self.state[keys, field] for field in (_BASE, _SIZE, _TAIL))
+        newest = self._arena[base + ((tail - 1) & (size - 1)), _TIME]
+        is_expired = (newest.max() - newest).view(np.uint64) >= self._width
+        self.clear(keys[is_expired])
+        keys = keys[~is_expired]
+        start = self._copy_to_top(keys)
+        self._status[_TOP] -= start
+        self._arena[: self._status[_TOP]] = self._arena[start : start + self._status[_TOP]]
+        self.state[keys, _BASE] -= start
+        return keys  # type: ignore[no-any-return]
 
     def state_bytes(self) -> int:
         return super().state_bytes() + self._arena.nbytes

@@ -23,6 +23,7 @@ from replay.engine.jit import (
 )
 from replay.engine.rows.column import Column, column_of, column_of_numbers, flat_layout
 from replay.engine.rows.numbers import FLOAT_STATE, INT_STATE, beats, carry, overflow_error
+from replay.engine.state.group_state import GroupState, Undo
 from replay.engine.state.store import NOTHING, ColumnStore
 from replay.errors import QueryError
 
@@ -30,34 +31,18 @@ SUM, MIN, MAX = range(3)
 _MOST_LAGGED_VALUES = 500_000_000
 
 
-class Running:
+class Running(GroupState):
     """Turns one column into another, row after row within each key."""
 
     uses_time = False
 
     def __init__(self, output: str, dtype: pl.DataType, number: type[np.number[Any]], width: int) -> None:
-        self.output, self.dtype, self.number = output, dtype, number
-        self.state: Array = np.zeros((0, width), number)
-
-    def reserve(self, codes: int) -> None:
-        self.state = grown(self.state, codes)
+        super().__init__(number, width)
+        self.output, self.dtype = output, dtype
 
     def advance(self, codes: Array, times: Array, column: Column) -> Column:
         """The results for rows that follow all those before. `times` is empty unless it `uses_time`."""
         raise NotImplementedError
-
-    def trial(self, codes: Array, times: Array, column: Column) -> Column:
-        """The same for rows that may still change, so the state is left as it was."""
-        saved = self.state[codes]
-        result = self.advance(codes, times, column)
-        self.state[codes] = saved
-        return result
-
-    def clear(self, codes: Array) -> None:
-        self.state[codes] = 0
-
-    def state_bytes(self) -> int:
-        return self.state.nbytes
 
 
 @kernel(
@@ -137,7 +122,11 @@ def _look_back(
     slots: Array,
     rows: Array,
 ) -> int:
-    """Pick each row's earlier value from its key's ring, and list the batch rows that the rings now hold."""
+    """Pick each row's earlier value, from this batch or from the store, where each key has `rows_back` slots.
+
+    `ring` holds, for a slot that this batch overwrites, that row plus one, and is left all zero. Those slots
+    and rows are listed in `slots` and `rows`, and their number is returned.
+    """
     listed = 0
     for row in range(len(codes)):
         slot = code = np.int64(np.uint32(codes[row]))
@@ -165,6 +154,7 @@ class LookBack(Running):
         super().__init__(output, dtype, np.int64, 1)
         self._rows_back, self._fills = rows_back, fills
         self._ring = np.zeros(0, np.int32)
+        self._is_on_trial = False
         self._store = ColumnStore(dtype)
 
     def reserve(self, codes: int) -> None:
@@ -177,23 +167,23 @@ class LookBack(Running):
         self._ring = grown(self._ring, codes * self._rows_back)
         self._store.reserve(codes * self._rows_back)
 
+    def checkpoint(self, groups: Array) -> Undo:
+        restore_state, self._is_on_trial = super().checkpoint(groups), True
+
+        def undo() -> None:
+            restore_state()
+            self._is_on_trial = False
+
+        return undo
+
     def advance(self, codes: Array, times: Array, column: Column) -> Column:
-        return self._look_back(codes, column, keeps=True)
-
-    def trial(self, codes: Array, times: Array, column: Column) -> Column:
-        saved = self.state[codes]
-        result = self._look_back(codes, column, keeps=False)
-        self.state[codes] = saved
-        return result
-
-    def _look_back(self, codes: Array, column: Column, *, keeps: bool) -> Column:
         picks = allocate(len(codes), np.int32)
         slots, rows = np.empty((2, min(len(codes), len(self._ring)) + 1), np.int32)
         listed = _look_back(
             self.state, self._ring, codes, column.valid, self._rows_back, self._fills, picks, slots, rows
         )
         result = self._store.pick(picks, column)
-        if keeps:
+        if not self._is_on_trial:
             self._store.put(slots[:listed], column, rows[:listed])
         return result
 
@@ -216,8 +206,8 @@ class Delta(LookBack):
         empty = column_of(pl.Series(dtype=dtype))
         self.dtype = self._difference(empty, empty).dtype
 
-    def _look_back(self, codes: Array, column: Column, *, keeps: bool) -> Column:
-        before = super()._look_back(codes, column, keeps=keeps)
+    def advance(self, codes: Array, times: Array, column: Column) -> Column:
+        before = super().advance(codes, times, column)
         if self._wide != pl.Int64:
             return column_of(self._difference(column, before))
         one, other, valid = column.numbers(np.int64), before.numbers(np.int64), column.mask() & before.mask()

@@ -67,6 +67,7 @@ class Window:
             return Delta(output, dtype, int(_length(call, allows_time=False)))
         if family == "ema" and is_number:
             return Ema(output, real_type(dtype), _length(call, allows_time=True) / per_tick, uses_time=uses_time)
+        exact = how != "std" and (how == "count" or fits_int64(dtype))
         if how == "count" or (how == "sum" and is_number and not dtype.is_float()):
             dtype = pl.Int64()
         elif how in ("avg", "std") and is_number:
@@ -82,10 +83,10 @@ class Window:
         if family == "cum":
             return Cumulative(output, dtype, _HOW[how])
         width = -(-math.floor(_length(call, allows_time=True)) // per_tick)
-        return Rolling(output, dtype, _HOW[how], width, uses_time=uses_time)
+        return Rolling(output, dtype, _HOW[how], width, uses_time=uses_time, exact=exact)
 
-    def of(self, rows: Batch, codes: Array, *, is_final: bool, is_in_time_order: bool) -> Column:
-        run = self.function.advance if is_final else self.function.trial
+    def of(self, rows: Batch, codes: Array, *, is_in_time_order: bool) -> Column:
+        run = self.function.advance
         column = as_int64(rows.series(self.source), self.function.output) if self._narrows else rows.column(self.source)
         if self.time is None or is_in_time_order:
             result = run(codes, rows.times(self.time) if self.time else NO_INTS, column)

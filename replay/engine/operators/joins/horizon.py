@@ -1,0 +1,56 @@
+"""How far back a general as-of join's left rows can still look, which tells it what right rows to drop."""
+
+import polars as pl
+
+from replay.engine.jit import Array, positions
+from replay.engine.node import Node, Tick
+from replay.engine.operators.joins.asof_match import AsOfMatch
+from replay.engine.operators.joins.join_spec import JoinSpec
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.numbers import LOWEST
+from replay.errors import QueryError
+from replay.times.ticks import nanos_per_tick
+
+
+class Horizon:
+    """The lowest as-of value that a left row may still have.
+
+    For a match on the left clock, that is the left frontier. Otherwise `lateness` promises nothing of left rows, so
+    the horizon trails by `lateness` plus twice the worst delay seen so far, and a row behind it is an error.
+    """
+
+    def __init__(self, left: Node, match: AsOfMatch, lateness_ns: int) -> None:
+        self._left, self._match = left, match
+        self._clock = None if left.follows_clock(match.left) else min(left.clocks)
+        self._lateness_ns = 0 if self._clock is None else lateness_ns
+        self._worst_delay_ns, self._value = 0, LOWEST
+
+    def advance(self, tick: Tick, at_most: int) -> int:
+        oldest_ns = self._left.frontier(tick) - self._lateness_ns - 2 * self._worst_delay_ns
+        self._value = max(self._value, min(oldest_ns // self._match.nanos_per_value, at_most))
+        return self._value
+
+    def admit(self, rows: Batch, values: Array, has_value: Array) -> None:
+        if self._clock is None or not has_value.any():
+            return
+        # Floats cannot overflow, and the margin of two covers their rounding.
+        clock_ns = rows.times(self._clock) * float(nanos_per_tick(self._left.schema[self._clock]))
+        delays = clock_ns - values * float(self._match.nanos_per_value)
+        self._worst_delay_ns = int(delays.max(where=has_value, initial=self._worst_delay_ns))
+        if len(too_late := positions(has_value & (values < self._value))):
+            row = rows.take(too_late[:1], (self._match.left, self._clock))
+            time, clock = (row.series(name).cast(pl.String).item() for name in (self._match.left, self._clock))
+            raise QueryError(
+                f"The left row with {self._clock} {clock} has {self._match.left} {time}, which is much further behind"
+                " than any before it, and the right rows of that time are no longer kept. Raise lateness to cover"
+                " it, or leave lateness out."
+            )
+
+
+def horizon_of(left: Node, spec: JoinSpec) -> Horizon | None:
+    """None if a left row may look back any distance."""
+    assert spec.match is not None
+    if left.follows_clock(spec.match.left):
+        left.require_clock()
+        return Horizon(left, spec.match, 0)
+    return Horizon(left, spec.match, spec.lateness.nanos) if left.clocks and spec.lateness is not None else None

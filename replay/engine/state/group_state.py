@@ -1,0 +1,47 @@
+"""What an aggregate or a running function remembers of each group's rows."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from replay.engine.jit import POSITIONS, Array, grown, kernel
+from replay.engine.rows.numbers import INT_STATE
+
+Undo: TypeAlias = Callable[[], None]
+
+
+@kernel((INT_STATE, POSITIONS))
+def _clear(state: Array, groups: Array) -> None:
+    for group in groups:
+        for field in range(state.shape[1]):
+            state[np.uint32(group), field] = 0
+
+
+class GroupState:
+    """A row of numbers per group, all zero for a group that has had no rows.
+
+    A subclass that keeps more than `state` extends each of these methods.
+    """
+
+    def __init__(self, number: type[np.number[Any]], width: int) -> None:
+        self.number = number
+        self.state: Array = np.zeros((0, width), number)
+
+    def reserve(self, groups: int) -> None:
+        self.state = grown(self.state, groups)
+
+    def checkpoint(self, groups: Array) -> Undo:
+        """A function that takes back the next batch folded into these distinct groups."""
+        saved = self.state[groups]
+
+        def undo() -> None:
+            self.state[groups] = saved
+
+        return undo
+
+    def clear(self, groups: Array) -> None:
+        _clear(self.state.view(np.int64), groups)
+
+    def state_bytes(self) -> int:
+        return self.state.nbytes

@@ -1,0 +1,114 @@
+"""State that can never matter again is freed, and the rest is counted."""
+
+import numpy as np
+import polars as pl
+import pytest
+from helpers import at, counting, stepping
+
+import replay
+from replay.engine.operators.joins import indexed_join
+from replay.engine.state import dictionary
+
+BOUNDED = {
+    "rolling_sum": lambda table: table.update_by("N=rolling_sum(N, '1s')", "Order"),
+    "aj with a tolerance": lambda table: table.aj(table, "Order,Timestamp", "M=N", tolerance="1s"),
+    "raj with a tolerance": lambda table: table.raj(table, "Order,Timestamp<Timestamp", "M=N", tolerance="1s"),
+    "bars": lambda table: table.bars("1s", "sum(N)", "Order"),
+    "bars with two keys": lambda table: table.bars("1s", "count()", "Order,N"),
+    "a bar for each row": lambda table: table.bars("1ms", "sum(N)"),
+    "count_distinct in bars": lambda table: table.bars("1s", "count_distinct(Order)"),
+    "natural_join": lambda table: table.natural_join(pl.DataFrame({"Order": ["x"], "M": [1]}), "Order"),
+    "aj with lateness": lambda table: table.aj(table, "Sent", "M=N", lateness="1s"),
+    "raj with lateness": lambda table: table.raj(table, "Sent", "M=N", lateness="1s"),
+    "aj with lateness, keys and a tolerance": lambda table: table.aj(
+        table, "Order,Sent", "M=N", lateness="1s", tolerance="1s"
+    ),
+    "operators that share their keys": lambda table: table.update_by("N=rolling_max(N, '2s')", "Order").bars(
+        "1s", "sum(N)", "Order"
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _small_thresholds(monkeypatch):
+    monkeypatch.setattr(dictionary, "_CROWDED_FROM_CODES", 500)
+    monkeypatch.setattr(indexed_join, "_PRUNED_FROM_ROWS", 500)
+
+
+def orders(rows):
+    """A hundred rows a second, each with a long key that only its neighbour shares."""
+    frame = at(*np.arange(rows) / 100, N=np.arange(rows))
+    order = pl.format("an order that is numbered {}", pl.col("N") // 2)
+    return frame.with_columns(Order=order, Sent=pl.col("Timestamp").dt.offset_by("-500ms"))
+
+
+def state_and_result(query, rows, step="10s"):
+    sim = stepping(step)
+    result = query(sim.add_table(orders(rows)))
+    sim.run()
+    return sim.profile()["StateBytes"].sum(), result.to_polars()
+
+
+@pytest.mark.parametrize("name", BOUNDED)
+def test_state_does_not_grow_with_keys_that_never_repeat(name):
+    (few, _), (many, result) = (state_and_result(BOUNDED[name], rows) for rows in (30_000, 120_000))
+    assert many <= 1.3 * few
+    assert result.equals(state_and_result(BOUNDED[name], 120_000, "1h")[1])  # one cycle frees nothing
+
+
+def test_an_operator_that_needs_every_key_keeps_them_for_all():
+    sim = stepping("10s")
+    table = sim.add_table(pl.concat([orders(3000), orders(3000).with_columns(pl.col("Timestamp").dt.offset_by("1m"))]))
+    table.bars("1s", "count()", "Order")
+    counts = table.agg_by("N=count()", "Order")
+    sim.run()
+    assert counts["N"].to_list() == [4] * 1500
+
+
+def test_an_operator_that_was_refused_does_not_keep_the_others_from_freeing_keys():
+    def query(table):
+        for refused in (lambda: table.bars("1s", "summ(N)", "Order"), lambda: table.agg_by("summ(N)", "Order")):
+            with pytest.raises(replay.QueryError):
+                refused()
+        return BOUNDED["bars"](table)
+
+    assert state_and_result(query, 20_000)[0] == state_and_result(BOUNDED["bars"], 20_000)[0]
+
+
+def test_a_left_row_far_later_than_any_before_is_an_error_until_lateness_covers_it():
+    def run(lateness):
+        sim, frame = stepping("10s"), orders(5000)
+        stale = pl.when(pl.col("N") == 4999).then(pl.col("Sent").first()).otherwise("Sent").alias("Sent")
+        joined = sim.add_table(frame.with_columns(stale)).aj(sim.add_table(frame), "Sent", "M=N", lateness=lateness)
+        sim.run()
+        return joined["M"][-1]
+
+    with pytest.raises(replay.QueryError, match=r"The left row with Timestamp 1970-01-01 00:00:49.*Raise lateness"):
+        run("1s")
+    assert run("1m") == 0
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda table: table.agg_by("count()", "Key"),
+        lambda table: table.view("Key", "Timestamp").aj(table, "Key,Timestamp"),
+    ],
+)
+def test_state_bytes_count_the_keys(query):
+    sim = stepping("1h")
+    query(sim.add_table(counting(2000).with_columns(Key=pl.col("N").cast(pl.String).str.pad_start(1000))))
+    sim.run()
+    assert sim.profile()["StateBytes"].max() > 2000 * 1000
+
+
+@pytest.mark.parametrize("options", [{}, {"start": "1970-01-01 00:00:01"}])
+def test_a_chain_may_be_longer_than_the_recursion_limit(options):
+    sim, seen = stepping("2s", **options), []
+    source = sim.add_table(counting(4))
+    table = source.raj(source, "Timestamp", "M=N")
+    for _ in range(1500):
+        table = table.update(pl.col("N") + 1)
+    table.bars("2s", "sum(N)").subscribe(seen.append)
+    sim.run()
+    assert pl.concat(seen)["N"].to_list() == [3001, 3005]
