@@ -2,7 +2,6 @@
 
 import datetime
 import string
-from zoneinfo import ZoneInfo
 
 import numpy as np
 import polars as pl
@@ -10,7 +9,7 @@ import polars as pl
 from replay.run.settings import whole_number
 
 _ZONE = "America/New_York"
-_FIRST_SECOND = datetime.datetime(2024, 3, 1, 4, tzinfo=ZoneInfo(_ZONE))
+_FIRST_SECOND = int(datetime.datetime.fromisoformat("2024-03-01 04:00-05:00").timestamp())
 _SECONDS = 16 * 3600
 _OPEN, _CLOSE = 5.5 * 3600, 12 * 3600
 _DAILY_VOLATILITY = 0.02
@@ -51,7 +50,7 @@ def sample_market(
     symbols, rng = whole_number(symbols, "symbols", 1), np.random.default_rng(seed)
     rows = quotes + trades
     seconds = np.repeat(np.arange(_SECONDS), rng.multinomial(rows, _activity(rng)))
-    nanos = np.sort((seconds + int(_FIRST_SECOND.timestamp())) * 10**9 + rng.integers(0, 10**9, rows))
+    nanos = np.sort((seconds + _FIRST_SECOND) * 10**9 + rng.integers(0, 10**9, rows))
     popularity = 1 / np.arange(1, symbols + 1)
     counts = rng.multinomial(rows, popularity / popularity.sum())
     symbol = rng.permutation(np.repeat(np.arange(symbols, dtype=np.uint32), counts))

@@ -2,7 +2,7 @@
 
 import os
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 import polars as pl
@@ -14,6 +14,7 @@ from replay.display.time_axis import TimeAxis
 from replay.engine.jit import Array
 from replay.measure.loading import as_polars
 from replay.times.durations import NANOS_PER_DAY, NANOS_PER_SECOND
+from replay.times.zones import ZoneRules
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -79,7 +80,8 @@ class Cycles:
 
     @cached_property
     def _axis(self) -> TimeAxis:
-        return TimeAxis(self._edges, self.numbers("CycleRows"), self.frame["DataTimestamp"][0].tzinfo)
+        zone = cast(pl.Datetime, self.frame.schema["DataTimestamp"]).time_zone
+        return TimeAxis(self._edges, self.numbers("CycleRows"), ZoneRules(zone) if zone else None)
 
     def draw(self, ax: Axes, values: Array, label: str | None, *, start: float | None = None) -> None:
         """Draw each value across its cycle's data time or, given a `start`, as a level reached by its end."""

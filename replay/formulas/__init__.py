@@ -4,13 +4,13 @@ from replay.formulas.buckets import bucket_grid
 from replay.formulas.calls import Call
 from replay.formulas.compiler import Formula, compile_call, compile_columns, compile_condition
 from replay.formulas.names import Pair, parse_names, parse_pairs
-from replay.formulas.terms import Span
+from replay.formulas.terms import FixedDuration
 
 __all__ = [
     "Call",
+    "FixedDuration",
     "Formula",
     "Pair",
-    "Span",
     "bucket_grid",
     "compile_call",
     "compile_columns",

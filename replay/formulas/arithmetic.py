@@ -1,4 +1,4 @@
-"""Arithmetic and casts. Where polars would wrap or truncate, the operands are widened first."""
+"""Arithmetic and casts. Narrow operands are widened first, so that results are exact up to 64 bits."""
 
 import operator
 from collections.abc import Callable
@@ -16,14 +16,14 @@ from replay.formulas.coercion import (
     is_plain_text,
     mismatch,
     read_together,
-    settle,
+    resolve_quoted,
 )
 from replay.formulas.terms import (
     DECIMAL_DIGITS,
     Computed,
     Constant,
+    FixedDuration,
     Moment,
-    Span,
     Term,
     cast,
     constant_value,
@@ -76,6 +76,8 @@ def calculate(symbol: str, left: Term, right: Term) -> Constant | pl.Expr:
     if symbol == "+" and "text" in kinds:
         return _as_text(left).expr + _as_text(right).expr
     left, right = _operands(symbol, left, right)
+    if symbol == "%" and kind_of(left) == "duration":  # polars has no remainder of durations
+        return (left.expr.to_physical() % right.expr.to_physical()).cast(left.dtype)
     result: pl.Expr = _OPERATORS[symbol](left.expr, right.expr)
     return result
 
@@ -83,7 +85,7 @@ def calculate(symbol: str, left: Term, right: Term) -> Constant | pl.Expr:
 def apply_prefix(symbol: str, term: Term) -> Term | pl.Expr:
     if symbol == "!":
         return ~require_kind(term, "boolean", "!").expr
-    term = settle(term)
+    term = resolve_quoted(term)
     if kind_of(term) != "duration":
         term = require_kind(term, "number", f"The sign {symbol}")
     if symbol == "+":
@@ -93,7 +95,7 @@ def apply_prefix(symbol: str, term: Term) -> Term | pl.Expr:
 
 def convert(type_name: str, term: Term) -> Term:
     """A cast such as `(int)`. Times and durations become numbers as nanoseconds, whatever their unit."""
-    dtype, term = _CASTS[type_name], settle(term)
+    dtype, term = _CASTS[type_name], resolve_quoted(term)
     if dtype == pl.String:
         return _as_text(term)
     if dtype.is_numeric() and kind_of(term) in ("time", "duration"):
@@ -157,7 +159,7 @@ def _plain(number: Term) -> Term:
 
 def _adds_whole_days(left: Term, right: Term) -> bool:
     span = constant_value(right)
-    return left.dtype == pl.Date and isinstance(span, Span) and span.nanos % NANOS_PER_DAY == 0
+    return left.dtype == pl.Date and isinstance(span, FixedDuration) and span.nanos % NANOS_PER_DAY == 0
 
 
 def _fold(symbol: str, left: object, right: object) -> Constant | None:
@@ -167,12 +169,14 @@ def _fold(symbol: str, left: object, right: object) -> Constant | None:
     match left, symbol, right:
         case int() | float(), "+" | "-" | "*", int() | float():
             return Constant(operate(left, right))
-        case Span(nanos), "+" | "-", Span(other):
-            return Constant(Span(operate(nanos, other)))
-        case Moment(text, shift_ns), "+" | "-", Span(nanos):
+        case FixedDuration(nanos), "+" | "-", FixedDuration(other):
+            return Constant(FixedDuration(operate(nanos, other)))
+        case Moment(text, shift_ns), "+" | "-", FixedDuration(nanos):
             return Constant(Moment(text, operate(shift_ns, nanos)))
-        case Span(nanos), "*" | "/", int() | float() as factor if isfinite(factor) and (factor or symbol == "*"):
-            return Constant(Span(round(operate(nanos, Fraction(factor)))))
-        case (int() | float(), "*", Span()) | (Span(), "+", Moment()):
+        case FixedDuration(nanos), "*" | "/", int() | float() as factor if isfinite(factor) and (
+            factor or symbol == "*"
+        ):
+            return Constant(FixedDuration(round(operate(nanos, Fraction(factor)))))
+        case (int() | float(), "*", FixedDuration()) | (FixedDuration(), "+", Moment()):
             return _fold(symbol, right, left)
     return None

@@ -7,7 +7,7 @@ the first time that the clock gets there, so it is always whole local days.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -16,15 +16,15 @@ import polars as pl
 from numpy.typing import NDArray
 
 from replay.errors import QueryError
-from replay.times.durations import NANOS_PER_DAY, NANOS_PER_MINUTE, NANOS_PER_SECOND, SECONDS_PER_DAY, format_duration
+from replay.times.durations import NANOS_PER_DAY, NANOS_PER_MINUTE, format_duration
 from replay.times.ticks import nanos_per_tick
+from replay.times.zones import offset_changes
 
 Ticks = TypeVar("Ticks", pl.Expr, NDArray[np.int64])
 
 _MAX_PERIOD_NS = 3660 * NANOS_PER_DAY
 # Since 1980 every offset from UTC has been a multiple of this, so periods that divide it need no zone.
 _OFFSET_GRAIN_NS = 15 * NANOS_PER_MINUTE
-_DAYS_SEARCHED = (-46_000, 50_000)  # From 1844 to 2106: all the clock changes in the zone database.
 
 
 def bucket_start(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> pl.Expr:
@@ -126,26 +126,10 @@ def _round_up(nanos: int, period_ns: int, phase_ns: int) -> int:
     return nanos + (phase_ns - nanos) % period_ns
 
 
-@cache
 def _offset_stretches(zone: str) -> list[tuple[int, int]]:
-    """When each offset from UTC began, and the offset, in nanoseconds. The last entry closes the list.
-
-    The offsets come from polars, so that buckets agree with the local times that it shows.
-    """
-
-    def offsets(seconds: NDArray[np.int64]) -> NDArray[np.int64]:
-        wall = pl.Series(seconds * 1000).cast(pl.Datetime("ms", zone)).dt.replace_time_zone(None)
-        return np.asarray(wall.to_physical().to_numpy() // 1000 - seconds, dtype=np.int64)
-
-    days = np.arange(*_DAYS_SEARCHED, dtype=np.int64) * SECONDS_PER_DAY
-    daily = offsets(days)
-    changed = np.flatnonzero(np.diff(daily))
-    before, after = days[changed], days[changed + 1]
-    while (after - before > 1).any():
-        middle = (before + after) // 2
-        is_unchanged = offsets(middle) == daily[changed]
-        before, after = np.where(is_unchanged, middle, before), np.where(is_unchanged, after, middle)
+    """When each offset from UTC began, and the offset, in nanoseconds. The last entry closes the list."""
+    changes, offsets = offset_changes(zone)
     # The margin gives the first and last stretch a regular run, however long the period.
-    margin = 2 * _MAX_PERIOD_NS // NANOS_PER_SECOND
-    begins = np.concatenate([[days[0] - margin], after, [days[-1] + margin]])
-    return list(zip((begins * NANOS_PER_SECOND).tolist(), (offsets(begins) * NANOS_PER_SECOND).tolist(), strict=True))
+    margin = 3 * _MAX_PERIOD_NS
+    begins = [min(changes, default=0) - margin, *changes, max(changes, default=0) + margin]
+    return list(zip(begins, [*offsets, offsets[-1]], strict=True))

@@ -9,13 +9,14 @@ import polars as pl
 
 from replay.errors import FormulaError, SettingError
 from replay.formulas.expressions import check_row_wise, polars_errors, show
+from replay.formulas.overflow import refusing_overflow
 from replay.formulas.parameters import Parameters
-from replay.formulas.syntax import Node, error_at, parse, split_assignment
-from replay.formulas.terms import Span, constant_value
+from replay.formulas.syntax import Syntax, error_at, parse, split_assignment
+from replay.formulas.terms import FixedDuration, constant_value
 from replay.formulas.translator import Translator
 from replay.times.durations import duration_nanos
 
-Argument: TypeAlias = pl.Expr | int | float | Span
+Argument: TypeAlias = pl.Expr | int | float | FixedDuration
 
 _EQUIVALENTS: dict[str, Callable[[pl.Expr], pl.Expr]] = {
     "sum": pl.Expr.sum,
@@ -74,17 +75,18 @@ def call_from_expression(expr: pl.Expr, schema: pl.Schema) -> Call:
     function, arguments = equivalent
     if arguments and isinstance(arguments[0], pl.Expr):
         check_row_wise(arguments[0], schema)
+        arguments = (refusing_overflow(arguments[0], schema, show(expr)), *arguments[1:])
     return Call(outputs[0], function, arguments)
 
 
-def _argument(translator: Translator, node: Node) -> Argument:
+def _argument(translator: Translator, node: Syntax) -> Argument:
     term = translator.translate(node)
     value = constant_value(term)
-    if isinstance(value, int | float | Span) and not isinstance(value, bool):
+    if isinstance(value, int | float | FixedDuration) and not isinstance(value, bool):
         return value
     if isinstance(value, str):
         with suppress(SettingError):
-            return Span(duration_nanos(value))
+            return FixedDuration(duration_nanos(value))
     return translator.finish(node, term).expr
 
 

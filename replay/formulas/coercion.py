@@ -10,9 +10,9 @@ from replay.formulas.terms import (
     UNITS_COARSE_TO_FINE,
     Computed,
     Constant,
+    FixedDuration,
     Kind,
     Moment,
-    Span,
     Term,
     TimeUnit,
     cast,
@@ -44,7 +44,7 @@ def read_as_temporal(term: Term) -> Term:
         return Computed(pl.lit(nanos, pl.Int64).cast(pl.Time), pl.Time())
     if is_plain_text(term):
         raise FormulaError(f"{text!r} is not a time or a duration. Write it like '2024-03-01 09:30', '09:30' or '5m'.")
-    return Constant(Span(duration_nanos(text, "a duration")))
+    return Constant(FixedDuration(duration_nanos(text, "a duration")))
 
 
 def is_plain_text(term: Term) -> bool:
@@ -53,7 +53,7 @@ def is_plain_text(term: Term) -> bool:
     return isinstance(text, str) and not _LOOKS_TEMPORAL.match(text.strip())
 
 
-def settle(term: Term) -> Term:
+def resolve_quoted(term: Term) -> Term:
     """Decide what single-quoted text is when nothing beside it does: a time if it looks like one."""
     if isinstance(term, Constant) and term.quoted and not is_plain_text(term):
         return read_as_temporal(term)
@@ -64,10 +64,10 @@ def read_together(terms: Sequence[Term]) -> list[Term]:
     """Read constant text in the light of the other terms: as text beside text, as times beside times."""
     if any(isinstance(term, Computed) and kind_of(term) == "text" for term in terms):
         return list(terms)
-    settled = [settle(term) for term in terms]
-    if any(kind_of(term) in TEMPORAL_KINDS for term in settled):
-        return [read_as_temporal(term) for term in settled]
-    return settled
+    resolved = [resolve_quoted(term) for term in terms]
+    if any(kind_of(term) in TEMPORAL_KINDS for term in resolved):
+        return [read_as_temporal(term) for term in resolved]
+    return resolved
 
 
 def common_kind(terms: Sequence[Term], action: str) -> Kind:

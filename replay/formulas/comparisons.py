@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import polars as pl
 
+from replay.errors import FormulaError
 from replay.formulas.coercion import (
     TEMPORAL_KINDS,
     common_kind,
@@ -17,8 +18,8 @@ from replay.formulas.coercion import (
 from replay.formulas.terms import (
     Computed,
     Constant,
+    FixedDuration,
     Moment,
-    Span,
     Term,
     cast,
     constant_value,
@@ -67,7 +68,13 @@ def join_all(join: Callable[[pl.Expr, pl.Expr], pl.Expr], tests: Sequence[pl.Exp
 
 
 def _compare(symbol: str, left: Term, right: Term) -> pl.Expr:
-    if constant_value(right) is None and symbol in ("==", "!="):
+    if constant_value(right) is None:
+        if symbol not in ("==", "!="):
+            # Deephaven sorts null below every value; here the test would be null, and so keep no row.
+            raise FormulaError(
+                "Null is neither less nor greater than a value. Write !isNull(X) for the rows that have a value, "
+                "or isNull(X) for the others."
+            )
         return left.expr.is_null() if symbol == "==" else left.expr.is_not_null()
     left, right = read_together([left, right])
     if "time of day" in (kind_of(left), kind_of(right)):
@@ -84,7 +91,7 @@ def _compare(symbol: str, left: Term, right: Term) -> pl.Expr:
 def _constant_nanos(column: Term, constant: Term) -> int | None:
     """The nanoseconds of a constant time or duration on the scale of `column`, if the two fit."""
     value, dtype = constant_value(constant), column.dtype
-    if isinstance(value, Span) and dtype == pl.Duration:
+    if isinstance(value, FixedDuration) and dtype == pl.Duration:
         return value.nanos
     if isinstance(value, Moment) and isinstance(column, Computed) and kind_of(column) == "time":
         return value.nanos(dtype.time_zone if isinstance(dtype, pl.Datetime) else None)

@@ -49,7 +49,7 @@ def check_row_wise(expr: pl.Expr, schema: pl.Schema) -> pl.Schema:
     """The columns that `expr` gives. It must fit `schema` and depend on nothing but its own row."""
     with polars_errors(f"Cannot use {show(expr)}", schema):
         outputs = pl.DataFrame(schema=schema).select(expr).schema
-        if _is_row_wise(expr, schema) or _is_row_wise(_without_lookup_series(expr), schema):
+        if is_row_wise(expr, schema):
             return outputs
     called = re.findall(r"(\w+)\(", re.sub(r'"[^"]*"', "", str(expr)))
     remedy = next(filter(None, map(operator_for, called)), _GENERAL_REMEDY)
@@ -79,26 +79,34 @@ def show(expr: pl.Expr) -> str:
     return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
 
 
-def _is_row_wise(expr: pl.Expr, schema: pl.Schema) -> bool:
-    meta = expr.meta
+def is_row_wise(expr: pl.Expr, schema: pl.Schema) -> bool:
+    """Whether `expr` gives one value for each row, from that row alone."""
+    meta = _without_lookup_series(expr, schema).meta
     return meta.is_row_separable(schema=schema) and (
         meta.is_length_preserving(schema=schema) or meta.is_scalar(schema=schema)
     )
 
 
-def _without_lookup_series(expr: pl.Expr) -> pl.Expr:
+def _without_lookup_series(expr: pl.Expr, schema: pl.Schema) -> pl.Expr:
     """`expr` with every constant `is_in` set emptied, since polars mistakes a series for rows."""
-    empty_set = json.loads(pl.lit([]).meta.serialize(format="json"))
+
+    def read(tree: object) -> pl.Expr:
+        return pl.Expr.deserialize(io.StringIO(json.dumps(tree)), format="json")
 
     def replace(node: dict[str, Any]) -> dict[str, Any]:
-        if "IsIn" in str(node.get("function")) and not re.search("'(Column|Selector|Len)'", str(node["input"][1])):
-            node["input"][1] = empty_set
+        if "IsIn" in str(node.get("function")) and _is_constant(read(node["input"][1]), schema):
+            node["input"][1] = json.loads(pl.lit([]).meta.serialize(format="json"))
         return node
 
     if "is_in" not in str(expr):
         return expr
     try:
-        tree = json.loads(expr.meta.serialize(format="json"), object_hook=replace)
-        return pl.Expr.deserialize(io.StringIO(json.dumps(tree)), format="json")
+        return read(json.loads(expr.meta.serialize(format="json"), object_hook=replace))
     except pl.exceptions.PolarsError:
         return expr
+
+
+def _is_constant(expr: pl.Expr, schema: pl.Schema) -> bool:
+    """Whether `expr` is built from literals alone, and so reads no column, field or row count."""
+    inputs = expr.meta.pop(schema=schema)
+    return all(_is_constant(each, schema) for each in inputs) if inputs else expr.meta.is_literal()

@@ -7,14 +7,19 @@ from typing import TypeAlias
 import polars as pl
 
 from replay.errors import FormulaError, suggestion
-from replay.formulas.arithmetic import convert, widen
+from replay.formulas.arithmetic import widen
 from replay.formulas.buckets import bucket_end, bucket_start
-from replay.formulas.coercion import read_as_temporal, settle, unify
+from replay.formulas.coercion import align_times, read_as_temporal, resolve_quoted, unify
 from replay.formulas.comparisons import compare
 from replay.formulas.expressions import operator_for
-from replay.formulas.terms import Span, Term, cast, constant_value, kind_of, require_kind
+from replay.formulas.terms import FixedDuration, Term, cast, constant_value, kind_of, require_kind
+from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
+from replay.times.ticks import nanos_per_tick
+from replay.times.zones import ZONE_ALIASES, known_zone
 
 _Function: TypeAlias = Callable[..., pl.Expr]
+
+_EPOCH_UNITS = {"Nanos": 1, "Micros": 10**3, "Millis": 10**6, "Seconds": NANOS_PER_SECOND}
 
 
 def call_function(name: str, arguments: Sequence[Term]) -> pl.Expr:
@@ -67,7 +72,7 @@ def _on_float(method: Callable[[pl.Expr], pl.Expr]) -> _Function:
 
 
 def _absolute(x: Term) -> pl.Expr:
-    x = settle(x)
+    x = resolve_quoted(x)
     return (x.expr if kind_of(x) == "duration" else _number(x)).abs()
 
 
@@ -85,20 +90,20 @@ def _clamp(x: Term, low: Term, high: Term) -> pl.Expr:
 
 
 def _lower_bin(x: Term, width: Term, offset: Term | None = None) -> pl.Expr:
-    x = settle(x)
+    x = resolve_quoted(x)
     if kind_of(x) == "number":
         shift, size = _numeric_grid(width, offset)
         return (widen(x, signed=True).expr - shift) // size * size + shift
-    return bucket_start(x.expr, x.dtype, _span_nanos(width), _span_nanos(offset))
+    return bucket_start(x.expr, x.dtype, _duration_nanos(width), _duration_nanos(offset))
 
 
 def _upper_bin(x: Term, width: Term, offset: Term | None = None) -> pl.Expr:
-    x = settle(x)
+    x = resolve_quoted(x)
     if kind_of(x) == "number":
         shift, size = _numeric_grid(width, offset)
         return shift - (shift - widen(x, signed=True).expr) // size * size
     # One tick back, because Deephaven leaves a value that is on a boundary where it is.
-    return bucket_end(x.expr.cast(pl.Int64) - 1, x.dtype, _span_nanos(width), _span_nanos(offset))
+    return bucket_end(x.expr.cast(pl.Int64) - 1, x.dtype, _duration_nanos(width), _duration_nanos(offset))
 
 
 def _numeric_grid(width: Term, offset: Term | None) -> tuple[pl.Expr, pl.Expr]:
@@ -108,24 +113,66 @@ def _numeric_grid(width: Term, offset: Term | None) -> tuple[pl.Expr, pl.Expr]:
     return pl.lit(0) if offset is None else _number(offset), _number(width)
 
 
-def _span_nanos(term: Term | None) -> int:
-    span = Span(0) if term is None else constant_value(read_as_temporal(term))
-    if not isinstance(span, Span):
+def _duration_nanos(term: Term | None) -> int:
+    span = FixedDuration(0) if term is None else constant_value(read_as_temporal(term))
+    if not isinstance(span, FixedDuration):
         raise FormulaError("Time bins need constant durations. Write them like '5m' or 5 * MINUTE.")
     return span.nanos
 
 
 def _calendar(field: Callable[[pl.Expr], pl.Expr]) -> _Function:
     def in_zone(time: Term, zone: Term | None = None) -> pl.Expr:
-        time = require_kind(settle(time), "time", "This function")
+        time = require_kind(resolve_quoted(time), "time", "This function")
         if zone is None:
             return field(time.expr)
-        name = constant_value(zone)
-        if not isinstance(name, str) or not getattr(time.dtype, "time_zone", None):
-            raise FormulaError("Give a zone, like `Asia/Tokyo`, only as a constant and for a zoned time.")
-        return field(time.expr.dt.convert_time_zone(name))
+        if not getattr(time.dtype, "time_zone", None):
+            raise FormulaError("Only a zoned time can be shown in another zone. Pass tz= to add_table.")
+        return field(time.expr.dt.convert_time_zone(_zone_name(zone)))
 
     return in_zone
+
+
+def _to_epoch(nanos_per_count: int) -> _Function:
+    def count(time: Term) -> pl.Expr:
+        time = align_times([require_kind(resolve_quoted(time), "time", "This function")])[0]
+        ticks, tick_ns = time.expr.to_physical(), nanos_per_tick(time.dtype)
+        if tick_ns > nanos_per_count:
+            return ticks * (tick_ns // nanos_per_count)
+        return ticks if tick_ns == nanos_per_count else ticks // (nanos_per_count // tick_ns)
+
+    return count
+
+
+def _from_epoch(nanos_per_count: int) -> _Function:
+    return lambda count, zone=None: _instant(_nanos(count, pl.lit(nanos_per_count, pl.Int64)), zone)
+
+
+def _from_any_epoch(count: Term, zone: Term | None = None) -> pl.Expr:
+    """Takes each count in the coarsest unit that keeps it within the years that nanoseconds reach."""
+    size, nanos_per_count = _float(count).abs(), pl.lit(1, pl.Int64)
+    for unit in (10**3, 10**6, NANOS_PER_SECOND):
+        nanos_per_count = pl.when(size < MAX_NANOS / unit).then(unit).otherwise(nanos_per_count)
+    return _instant(_nanos(count, nanos_per_count), zone)
+
+
+def _nanos(count: Term, nanos_per_count: pl.Expr) -> pl.Expr:
+    number = _number(count)
+    if count.dtype.is_integer():
+        return number.cast(pl.Int64) * nanos_per_count
+    # A float has too few digits for the product, so the whole counts and the fraction are scaled apart.
+    whole = number.floor()
+    return whole.cast(pl.Int64) * nanos_per_count + ((number - whole) * nanos_per_count).round().cast(pl.Int64)
+
+
+def _instant(nanos: pl.Expr, zone: Term | None) -> pl.Expr:
+    return nanos.cast(pl.Datetime("ns", "UTC" if zone is None else _zone_name(zone)))
+
+
+def _zone_name(zone: Term) -> str:
+    name = constant_value(zone)
+    if not isinstance(name, str) or (known := known_zone(ZONE_ALIASES.get(name, name))) is None:
+        raise FormulaError("A zone must be a constant and a known name, like `Asia/Tokyo`.")
+    return known
 
 
 _FUNCTIONS: dict[str, _Function] = {
@@ -161,7 +208,9 @@ _FUNCTIONS: dict[str, _Function] = {
     "inRange": lambda x, low, high: compare(">=", x, low) & compare("<=", x, high),
     "lowerBin": _lower_bin,
     "upperBin": _upper_bin,
-    "epochNanos": lambda time: convert("long", require_kind(settle(time), "time", "epochNanos")).expr,
+    **{f"epoch{name}": _to_epoch(unit) for name, unit in _EPOCH_UNITS.items()},
+    **{f"epoch{name}ToInstant": _from_epoch(unit) for name, unit in _EPOCH_UNITS.items()},
+    "epochAutoToInstant": _from_any_epoch,
     "toLocalDate": _calendar(lambda time: time.dt.date()),
     "toLocalTime": _calendar(lambda time: time.dt.time()),
     "year": _calendar(lambda time: time.dt.year()),

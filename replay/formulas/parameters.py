@@ -12,7 +12,7 @@ import pyarrow as pa
 from replay.errors import FormulaError, short_repr
 from replay.formulas.names import is_list
 from replay.formulas.syntax import IDENTIFIER
-from replay.formulas.terms import Constant, Moment, Scalar, Span
+from replay.formulas.terms import Constant, FixedDuration, Moment, Scalar
 from replay.times.durations import duration_nanos
 
 
@@ -56,7 +56,7 @@ def _scalar(value: object) -> Scalar:
     if isinstance(value, pa.Scalar):
         value = value.as_py()
     if isinstance(value, timedelta | np.timedelta64):
-        return Span(duration_nanos(value, "a duration"))
+        return FixedDuration(duration_nanos(value, "a duration"))
     if isinstance(value, date):
         return Moment(value.isoformat())
     if isinstance(value, np.datetime64):

@@ -73,16 +73,16 @@ _GENERAL_REMEDY = "Remove it, or add what is missing before it."
 
 
 @dataclass(frozen=True)
-class Node:
+class Syntax:
     """One step of a formula. `kind` is the grammar's name for it, and `token` its operator or text."""
 
     kind: str
     token: str
     position: int
-    children: tuple["Node", ...]
+    children: tuple["Syntax", ...]
 
 
-def parse(text: str, start: int = 0) -> Node:
+def parse(text: str, start: int = 0) -> Syntax:
     """The tree of `text[start:]`, with positions counted from the beginning of `text`."""
     from lark import UnexpectedInput, UnexpectedToken
 
@@ -94,7 +94,7 @@ def parse(text: str, start: int = 0) -> Node:
             raise error_at(text, len(text), reason) from None
         position = error.pos_in_stream or 0
         raise error_at(text, position, _describe_unexpected(text, position)) from None
-    return _to_node(tree, text, depth=1)
+    return _to_syntax(tree, text, depth=1)
 
 
 def split_assignment(text: str) -> tuple[str | None, int]:
@@ -137,13 +137,13 @@ def _describe_unexpected(text: str, position: int) -> str:
     return f"Unexpected {word!r} in the formula. {next(remedies, _GENERAL_REMEDY)}"
 
 
-def _to_node(tree: "ParseTree", text: str, depth: int) -> Node:
+def _to_syntax(tree: "ParseTree", text: str, depth: int) -> Syntax:
     token = next(child for child in tree.children if isinstance(child, str))
     position = token.start_pos or 0
     if depth > MAX_DEPTH:
         reason = f"The formula is nested more than {MAX_DEPTH} deep. Split it into several columns."
         raise error_at(text, position, reason)
-    children = [_to_node(child, text, depth + 1) for child in tree.children if not isinstance(child, str)]
+    children = [_to_syntax(child, text, depth + 1) for child in tree.children if not isinstance(child, str)]
     if tree.data == "group" and len(children) == 1:
         return children[0]
-    return Node(str(tree.data), str(token), position, tuple(children))
+    return Syntax(str(tree.data), str(token), position, tuple(children))

@@ -20,7 +20,7 @@ DECIMAL_DIGITS = 38
 
 
 @dataclass(frozen=True)
-class Span:
+class FixedDuration:
     """A constant duration."""
 
     nanos: int
@@ -48,7 +48,7 @@ class Moment:
         return bool(re.fullmatch(r"[0-9-]{10}", self.text)) and self.shift_ns % NANOS_PER_DAY == 0
 
 
-Scalar: TypeAlias = bool | int | float | Decimal | str | time | Span | Moment | None
+Scalar: TypeAlias = bool | int | float | Decimal | str | time | FixedDuration | Moment | None
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,13 @@ class Constant:
             raise FormulaError("This integer does not fit in 64 bits. Write it as a float, like 1e20.")
         if isinstance(self.value, Decimal) and _digits(self.value) > DECIMAL_DIGITS:
             raise FormulaError(f"This decimal has more than {DECIMAL_DIGITS} digits. Pass it as a float.")
-        if isinstance(self.value, Span) and abs(self.value.nanos) > MAX_NANOS:
+        if isinstance(self.value, FixedDuration) and abs(self.value.nanos) > MAX_NANOS:
             raise FormulaError("This duration is longer than 292 years. Use a shorter one.")
 
     @property
     def expr(self) -> pl.Expr:
         match self.value:
-            case Span(nanos):
+            case FixedDuration(nanos):
                 unit = coarsest_unit(nanos)
                 return pl.lit(nanos // NANOS_PER_UNIT[unit], pl.Int64).cast(pl.Duration(unit))
             case Moment() as moment if moment.is_date():

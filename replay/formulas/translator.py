@@ -7,16 +7,17 @@ from contextlib import contextmanager
 
 import polars as pl
 
-from replay.errors import FormulaError, ReplayError, require_column, suggestion
+from replay.errors import FormulaError, ReplayError, require_column, short_repr, suggestion
 from replay.formulas.arithmetic import apply_prefix, calculate, convert
-from replay.formulas.coercion import settle, unify
+from replay.formulas.coercion import resolve_quoted, unify
 from replay.formulas.comparisons import compare, is_among, join_all
 from replay.formulas.expressions import polars_errors
 from replay.formulas.functions import call_function, call_method
 from replay.formulas.names import unbracket
+from replay.formulas.overflow import refusing_overflow
 from replay.formulas.parameters import Parameters
-from replay.formulas.syntax import Node, error_at
-from replay.formulas.terms import Computed, Constant, Scalar, Span, Term, require_kind
+from replay.formulas.syntax import Syntax, error_at
+from replay.formulas.terms import Computed, Constant, FixedDuration, Scalar, Term, require_kind
 from replay.times.durations import duration_nanos
 
 _KEYWORDS: dict[str, Scalar] = {"true": True, "false": False, "null": None}
@@ -24,7 +25,7 @@ _TIME_UNITS = {"MICRO": "us", "MILLI": "ms", "SECOND": "s", "MINUTE": "m", "HOUR
 _NULL_TYPES = ("BYTE", "SHORT", "INT", "LONG", "FLOAT", "DOUBLE", "BOOLEAN")
 # Unlike keywords, these give way to a column or a parameter of the same name.
 _CONSTANTS: dict[str, Scalar] = {
-    **{name: Span(duration_nanos(f"1{unit}")) for name, unit in _TIME_UNITS.items()},
+    **{name: FixedDuration(duration_nanos(f"1{unit}")) for name, unit in _TIME_UNITS.items()},
     **{f"NULL_{name}": None for name in _NULL_TYPES},
     "NaN": math.nan,
     "Infinity": math.inf,
@@ -50,10 +51,10 @@ class Translator:
         self._parameters = parameters
         self._no_rows = pl.DataFrame(schema=schema)
 
-    def translate(self, node: Node) -> Term:
+    def translate(self, node: Syntax) -> Term:
         """The value of `node`. Single-quoted text is left for the caller to `finish`."""
         if node.kind == "method" and self._is_java_math(node.children[0]):
-            node = Node("call", node.token, node.position, node.children[1:])
+            node = Syntax("call", node.token, node.position, node.children[1:])
         if node.kind == "membership":
             operands = [self.translate(node.children[0]), *self._members(node.children[1:])]
         else:
@@ -62,20 +63,21 @@ class Translator:
             result = self._apply(node, operands)
             return self._typed(result) if isinstance(result, pl.Expr) else result
 
-    def finish(self, node: Node, term: Term) -> Computed:
-        """`term` as an expression that has been tried on a frame with no rows."""
+    def finish(self, node: Syntax, term: Term) -> Computed:
+        """`term` as an expression that has been tried on a frame with no rows, and that never wraps."""
         with self._pointing_at(node):
-            return self._typed(settle(term).expr)
+            typed = self._typed(resolve_quoted(term).expr)
+            return Computed(refusing_overflow(typed.expr, self._schema, short_repr(self._text)), typed.dtype)
 
     @contextmanager
-    def _pointing_at(self, node: Node) -> Iterator[None]:
+    def _pointing_at(self, node: Syntax) -> Iterator[None]:
         try:
             with polars_errors("Cannot compute this", self._schema):
                 yield
         except ReplayError as error:
             raise error_at(self._text, node.position, str(error)) from None
 
-    def _apply(self, node: Node, operands: list[Term]) -> Term | pl.Expr:
+    def _apply(self, node: Syntax, operands: list[Term]) -> Term | pl.Expr:
         token = node.token
         match node.kind:
             case "number":
@@ -115,7 +117,7 @@ class Translator:
             raise FormulaError("The formula expands to too large an expression. Split it into several columns.")
         return Computed(expr, self._no_rows.select(expr).dtypes[0])
 
-    def _members(self, nodes: tuple[Node, ...]) -> list[Term]:
+    def _members(self, nodes: tuple[Syntax, ...]) -> list[Term]:
         members: list[Term] = []
         for node in nodes:
             with self._pointing_at(node):
@@ -154,7 +156,7 @@ class Translator:
     def _column(self, name: str) -> Computed:
         return Computed(column(require_column(name, self._schema, error=FormulaError)), self._schema[name])
 
-    def _is_java_math(self, node: Node) -> bool:
+    def _is_java_math(self, node: Syntax) -> bool:
         return node.kind == "name" and node.token == "Math" and "Math" not in self._schema
 
 

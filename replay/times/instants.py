@@ -2,13 +2,14 @@
 
 import re
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
+from functools import lru_cache
 from typing import TypeAlias
-from zoneinfo import ZoneInfo
 
 import numpy as np
 
 from replay.errors import SettingError, short_repr
 from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
+from replay.times.zones import ZONE_ALIASES, ZoneRules, known_zone
 
 Instant: TypeAlias = str | date | datetime | np.datetime64
 
@@ -23,18 +24,6 @@ _ISO = re.compile(
     r"(?: ?(?P<offset>[Zz]|[+-][0-9:]{2,5}))?)?"
     r"(?: +(?P<name>[A-Za-z][A-Za-z0-9_+/-]{0,60}))?"
 )
-# Deephaven's short names, so that its time literals port unchanged.
-_ZONE_ALIASES = {
-    "ET": "America/New_York",
-    "NY": "America/New_York",
-    "CT": "America/Chicago",
-    "MT": "America/Denver",
-    "PT": "America/Los_Angeles",
-    "LON": "Europe/London",
-    "JP": "Asia/Tokyo",
-    "Z": "UTC",
-    "z": "UTC",
-}
 _HOW_TO_WRITE = "Write it like '2024-03-01 09:30:00' or '2024-03-01T14:30:00Z', or pass a datetime."
 _FAR_YEAR = "its year is not between 1 and 9999."
 
@@ -150,19 +139,19 @@ def _split_text(text: str) -> tuple[datetime, int, tzinfo | None]:
     return wall, int((match["fraction"] or "").ljust(9, "0")), _find_zone(zone) if zone else None
 
 
+@lru_cache(maxsize=64)
 def _find_zone(name: str) -> tzinfo:
-    name = _ZONE_ALIASES.get(name, name)
+    name = ZONE_ALIASES.get(name, name)
     if name == "UTC":
         return UTC
     if match := _OFFSET.fullmatch(name):
         offset = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
         return timezone(-offset if match[1] == "-" else offset)
-    try:
-        return ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
+    if known_zone(name) != name:
         raise _UnusableError(
             f"{name!r} is not a time zone. Use a name like 'America/New_York' or an offset like '-05:00'."
-        ) from None
+        )
+    return ZoneRules(name)
 
 
 def _utc_offset(wall: datetime, zone: tzinfo) -> timedelta:

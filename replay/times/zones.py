@@ -1,23 +1,115 @@
-"""Placing wall-clock times in a time zone."""
+"""Time zones. Their rules come from polars alone.
 
+Python's `zoneinfo` reads another copy of the zone database, which may be older or newer. Columns follow polars'
+copy, so literals, `start=`, buckets, messages and charts must too, or they could be an hour apart.
+"""
+
+from bisect import bisect_right
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
+from functools import cache
 from typing import Literal, cast, get_args
-from zoneinfo import ZoneInfo
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from replay.errors import SettingError
+from replay.times.durations import NANOS_PER_DAY, NANOS_PER_SECOND, SECONDS_PER_DAY
 from replay.times.faults import refuse
 
 Ambiguous = Literal["raise", "earliest", "latest"]
 Nonexistent = Literal["raise", "shift", "null"]
 
 _DAY = timedelta(days=1)
-# No zone has changed its offset and changed it back within this time.
-_SHORTEST_SEASON = timedelta(days=7)
-# After this year polars stops changing the clocks, and Python does not.
-_LAST_YEAR_OF_RULES = 2099
+_EPOCH = datetime(1970, 1, 1)
+_DAYS_SEARCHED = (-46_000, 50_000)  # From 1844 to 2106: all the clock changes that polars knows.
+
+# Deephaven's short names, so that its formulas port unchanged.
+ZONE_ALIASES = {
+    "ET": "America/New_York",
+    "NY": "America/New_York",
+    "CT": "America/Chicago",
+    "MT": "America/Denver",
+    "PT": "America/Los_Angeles",
+    "LON": "Europe/London",
+    "JP": "Asia/Tokyo",
+    "Z": "UTC",
+    "z": "UTC",
+}
+
+
+def known_zone(name: str) -> str | None:
+    """The name that polars gives this zone, or None if it has no such zone."""
+    try:
+        return cast(pl.Datetime, pl.Series(dtype=pl.Datetime("ms")).dt.replace_time_zone(name).dtype).time_zone
+    except (TypeError, ValueError, pl.exceptions.PolarsError):
+        return None
+
+
+@cache
+def offset_changes(zone: str) -> tuple[list[int], list[int]]:
+    """The instants at which a zone's clocks change, and its offsets from UTC, in nanoseconds.
+
+    There is one more offset than there are changes: offset `n` holds up to change `n`.
+    """
+
+    def offsets(seconds: NDArray[np.int64]) -> NDArray[np.int64]:
+        wall = pl.Series(seconds * 1000).cast(pl.Datetime("ms", zone)).dt.replace_time_zone(None)
+        return np.asarray(wall.to_physical().to_numpy() // 1000 - seconds, dtype=np.int64)
+
+    if zone == "UTC":
+        return [], [0]
+    # polars does not list the changes, so find the days on which the offset differs, and bisect those.
+    days = np.arange(*_DAYS_SEARCHED, dtype=np.int64) * SECONDS_PER_DAY
+    daily = offsets(days)
+    changed = np.flatnonzero(np.diff(daily))
+    before, after = days[changed], days[changed + 1]
+    while (after - before > 1).any():
+        middle = (before + after) // 2
+        is_unchanged = offsets(middle) == daily[changed]
+        before, after = np.where(is_unchanged, middle, before), np.where(is_unchanged, after, middle)
+    return (after * NANOS_PER_SECOND).tolist(), (np.append(daily[changed], daily[-1]) * NANOS_PER_SECOND).tolist()
+
+
+class ZoneRules(tzinfo):
+    """A zone for Python's datetimes, like `ZoneInfo`, but with the rules of polars."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._changes, self._offsets = offset_changes(name)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return ZoneRules, (self.name,)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def tzname(self, wall: datetime | None) -> str:
+        return self.name
+
+    def dst(self, wall: datetime | None) -> None:
+        return None
+
+    def utcoffset(self, wall: datetime | None) -> timedelta | None:
+        """For a time that the clocks skip or repeat, `fold` 0 gives the offset before the change and 1 that after."""
+        if wall is None:
+            return None
+        wall_ns, reached_at = _nanos_since_1970(wall), min if wall.fold else max
+        changes, offsets = self._changes, self._offsets
+        passed = bisect_right(
+            range(len(changes)), wall_ns, key=lambda change: changes[change] + reached_at(offsets[change : change + 2])
+        )
+        return timedelta(microseconds=offsets[passed] // 1000)
+
+    def fromutc(self, utc: datetime) -> datetime:
+        offset = timedelta(microseconds=self._offsets[bisect_right(self._changes, _nanos_since_1970(utc))] // 1000)
+        wall = utc + offset
+        return wall if self.utcoffset(wall) == offset else wall.replace(fold=1)
+
+
+def _nanos_since_1970(moment: datetime) -> int:
+    return (moment.replace(tzinfo=None) - _EPOCH) // timedelta(microseconds=1) * 1000
 
 
 @dataclass(frozen=True)
@@ -29,14 +121,10 @@ class Zone:
     nonexistent: Nonexistent = "raise"
 
     def __post_init__(self) -> None:
-        try:
-            ZoneInfo(self.name)
-            # polars has a list of its own, without such files of the system's as "localtime".
-            pl.Series(dtype=pl.Datetime("ns")).dt.replace_time_zone(self.name)
-        except (KeyError, ValueError, OSError, pl.exceptions.ComputeError):
+        if known_zone(self.name) != self.name:
             raise SettingError(
                 f"tz={self.name!r} is not a time zone. Use an IANA name such as 'America/New_York' or 'UTC'."
-            ) from None
+            )
         require_choice("ambiguous", self.ambiguous, get_args(Ambiguous))
         require_choice("nonexistent", self.nonexistent, get_args(Nonexistent))
 
@@ -71,17 +159,12 @@ class Zone:
         return times
 
     def steady_offset_ns(self, first_wall_ns: int, last_wall_ns: int) -> int | None:
-        """The UTC offset between two wall times, or None if it may change in or near that stretch."""
+        """The UTC offset between two wall times, or None if it changes within a day of them."""
+        changes, offsets = offset_changes(self.name)
         first, last = (
-            datetime(1970, 1, 1) + timedelta(microseconds=nanos // 1000) for nanos in (first_wall_ns, last_wall_ns)
+            bisect_right(changes, nanos) for nanos in (first_wall_ns - NANOS_PER_DAY, last_wall_ns + NANOS_PER_DAY)
         )
-        if last.year >= _LAST_YEAR_OF_RULES:
-            return None
-        offsets = {ZoneInfo(self.name).utcoffset(moment) for moment in (first - _DAY, last + _DAY)}
-        offset = offsets.pop()
-        if offset is None or offsets or (last - first > _SHORTEST_SEASON and self.name != "UTC"):
-            return None
-        return offset // timedelta(microseconds=1) * 1000
+        return offsets[first] if first == last else None
 
     def _place(self, wall: pl.Series, ambiguous: Literal["earliest", "latest", "null"]) -> pl.Series:
         return wall.dt.replace_time_zone(self.name, ambiguous=ambiguous, non_existent="null")

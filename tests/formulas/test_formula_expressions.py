@@ -7,7 +7,7 @@ import polars.selectors as cs
 import pytest
 
 from replay.errors import QueryError
-from replay.formulas import Span, compile_call, compile_columns, compile_condition
+from replay.formulas import FixedDuration, compile_call, compile_columns, compile_condition
 
 FRAME = pl.DataFrame({"Sym": ["A", "B"], "Price": [1.5, None], "Size": [10, 20], "Legs": [[1, 2], [3]]})
 SYM, PRICE, SIZE, LEGS = map(pl.col, FRAME.columns)
@@ -80,9 +80,9 @@ def test_a_condition_is_one_boolean_column(expr, message):
         ("sum(Size * Size)", "Size", "sum", [[100, 400]]),
         ("count()", "count", "count", []),
         ("Vwap = wavg(Price, Size)", "Vwap", "wavg", [[1.5, None], [10, 20]]),
-        ("ema(Price, '10s')", "Price", "ema", [[1.5, None], Span(10**10)]),
-        ("ema(Price, 2 * window)", "Price", "ema", [[1.5, None], Span(2 * 10**9)]),
-        ("ema(Price, text)", "Price", "ema", [[1.5, None], Span(10**6)]),
+        ("ema(Price, '10s')", "Price", "ema", [[1.5, None], FixedDuration(10**10)]),
+        ("ema(Price, 2 * window)", "Price", "ema", [[1.5, None], FixedDuration(2 * 10**9)]),
+        ("ema(Price, text)", "Price", "ema", [[1.5, None], FixedDuration(10**6)]),
         ("lag(Size, -2)", "Size", "lag", [[10, 20], -2]),
         ("lag(Size, rows)", "Size", "lag", [[10, 20], 3]),
         ((SIZE * 2).sum().alias("Double"), "Double", "sum", [[20, 40]]),
@@ -132,3 +132,10 @@ def test_calls(formula, output, function, arguments):
 def test_calls_that_cannot_run(formula, message):
     with pytest.raises(QueryError, match=message):
         compile_call(formula, FRAME.schema)
+
+
+@pytest.mark.parametrize("members", [pl.field("x").implode(), pl.concat_list(pl.field("x").shift())], ids=str)
+def test_a_set_made_of_other_rows_is_refused(members):
+    schema = pl.Schema({"S": pl.Struct({"x": pl.Int64})})
+    with pytest.raises(QueryError, match="how the rows fall into cycles"):
+        compile_columns(pl.col("S").struct.with_fields(pl.field("x").is_in(members)), schema)

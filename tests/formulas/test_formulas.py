@@ -303,3 +303,33 @@ def test_the_cache_tells_schemas_apart():
         frame = FRAME.select(pl.col("T").dt.convert_time_zone(zone))
         condition = compile_condition("T == '2024-03-01 09:30'", frame.schema)
         assert frame.select(condition).to_series().to_list() == expected
+
+
+@pytest.mark.parametrize("condition", ["N > NULL_INT", "NULL_DOUBLE < X", "N >= null", "inRange(N, null, 9)", "N < p"])
+def test_ordering_against_null_is_refused(condition):
+    with pytest.raises(FormulaError, match=r"!isNull\(X\)"):
+        holds(condition, p=None)
+    assert holds("!isNull(N)") == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("unit", "nanos"), [("Nanos", 1), ("Micros", 10**3), ("Millis", 10**6), ("Seconds", 10**9)], ids=str
+)
+def test_epoch_counts_become_times_and_back(unit, nanos):
+    count = OPEN // nanos
+    for function in (f"epoch{unit}ToInstant", "epochAutoToInstant"):
+        assert values(f"{function}(count + N - 7)", count=count)[::2] == [
+            datetime(2024, 3, 1, 14, 30, tzinfo=UTC),
+            None,
+        ]
+        assert values(f"hourOfDay({function}(count, `ET`))", count=count) == [9] * 3
+    assert values(f"epoch{unit}(T)") == [count, (OPEN + MILLI) // nanos, None]
+    assert values(f"epoch{unit}(Utc)") == [(OPEN + 1) // nanos] * 2 + [None]
+
+
+def test_a_fraction_of_an_epoch_count_is_kept():
+    assert values("epochNanos(epochSecondsToInstant(1709303400 + X))") == [OPEN + 2500 * MILLI, OPEN - 10**9, None]
+
+
+def test_the_remainder_of_durations():
+    assert values("(T - '2024-03-01 09:28:50') % '1m'")[::2] == [timedelta(seconds=10), None]

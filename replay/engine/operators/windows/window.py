@@ -16,7 +16,7 @@ from replay.engine.rows.column import BoxedColumn, Column
 from replay.engine.rows.numbers import HIGHEST, as_int64, fits_int64, real_type
 from replay.engine.state.store import NOTHING, ColumnStore
 from replay.errors import QueryError
-from replay.formulas import Call, Span
+from replay.formulas import Call, FixedDuration
 from replay.times.ticks import nanos_per_tick
 
 _HOW = {"sum": SUM, "min": MIN, "max": MAX, "avg": AVG, "std": STD, "count": COUNT}
@@ -29,7 +29,7 @@ FUNCTIONS = (
 
 def _length(call: Call, *, allows_time: bool) -> float:
     given = call.arguments[1] if len(call.arguments) > 1 else 1
-    length = given.nanos if isinstance(given, Span) and allows_time else given
+    length = given.nanos if isinstance(given, FixedDuration) and allows_time else given
     if not isinstance(length, int | (float if call.function == "ema" else int)) or not 0 < length <= HIGHEST:
         wanted = "a positive duration, such as '10s', or number of rows" if allows_time else "a positive number of rows"
         raise QueryError(f"The second argument of {call.function} in {call.output!r} must be {wanted}.")
@@ -52,7 +52,7 @@ class Window:
             if isinstance(dtype, pl.Decimal):
                 self._decimal = pl.Decimal(38, dtype.scale) if how == "sum" else dtype
             dtype = pl.Int64()
-        uses_time = family in ("ema", "rolling") and isinstance(call.arguments[1], Span)
+        uses_time = family in ("ema", "rolling") and isinstance(call.arguments[1], FixedDuration)
         self.time = parent.require_time(time, call.function)[0] if uses_time else None
         per_tick = nanos_per_tick(parent.schema[self.time]) if self.time else 1
         self.function = self._function(call, dtype, per_tick)

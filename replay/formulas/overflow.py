@@ -1,0 +1,226 @@
+"""Turns integer and time arithmetic that would wrap around into an error.
+
+polars has no checked arithmetic, and 128-bit integers are ten times slower. So the arithmetic stays as it is,
+and a check runs beside it. The least and greatest value of each column nearly always prove that the results
+fit; only if they do not are the rows looked at. Expressions on floats alone get no check.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from typing import Any, TypeAlias
+
+import polars as pl
+
+from replay.errors import QueryError
+from replay.formulas.expressions import is_row_wise
+from replay.times.ticks import nanos_per_tick
+
+_Range: TypeAlias = tuple[float, float]
+_Input: TypeAlias = Callable[[pl.DataFrame], pl.Series]
+
+_UNARY: dict[str, Callable[..., Any]] = {"-({})": operator.neg, "abs({})": abs}
+_BINARY: dict[str, Callable[..., Any]] = {
+    "{} + {}": operator.add,
+    "{} - {}": operator.sub,
+    "{} * {}": operator.mul,
+    "{} / {}": operator.truediv,
+    "{} // {}": operator.floordiv,
+    "{} ** {}": operator.pow,
+}
+
+
+@dataclass(frozen=True)
+class _Operation:
+    """One step of arithmetic whose result is stored as an integer."""
+
+    template: str
+    apply: Callable[..., Any]
+    arity: int
+    dtype: pl.DataType
+    least: int
+    greatest: int
+
+
+@dataclass(eq=False)
+class _Branch:
+    """A part of an expression that counts only in its parent's rows that pass `test`, and the arithmetic in it."""
+
+    parent: "_Branch | None"
+    test: pl.Expr
+    program: list[_Operation | _Input] = field(default_factory=list)
+    """The arithmetic in postfix order, for a stack."""
+
+
+def refusing_overflow(expr: pl.Expr, schema: pl.Schema, shown: str) -> pl.Expr:
+    """`expr`, made to raise on a row whose arithmetic does not fit its type. `shown` names it in the error."""
+    branches = _find_arithmetic(expr, schema)
+    if not any(branch.program for branch in branches):
+        return expr
+    is_several = len(_dtypes(expr, schema)) > 1
+    result = pl.struct(expr) if is_several else expr
+    names = schema.names() if expr.meta.has_multiple_outputs() else set(expr.meta.root_names())
+    rows = pl.struct(pl.selectors.by_name(names) if names else pl.lit(0))
+    check = partial(_check, branches, shown)
+    checked = pl.map_batches([result, rows], check, _dtypes(result, schema)[0], is_elementwise=True)
+    return checked.struct.unnest() if is_several else checked
+
+
+def _find_arithmetic(expr: pl.Expr, schema: pl.Schema) -> list[_Branch]:
+    """The branches of `expr`, each after the one that holds it. The first is the whole."""
+    branches = [_Branch(None, pl.lit(True))]
+    pending = [(expr, branches[0])]
+    while pending:
+        node, branch = pending.pop()
+        # A selector stands for several columns, of which only some may be integers.
+        outputs = len(_dtypes(node, schema)) if node.meta.has_multiple_outputs() else 1
+        columns = [column for column in range(outputs) if _operation(node, column, schema)]
+        if columns and is_row_wise(node, schema):
+            for column in columns:
+                program, inputs = _flatten(node, column, schema)
+                branch.program += program
+            pending += [(each, branch) for each in inputs]
+            continue
+        for operand, test in _operands(node, schema):
+            if test is not None:
+                branches.append(_Branch(branch, pl.any_horizontal(test)))
+            pending.append((operand, branch if test is None else branches[-1]))
+    return branches
+
+
+def _operands(node: pl.Expr, schema: pl.Schema) -> list[tuple[pl.Expr, pl.Expr | None]]:
+    """The inputs of `node`, each with any test that it depends on: `X < 9 ? X * X : 0` is safe for every X."""
+    inputs = node.meta.pop(schema=schema)[::-1]
+    match inputs:
+        case [if_true, if_false, test] if node.meta.eq(pl.when(test).then(if_true).otherwise(if_false)):
+            return [(test, None), (if_true, test), (if_false, test.ne_missing(True))]
+        case [left, right] if node.meta.eq(left & right) and _dtypes(left, schema) == [pl.Boolean]:
+            return [(left, None), (right, left.ne_missing(False))]
+        case [left, right] if node.meta.eq(left | right) and _dtypes(left, schema) == [pl.Boolean]:
+            return [(left, None), (right, left.ne_missing(True))]
+    return [(each, None) for each in inputs]
+
+
+def _flatten(root: pl.Expr, column: int, schema: pl.Schema) -> tuple[list[_Operation | _Input], list[pl.Expr]]:
+    """The arithmetic at the top of `root` as a program, and the expressions that it starts from."""
+    program, inputs, pending = [], [], [root]
+    while pending:
+        node = pending.pop()
+        operation = _operation(node, column, schema)
+        program.append(operation or _input(node, column))
+        if operation:
+            pending += node.meta.pop(schema=schema)[::-1]
+        else:
+            inputs.append(node)
+    return program[::-1], inputs
+
+
+def _input(node: pl.Expr, column: int) -> _Input:
+    """How to get the values of `node`. Columns and constants need no query, which would cost more than the check."""
+    if node.meta.is_column():
+        return operator.methodcaller("get_column", node.meta.output_name())
+    if node.meta.is_literal():
+        constant = pl.select(node).to_series()
+        return lambda _: constant
+    return lambda frame: (outputs := frame.select(node)).to_series(column % outputs.width)
+
+
+def _operation(node: pl.Expr, column: int, schema: pl.Schema) -> _Operation | None:
+    """The outermost step of `node`, if it can wrap in this one of its output columns."""
+    operands = node.meta.pop(schema=schema)[::-1]
+    known = {1: _UNARY, 2: _BINARY}.get(len(operands), {})
+    template = next((template for template, apply in known.items() if node.meta.eq(apply(*operands))), None)
+    if template is None:
+        return None
+
+    def dtype_of(expr: pl.Expr) -> pl.DataType:
+        dtypes = _dtypes(expr, schema) or [pl.Null()]
+        return dtypes[column % len(dtypes)]
+
+    dtype = dtype_of(node)
+    if dtype in (pl.Datetime, pl.Duration):
+        # Formulas bring times to one unit first. Ticks of different units cannot be added as they are.
+        if {nanos_per_tick(each) for each in map(dtype_of, operands) if each.is_temporal()} != {nanos_per_tick(dtype)}:
+            return None
+    elif not dtype.is_integer():
+        return None
+    stored: Any = dtype if dtype.is_integer() else pl.Int64
+    least, greatest = pl.select(least=stored.min(), greatest=stored.max()).row(0)
+    return _Operation(template, known[template], len(operands), dtype, least, greatest)
+
+
+def _dtypes(node: pl.Expr, schema: pl.Schema) -> list[pl.DataType]:
+    try:
+        return pl.LazyFrame(schema=schema).select(node).collect_schema().dtypes()
+    except pl.exceptions.PolarsError:  # pl.element() and pl.field() mean nothing outside their list or struct
+        return []
+
+
+def _check(branches: list[_Branch], shown: str, columns: Sequence[pl.Series]) -> pl.Series:
+    """`columns` are the result and a struct of what it reads. Return the result, unless the arithmetic overflows."""
+    result, frame = columns[0], columns[1].struct.unnest()
+    doubtful = [branch for branch in branches if len(result) and not _surely_fits(branch, frame)]
+    rows: dict[_Branch | None, pl.DataFrame] = {None: frame}
+    for branch in branches[: branches.index(doubtful[-1]) + 1] if doubtful else ():
+        rows[branch] = rows[branch.parent].filter(branch.test)
+    for branch in doubtful:
+        if rows[branch].height:
+            _evaluate(branch, rows[branch], lambda values: values, partial(_exact_result, shown))
+    return result
+
+
+def _surely_fits(branch: _Branch, frame: pl.DataFrame) -> bool:
+    try:
+        _evaluate(branch, frame, _range_of, _result_range)
+    except (ArithmeticError, pl.exceptions.PolarsError):  # a cast may fail in rows that the branch does not take
+        return False
+    return True
+
+
+def _evaluate(branch: _Branch, frame: pl.DataFrame, read: Callable[..., Any], calculate: Callable[..., Any]) -> None:
+    stack: list[Any] = []
+    for step in branch.program:
+        if isinstance(step, _Operation):
+            stack[-step.arity :] = [calculate(step, stack[-step.arity :])]
+        else:
+            stack.append(read(step(frame)))
+
+
+def _range_of(values: pl.Series) -> _Range:
+    numbers: Any = values.cast(pl.Int64) if values.dtype.is_temporal() else values
+    return float(numbers.min() or 0), float(numbers.max() or 0)
+
+
+def _result_range(operation: _Operation, operands: list[_Range]) -> _Range:
+    """Bounds on the results. Raises ArithmeticError if they do not prove that every result fits."""
+    # The extremes lie at the ends of the operands' ranges, or at zero.
+    candidates = [(low, high, 0.0) if low < 0 < high else (low, high) for low, high in operands]
+    results = [operation.apply(*values) for values in product(*candidates)]
+    # Beyond 2**53 the floats are rounded, so the bounds are widened by more than that can have changed them.
+    largest = max(abs(value) for values in (*operands, results) for value in values)
+    slack = largest * 1e-14 if largest >= 2**53 else 0
+    low, high = min(results) - slack, max(results) + slack
+    if not operation.least <= low <= high <= operation.greatest or math.isnan(sum(results)):
+        raise OverflowError
+    return low, high
+
+
+def _exact_result(shown: str, operation: _Operation, operands: list[pl.Series]) -> pl.Series:
+    """The results. One that has wrapped is far from the same sum done in floats, or is null."""
+    result = operation.apply(*map(pl.lit, operands)).cast(operation.dtype, strict=False)
+    estimate = operation.apply(*(pl.lit(each).to_physical().cast(pl.Float64) for each in operands))
+    is_far = (estimate - result.to_physical().cast(pl.Float64)).abs() > (operation.greatest - operation.least) / 2
+    results, is_wrong = pl.select(result=result, is_wrong=estimate.is_finite() & is_far.fill_null(True))
+    if is_wrong.any():
+        row = is_wrong.arg_true()[0]
+        values = (each[row if len(each) > 1 else 0] for each in operands)
+        remedy = (
+            "Cast an operand to a type with room for it: (double) X in a formula, or .cast(pl.Float64) in polars."
+            if operation.dtype.is_integer()
+            else "Leave such rows out with where, or cast the times to a coarser unit."
+        )
+        raise QueryError(f"{operation.template.format(*values)} overflows {operation.dtype} in {shown}. {remedy}")
+    return results

@@ -1,0 +1,114 @@
+"""Arithmetic on integers and times is exact, or an error."""
+
+import operator
+import random
+
+import polars as pl
+import pytest
+from helpers import at, stepping
+
+from replay import QueryError
+from replay.formulas import compile_columns
+
+MOST = 2**63 - 1
+A, B = pl.col("A"), pl.col("B")
+
+
+def values(formula, **columns):
+    frame = pl.DataFrame(columns)
+    formula = f"Out={formula}" if isinstance(formula, str) else formula.alias("Out")
+    return frame.with_columns(compile_columns(formula, frame.schema))["Out"].to_list()
+
+
+def test_results_are_pythons_unless_a_step_leaves_64_bits():
+    rng = random.Random(0)
+    edges = [0, 1, -1, 2, 7, 2**31, 3037000499, 3037000500, 2**62, -(2**62), MOST - 1, MOST, -MOST, -MOST - 1]
+    operators = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+    refused = 0
+    for _ in range(400):
+        first, second = rng.choices(list(operators), k=2)
+        rows = [rng.choices(edges, k=3) for _ in range(rng.randint(1, 2))]
+        inner = [operators[first](a, b) for a, b, _ in rows]
+        exact = [operators[second](c, value) for value, (_, _, c) in zip(inner, rows, strict=True)]
+        formula, columns = f"C {second} (A {first} B)", dict(zip("ABC", zip(*rows, strict=True), strict=True))
+        if all(-MOST - 1 <= value <= MOST for value in inner + exact):
+            assert values(formula, **columns) == exact
+        else:
+            refused += 1
+            with pytest.raises(QueryError, match="overflows Int64"):
+                values(formula, **columns)
+    assert 100 < refused < 350
+
+
+@pytest.mark.parametrize(
+    ("formula", "column"),
+    [
+        ("-A", [-MOST - 1]),
+        ("abs(A)", [-MOST - 1]),
+        ("A * 2 > 0", [MOST]),
+        ("sqrt(max(A * A, 1) + 1)", [2**32]),
+        ("A > 0 ? A * A : 0", [None, 2**32]),
+        ("A > 0 && (true ? A * A : 0) > 0", [-1, 2**32]),
+        ("upperBin(A, 10)", [MOST]),
+        ("lowerBin(A, 10)", [-MOST]),
+        ("A + abs(4000000000) * 4000000000", [1]),
+        ("A * A", pl.Series([2**32], dtype=pl.UInt64)),
+        ("A + -1", pl.Series([2**64 - 1], dtype=pl.UInt64)),
+        ("A + '1d'", pl.Series([MOST - 5]).cast(pl.Datetime("ns", "UTC"))),
+        ("upperBin(A, '1m')", pl.Series([MOST - 5]).cast(pl.Datetime("ns"))),
+        ("A * 4", pl.Series([2**62]).cast(pl.Duration("ns"))),
+        ("A / 0.1", pl.Series([2**62]).cast(pl.Duration("ns"))),
+        ("epochSecondsToInstant(A)", [1709303400000]),
+        (A * A, [2**32]),
+        (A.pow(3), [-(2**22), 2**22]),
+        (A - 5, pl.Series([3], dtype=pl.UInt32)),
+        ((A + A).cast(pl.Float64), pl.Series([100], dtype=pl.Int8)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_would_wrap_is_an_error(formula, column):
+    with pytest.raises(QueryError, match="overflows"):
+        values(formula, A=column)
+
+
+def test_a_selector_is_checked_in_each_of_its_columns():
+    frame = pl.DataFrame({"X": [0.5], "A": [1], "B": [2**40]})
+    assert frame.select(compile_columns(pl.all() * 4, frame.schema)).row(0) == (2.0, 4, 2**42)
+    with pytest.raises(QueryError, match="overflows"):
+        frame.select(compile_columns(pl.all() * 2**40, frame.schema))
+
+
+def test_rows_that_a_test_rules_out_cannot_overflow():
+    assert values("A < 9 ? A * A : 0", A=[3, MOST, None]) == [9, 0, 0]
+    assert values("A > 9 ? 0 : A * A", A=[3, MOST]) == [9, 0]
+    assert values("A < 9 && A * A > 4", A=[3, MOST]) == [True, False]
+    assert values("A > 9 || A * A < 4", A=[3, MOST]) == [False, True]
+    assert values("A != `` ? (long) A + 1 : 0", A=["", "4"]) == [0, 5]
+    sizes = {"A": pl.Series([1, 7], dtype=pl.UInt8), "B": pl.Series([5, 2], dtype=pl.UInt8)}
+    assert values(pl.when(A > B).then(A - B).otherwise(B - A), **sizes) == [4, 5]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda table: table.agg_by("V=sum(A*B)"),
+        lambda table: table.agg_by((A * B).sum()),
+        lambda table: table.update_by("V=cum_sum(A*B)"),
+        lambda table: table.where("A*B > 0"),
+        lambda table: table.where(A * B > 0),
+        lambda table: table.view("V=A*B"),
+    ],
+)
+def test_a_run_names_the_values_and_a_remedy(query):
+    sim = stepping()
+    _result = query(sim.add_table(at(0, 1, A=[1, 500 * 10**9], B=[1, 2 * 10**7])))
+    with pytest.raises(QueryError, match=r"500000000000 \* 20000000 overflows Int64 in .*\(double\) X"):
+        sim.run()
+
+
+def test_the_remedy_works():
+    assert values("(double) A * B", A=[500 * 10**9], B=[2 * 10**7]) == [1e19]
+
+
+def test_floats_are_not_checked():
+    assert compile_columns(A * B, pl.Schema({"A": pl.Float64, "B": pl.Int64}))[0].meta.eq(A * B)
