@@ -7,6 +7,7 @@ from helpers import at, counting, stepping
 
 import replay
 from replay.engine.operators.joins import indexed_join
+from replay.engine.rows import batch
 from replay.engine.state import dictionary
 
 BOUNDED = {
@@ -32,6 +33,7 @@ BOUNDED = {
 @pytest.fixture(autouse=True)
 def _small_thresholds(monkeypatch):
     monkeypatch.setattr(dictionary, "_CROWDED_FROM_CODES", 500)
+    monkeypatch.setattr(batch, "_FEWEST_ENCODED", 1)
     monkeypatch.setattr(indexed_join, "_PRUNED_FROM_ROWS", 500)
 
 
@@ -54,6 +56,13 @@ def test_state_does_not_grow_with_keys_that_never_repeat(name):
     (few, _), (many, result) = (state_and_result(BOUNDED[name], rows) for rows in (30_000, 120_000))
     assert many <= 1.3 * few
     assert result.equals(state_and_result(BOUNDED[name], 120_000, "1h")[1])  # one cycle frees nothing
+
+
+def test_keys_that_keep_coming_back_stop_being_freed():
+    sim = stepping("2s")
+    bars = BOUNDED["bars"](sim.add_table(orders(60_000).with_columns(Order=pl.col("N").hash() % 3000)))
+    sim.run()
+    assert 0 < bars._node._keys.space.generation < 10
 
 
 def test_an_operator_that_needs_every_key_keeps_them_for_all():

@@ -35,7 +35,7 @@ from replay.engine.rows.column import raw_values, to_arrow, validity
 NULL_CODE = 1
 """Codes start here, which leaves 0 to mean "no row" in the arrays that they index."""
 
-_INLINE_BYTES = 12
+_INLINE_BYTES, _SCRAMBLE = 12, 0x2545F4914F6CDD1D
 _VIEW = np.dtype(np.complex128)
 _CODES_USED, _TEXT_USED, _ANY_MISSING, _CODES_FREE = range(4)
 _CROWDED_FROM_CODES = 1 << 17
@@ -117,7 +117,7 @@ def _encode(
             text_words = (length + 7) // 8
             high = 0
             for index in range(text_words):
-                high = (high ^ (high >> 29) ^ _text_word(address, length, index)) * 0x2545F4914F6CDD1D
+                high = (high ^ (high >> 29) ^ _text_word(address, length, index)) * _SCRAMBLE
         slot = mixed(low, high) & slot_mask
         while True:
             code = np.uint32(slots[np.uint64(slot)])
@@ -172,6 +172,10 @@ def _rehash(keys: Array, codes: Array, slots: Array) -> None:
         slots[slot] = code
 
 
+def hash_pairs(one: Array, other: Array) -> Array:
+    return (one ^ other * _SCRAMBLE) * _SCRAMBLE  # type: ignore[no-any-return]
+
+
 class Dictionary:
     """Gives each distinct string, or each distinct integer, a code."""
 
@@ -185,10 +189,13 @@ class Dictionary:
         """One more than the highest code."""
         self._free, self._crowded_from = NO_POSITIONS, _CROWDED_FROM_CODES
 
+    def __len__(self) -> int:
+        return int(self.size - self._used.item(_CODES_FREE))
+
     @property
     def is_crowded(self) -> bool:
         """Whether enough codes were added since the last `keep` to pay for another."""
-        return bool(self.size - self._used.item(_CODES_FREE) >= self._crowded_from)
+        return len(self) >= self._crowded_from
 
     def keep(self, codes: Array) -> None:
         """Give up all codes but these, which may repeat. A value that comes back may get another code."""
@@ -202,6 +209,16 @@ class Dictionary:
             self._used[_TEXT_USED] = _copy_text(kept, self._keys, self._text_start, old_text, self._text)
         self._slots.fill(0)
         _rehash(self._keys, kept, self._slots)
+
+    def codes(self) -> Array:
+        """All that stand for a value."""
+        is_used = np.arange(self.size) > NULL_CODE
+        is_used[self._free[: self._used[_CODES_FREE]]] = False
+        return positions(is_used)
+
+    def hashes(self, codes: Array) -> Array:
+        """Of the values that were given these codes."""
+        return hash_pairs(self._keys[codes, 0], self._keys[codes, 1])
 
     def integers(self, codes: Array) -> Array:
         """The integers that were given these codes."""

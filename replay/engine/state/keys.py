@@ -6,19 +6,26 @@ from typing import Any, Protocol
 import numpy as np
 import polars as pl
 
-from replay.engine.jit import Array
+from replay.engine.jit import NO_INTS, Array
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column, FlatColumn, column_of, flat_layout
-from replay.engine.state.dictionary import NULL_CODE, Dictionary
+from replay.engine.state.dictionary import NULL_CODE, Dictionary, hash_pairs
 from replay.errors import QueryError
 from replay.times.instants import NANOS_PER_UNIT
 
+_SAMPLE_SHIFT = 58
+"""One key in 64 is sampled, by the top bits of its hash."""
+_MOST_RETURNING = 1 / 16
+
 
 class KeyUser(Protocol):
-    """An operator that can forget keys. Its state under any other code must act as that of a new key."""
+    """An operator that can forget keys. It calls `KeySpace.begin_cycle` before it reads any codes."""
 
     def keys_in_use(self) -> Array:
-        """The codes that can still affect a result, in any order and with repeats."""
+        """The codes that can still affect a result, in any order and with repeats.
+
+        Its state under every other code must act as that of a key which has had no rows.
+        """
 
 
 class KeySpace:
@@ -32,8 +39,9 @@ class KeySpace:
         """One more than the highest code."""
         self.users: list[KeyUser | None] = []
         """None stands for one that needs every key for ever."""
-        self.is_crowded = False
-        """Whether a user should call `free_unused`, before it reads the codes of its next batch."""
+        self._clock: int | None = None
+        self._is_crowded, self._room = False, 0
+        self._freed_sample = NO_INTS
         self.generation = 0
         """Rises when codes are freed, which makes those cached for unread rows invalid."""
 
@@ -44,15 +52,23 @@ class KeySpace:
         codes = _encode_field(whole, fields[0])
         for whole, dictionary, field in zip(self._pairs, self._fields[1:], fields[1:], strict=True):
             codes = whole.encode_integers(codes.astype(np.int64) << 32 | _encode_field(dictionary, field))
-        self.size, self.is_crowded = whole.size, whole.is_crowded and None not in self.users
+        self.size, self._is_crowded = whole.size, whole.is_crowded and len(whole) > self._room
         return codes
+
+    def begin_cycle(self, clock: int) -> None:
+        """Free keys if it is time to. Only a cycle's first user does, or the others would encode its rows again."""
+        if clock != self._clock:
+            self._clock = clock
+            if self._is_crowded:
+                self.free_unused()
 
     def free_unused(self) -> None:
         """Let the codes that no user needs any more stand for other keys."""
-        self.is_crowded = False
+        self._is_crowded = False
         if None in self.users:
             return
         codes = np.concatenate([user.keys_in_use() for user in self.users if user is not None])
+        self._make_room_for_returning_keys(codes)
         for pairs, dictionary in zip(reversed(self._pairs), reversed(self._fields), strict=False):
             pairs.keep(codes)
             both = pairs.integers(codes)
@@ -60,6 +76,23 @@ class KeySpace:
             codes = both >> 32
         self._fields[0].keep(codes)
         self.generation += 1
+
+    def _make_room_for_returning_keys(self, kept: Array) -> None:
+        """Freeing keys that come back is wasted work, so wait longer if many of those freed last time have."""
+        known = (self._pairs or self._fields)[-1].codes()
+        hashes = self._hashes(known, len(self._pairs))
+        is_sampled = hashes >> _SAMPLE_SHIFT == 0
+        known, hashes = known[is_sampled], hashes[is_sampled]
+        if np.isin(self._freed_sample, hashes).sum() > _MOST_RETURNING * len(self._freed_sample):
+            self._room = 4 * len(is_sampled)
+        self._freed_sample = hashes[~np.isin(known, kept)]
+
+    def _hashes(self, codes: Array, last_field: int) -> Array:
+        """Of the keys' values up to a field. Unlike a code, a hash stays the same when a key comes back."""
+        if not last_field:
+            return self._fields[0].hashes(codes)
+        both = self._pairs[last_field - 1].integers(codes)
+        return hash_pairs(self._hashes(both >> 32, last_field - 1), self._fields[last_field].hashes(both & 0xFFFFFFFF))
 
     def state_bytes(self) -> int:
         return sum(each.state_bytes() for each in (*self._fields, *self._pairs))

@@ -155,8 +155,7 @@ class Bars(Grouping):
     def compute(self, tick: Tick) -> Change | None:
         change, touched = self.inputs[0].change, NO_POSITIONS
         if change is not None:
-            if self._keys.space.is_crowded:
-                self._keys.space.free_unused()
+            self._keys.space.begin_cycle(tick.clock)
             bars = self._bars_of(change.rows)
             touched, lasts = self._take_in(change, self._inputs.added_to(change.rows), bars)
             if tick.start is not None and not self._closes:

@@ -118,12 +118,12 @@ class ClockAj(Node):
         """By key, the pick of its last right row; and that row's time, if there is a tolerance."""
         self._unstored, self._listed = NO_POSITIONS, 0
         """The keys whose pick names a row of the block, and how many they are."""
-        spec.left_keys.space.users.append(self)
+        spec.left_keys.space.users.append(None if spec.match.tolerance is None else self)
 
     def compute(self, tick: Tick) -> Change | None:
         spec, as_of = self._spec, self._as_of
-        if (space := spec.left_keys.space).is_crowded:
-            space.free_unused()
+        space = spec.left_keys.space
+        space.begin_cycle(tick.clock)
         left_input, right_input = self.inputs
         change, right = left_input.change, _final_rows(right_input.change, right_input)
         left_times, left_codes = times_and_codes(None if change is None else change.rows, as_of.left, spec.left_keys)
@@ -150,7 +150,7 @@ class ClockAj(Node):
     def keys_in_use(self) -> Array:
         """Later left rows are later than every known right row, so a key that is too old for the newest is done."""
         keys = positions(self._latest != NOTHING)
-        if self._tolerance == NO_TOLERANCE or not len(keys):
+        if not len(keys):
             return keys
         times = self._latest_time[keys]
         return keys[(times.max() - times).view(np.uint64) <= self._tolerance]  # type: ignore[no-any-return]

@@ -76,8 +76,8 @@ class ClockRaj(Node):
 
     def compute(self, tick: Tick) -> Change | None:
         spec, as_of = self._spec, self._as_of
-        if (space := spec.left_keys.space).is_crowded:
-            space.free_unused()
+        space = spec.left_keys.space
+        space.begin_cycle(tick.clock)
         left, right_change = (each.change for each in self.inputs)
         right = None if right_change is None else right_change.rows
         left_times, left_codes = times_and_codes(None if left is None else left.rows, as_of.left, spec.left_keys)

@@ -2,14 +2,24 @@
 
 import polars as pl
 
-from replay.engine.jit import Array, positions
+from replay.engine.jit import FLOAT, INTS, MASK, Array, kernel, positions
 from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.asof_match import AsOfMatch
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.numbers import LOWEST
+from replay.engine.rows.numbers import HIGHEST, LOWEST
 from replay.errors import QueryError
 from replay.times.ticks import nanos_per_tick
+
+
+@kernel((INTS, FLOAT, INTS, FLOAT, MASK))
+def _extremes(clocks: Array, clock_ns: float, values: Array, value_ns: float, has_value: Array) -> tuple[float, int]:
+    """The longest delay of a value behind its clock time, as a float that cannot overflow, and the lowest value."""
+    delay, lowest = 0.0, HIGHEST
+    for row in range(len(values)):
+        if has_value[row]:
+            delay, lowest = max(delay, clocks[row] * clock_ns - values[row] * value_ns), min(lowest, values[row])
+    return delay, lowest
 
 
 class Horizon:
@@ -31,14 +41,13 @@ class Horizon:
         return self._value
 
     def admit(self, rows: Batch, values: Array, has_value: Array) -> None:
-        if self._clock is None or not has_value.any():
+        if self._clock is None:
             return
-        # Floats cannot overflow, and the margin of two covers their rounding.
-        clock_ns = rows.times(self._clock) * float(nanos_per_tick(self._left.schema[self._clock]))
-        delays = clock_ns - values * float(self._match.nanos_per_value)
-        self._worst_delay_ns = int(delays.max(where=has_value, initial=self._worst_delay_ns))
-        if len(too_late := positions(has_value & (values < self._value))):
-            row = rows.take(too_late[:1], (self._match.left, self._clock))
+        units = nanos_per_tick(self._left.schema[self._clock]), self._match.nanos_per_value
+        delay_ns, lowest = _extremes(rows.times(self._clock), float(units[0]), values, float(units[1]), has_value)
+        self._worst_delay_ns = max(self._worst_delay_ns, int(delay_ns))
+        if lowest < self._value:
+            row = rows.take(positions(has_value & (values == lowest))[:1], (self._match.left, self._clock))
             time, clock = (row.series(name).cast(pl.String).item() for name in (self._match.left, self._clock))
             raise QueryError(
                 f"The left row with {self._clock} {clock} has {self._match.left} {time}, which is much further behind"

@@ -109,8 +109,7 @@ class IndexedJoin(Node):
         self._prune_at = _PRUNED_FROM_ROWS
 
     def compute(self, tick: Tick) -> Change | None:
-        if (space := self._spec.left_keys.space).is_crowded:
-            space.free_unused()
+        self._spec.left_keys.space.begin_cycle(tick.clock)
         left = self._left
         left_change, right_change = (each.change for each in self.inputs)
         if left_change is not None:

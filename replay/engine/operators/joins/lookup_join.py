@@ -69,8 +69,7 @@ class LookupJoin(Node):
 
     def compute(self, tick: Tick) -> Change:
         change = self.incoming
-        if self._keys.space.is_crowded:
-            self._keys.space.free_unused()
+        self._keys.space.begin_cycle(tick.clock)
         codes = change.rows.codes(self._keys)
         self._pick_of_code = grown(self._pick_of_code, self._keys.space.size, NOTHING)
         picks = take(self._pick_of_code, codes)

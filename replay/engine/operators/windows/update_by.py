@@ -79,8 +79,7 @@ class UpdateBy(Node):
 
     def compute(self, tick: Tick) -> Change | None:
         change, held, space = self.inputs[0].change, self._held, self._keys.space
-        if space.is_crowded:
-            space.free_unused()
+        space.begin_cycle(tick.clock)
         codes = NO_POSITIONS if change is None else change.rows.codes(self._keys)
         for output in self._outputs.values():
             output.function.reserve(space.size)
