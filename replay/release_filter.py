@@ -44,6 +44,18 @@ class _CountedRows:
         return None if due is None else Batch(self._block, stop - due.length, stop)
 
 
+class _CountingSimulation(AutoTuningSimulation):
+    def add_rows(self, frame: pl.DataFrame, source: Source) -> Table:
+        """Add a table that has no times. `source` is what it was read from."""
+        rows = _CountedRows(frame, self.view.timer)
+        node = SourceNode(_NAME, frame.schema, None, rows.release)
+        self._loop.add(rows.feed)
+        self._query.add_source_paths(paths_of(source))
+        history = self._query.add(node, [])
+        history.is_shared = True
+        return Table(self._query, node, history)
+
+
 class AutoTuningIncrementalReleaseFilter:
     """Releases a table's rows in their own order, as many per cycle as the query gets through in time.
 
@@ -71,7 +83,7 @@ class AutoTuningIncrementalReleaseFilter:
         target = positive_duration(target_cycle, "target_cycle") * positive_number(target_factor, "target_factor")
         frame = read_whole(source)
         first_step = np.timedelta64(min(initial_release, frame.height + 1) * _NANOS_PER_ROW - 1, "ns")
-        self._sim = sim = AutoTuningSimulation(
+        self._sim = sim = _CountingSimulation(
             target_cycle=np.timedelta64(min(max(round(target), 1), MAX_NANOS), "ns"),
             min_step=first_step,
             max_step=first_step,
@@ -79,18 +91,12 @@ class AutoTuningIncrementalReleaseFilter:
             timer=timer,
             progress=False,
         )
-        rows = _CountedRows(frame, sim._loop.timer)
-        node = SourceNode(_NAME, frame.schema, None, rows.release)
-        sim._loop.add(rows.feed)
-        sim._query.add_source_paths(paths_of(source))
-        history = sim._query.add(node, [])
-        history.is_shared = True
-        self.table = Table(sim._query, node, history)
+        self.table = sim.add_rows(frame, source)
         """The live table to build the query on."""
 
     def run(self) -> Self:
         """Release every row. After Ctrl-C or an error in a subscriber, it carries on from there."""
-        if not self._sim._loop.log.cycles:
+        if not self._sim.view.log.cycles:
             self._sim.step()
         self._sim.set_maximum_step_nanos(MAX_NANOS).set_minimum_step_nanos(_NANOS_PER_ROW).run()
         return self

@@ -1,36 +1,31 @@
-"""The simulation: its tables, its controls and what it measured."""
+"""The simulation: its options, its tables and what it measured."""
 
 import datetime
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from replay.clock.timer import SystemTimer, Timer
 from replay.clock.tuning import Tuning
-from replay.cycle import Cycle
-from replay.engine.node import Node
+from replay.controls import Controls
 from replay.engine.operators.rows.source import SourceNode
-from replay.engine.profiled import Profiled
 from replay.errors import SettingError, StateError
 from replay.measure.profile import Detail
 from replay.measure.statistics import StatisticsHistory, StatisticsSource
 from replay.measure.summary import Summary, summarise
 from replay.measure.verdict import Capacity
-from replay.outputs.outlets import Outlet
-from replay.run.driver import Driver, Turns
-from replay.run.loop import Loop
-from replay.run.query import Query
+from replay.run import process
 from replay.run.settings import (
     Settings,
     checked_volume,
     key_names,
     positive_duration,
     positive_number,
-    step_bounds,
     whole_number,
 )
+from replay.run.states import State
 from replay.sources.feed import Feed
 from replay.sources.opening import OnNull, Source, open_recording, require_plain_names
 from replay.sources.recording import Recording, require_one_clock
@@ -49,13 +44,14 @@ if TYPE_CHECKING:
     from replay.display.panel import Panel
 
 
-class AutoTuningSimulation:
+class AutoTuningSimulation(Controls):
     """Releases several tables by one data-time clock, in steps tuned to take `target_cycle` each.
 
     Args:
         logger: Where warnings and traces go; by default `logging.getLogger("replay")`.
         target_cycle: The wall time that one cycle should take.
-        min_step, max_step: Bounds on the data time of one cycle. Equal bounds give a fixed step.
+        min_step, max_step: Bounds on the data time of one cycle. Equal bounds give a fixed step. The defaults
+            are 1 ms and 1 h, and give way to the other bound.
         tuning: `"lookahead"` learns what rows cost and looks at the times ahead; `"ratio"` scales the last
             step by target ÷ measured time; `"event"` steps to each distinct timestamp.
         speed: Pace the clock at this multiple of real time instead of tuning.
@@ -68,6 +64,13 @@ class AutoTuningSimulation:
         memory_budget: The bytes of history to hold before spilling to a temporary file.
         volume: Release every row this many times, at its own time. A fraction takes an even share of the rows.
         new_keys: Columns in which each copy gets values of its own, as in `IBM`, `IBM~2` and `IBM~3`.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation(target_cycle="10ms")
+        >>> quotes, trades = map(sim.add_table, replay.sample_market(quotes=1000, trades=200))
+        >>> joined = trades.aj(quotes, "Sym,Timestamp")
+        >>> sim.run().state, len(joined)
+        ('complete', 200)
     """
 
     def __init__(
@@ -75,8 +78,8 @@ class AutoTuningSimulation:
         logger: logging.Logger | None = None,
         *,
         target_cycle: Duration = "100ms",
-        min_step: Duration = "1ms",
-        max_step: Duration = "1h",
+        min_step: Duration | None = None,
+        max_step: Duration | None = None,
         tuning: Tuning = "lookahead",
         speed: float | None = None,
         start: Instant | None = None,
@@ -90,9 +93,11 @@ class AutoTuningSimulation:
         volume: float = 1,
         new_keys: str | Sequence[str] | None = None,
     ) -> None:
-        self.settings = Settings(
+        process.require_working_polars()
+        settings = Settings(
             target_cycle_ns=positive_duration(target_cycle, "target_cycle"),
-            bounds=step_bounds(positive_duration(min_step, "min_step"), positive_duration(max_step, "max_step")),
+            min_step_ns=None if min_step is None else positive_duration(min_step, "min_step"),
+            max_step_ns=None if max_step is None else positive_duration(max_step, "max_step"),
             tuning=tuning,
             speed=None if speed is None else positive_number(speed, "speed"),
             start=start,
@@ -108,13 +113,9 @@ class AutoTuningSimulation:
             raise SettingError(f"The first argument is a logger, not {logger!r}. Give the other options by name.")
         if not isinstance(timer, Timer | None):
             raise SettingError(f"timer needs monotonic_ns, time_ns and sleep, as ManualTimer has, but got {timer!r}.")
-        self.logger = logger or logging.getLogger("replay")
+        super().__init__(settings, timer or SystemTimer(), logger or logging.getLogger("replay"))
         self._progress = progress
-        timer, turns = timer or SystemTimer(), Turns()
-        self._query = Query(timer.monotonic_ns, self.logger, self.settings.keep_rows, turns.between_cycles)
-        self._query.copy_lookup = partial(with_new_keys, new_keys=self.settings.new_keys, volume=self.settings.volume)
-        self._loop = Loop(self.settings, self._query, timer, self.logger)
-        self._driver = Driver(self._loop, turns)
+        self._query.copy_lookup = partial(with_new_keys, new_keys=settings.new_keys, volume=settings.volume)
         self._statistics = StatisticsSource(self._loop.log)
         self._query.statistics.graph.nodes.append(self._statistics)
 
@@ -179,7 +180,7 @@ class AutoTuningSimulation:
         return feed if volume == 1 else VolumeFeed(feed, Copier(feed.recording.name, self.settings.new_keys), volume)
 
     def _require_unstarted(self) -> None:
-        if self._loop.clock is not None or self._driver.is_running:
+        if self._loop.clock is not None or self._driver.state in (State.RUNNING, State.PAUSED):
             raise StateError(
                 "A table cannot be added once the run has begun, since the clock may be past its rows."
                 " Add every table first, or build a new simulation."
@@ -210,87 +211,6 @@ class AutoTuningSimulation:
             self.logger.warning("Dropped %d rows of %r with a null time.", recording.dropped_rows, recording.name)
         return Table(self._query, node, history)
 
-    def set_minimum_step_nanos(self, nanos: int) -> Self:
-        """Set the shortest step, from the next cycle on."""
-        return self._set_bounds(whole_number(nanos, "The minimum step", 1), self.settings.bounds.longest)
-
-    def set_maximum_step_nanos(self, nanos: int) -> Self:
-        """Set the longest step, from the next cycle on."""
-        return self._set_bounds(self.settings.bounds.shortest, whole_number(nanos, "The maximum step", 1))
-
-    def _set_bounds(self, shortest: int, longest: int) -> Self:
-        checked, bounds = step_bounds(shortest, longest), self.settings.bounds
-        with self._query.between_cycles():
-            bounds.shortest, bounds.longest = checked.shortest, checked.longest
-            self._loop.replan()
-        return self
-
-    def set_speed(self, speed: float | None) -> Self:
-        """Pace the clock at this multiple of real time from the next cycle on; None goes back to tuning."""
-        checked = None if speed is None else positive_number(speed, "speed")
-        with self._query.between_cycles():
-            self.settings.speed = checked
-            self._loop.replan()
-        return self
-
-    def run(self) -> Self:
-        """Run to completion. After Ctrl-C, `stop` or an error in a subscriber, it carries on from there."""
-        self._show_progress()
-        self._driver.run()
-        return self
-
-    def step(self) -> bool:
-        """Run one cycle, and say whether there was one to run."""
-        return self._driver.step()
-
-    def cycles(self) -> Iterator[Cycle]:
-        """Run cycle by cycle in a `for` loop, whose body counts as cycle time."""
-        self._show_progress()
-        body = Profiled("body of the cycles() loop")
-        self._loop.loop_bodies.append(body)
-        outlets: dict[Node, Outlet] = {}
-        turns = self._driver.cycles(body)
-        try:
-            for _ in turns:
-                yield Cycle(self._loop, outlets)
-        finally:
-            turns.close()
-
-    def start(self) -> Self:
-        """Run in the background. A failure is logged, and raised by `wait`."""
-        self._driver.start()
-        return self
-
-    def pause(self) -> Self:
-        """Hold the run once the current cycle is over. Paused time counts in no ratio or ETA."""
-        self._driver.pause()
-        return self
-
-    def resume(self) -> Self:
-        self._driver.resume()
-        return self
-
-    def stop(self) -> Self:
-        """End the run once the current cycle is over, and finish its files. `run` or `start` can carry on."""
-        self._driver.stop()
-        return self
-
-    def wait(self, timeout: Duration | None = None) -> bool:
-        """Wait for a background run to end, and raise its failure, if any. False means the time ran out."""
-        return self._driver.wait(None if timeout is None else positive_duration(timeout, "timeout") / 1e9)
-
-    @property
-    def state(self) -> str:
-        """One of "ready", "running", "paused", "stopped", "failed" and "complete"."""
-        driver = self._driver
-        if driver.has_failed:
-            return "failed"
-        if self._loop.is_finished and not driver.is_running:  # until then, its files may be unfinished
-            return "complete"
-        if driver.is_running or driver.is_iterating:
-            return "paused" if driver.is_paused else "running"
-        return "ready" if self._loop.clock is None else "stopped"
-
     def _show_progress(self) -> None:
         """Attach the progress bar, if it is wanted."""
         if self._progress is not False:
@@ -299,18 +219,49 @@ class AutoTuningSimulation:
             show_progress(self, even_if_piped=bool(self._progress))
 
     def get_statistics_table(self) -> Table:
-        """The statistics as a live table, which gains a row at the end of each cycle."""
-        return Table(self._query, self._statistics, StatisticsHistory(self._statistics))
+        """The statistics as a live table, which gains a row at the end of each cycle.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> total = sim.get_statistics_table().agg_by("Rows=sum(CycleRows)")
+            >>> _ = sim.run()
+            >>> total["Rows"].item()
+            1000
+        """
+        history = StatisticsHistory(self._statistics)
+        self._query.held_tables.add(history)
+        return Table(self._query, self._statistics, history)
 
     @property
     def statistics(self) -> "pd.DataFrame":
-        """The statistics so far, one row per cycle."""
+        """The statistics so far, one row per cycle.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> int(sim.run().statistics["CycleRows"].sum())
+            1000
+        """
         return self.get_statistics_table().to_pandas()
 
     def summary(self) -> Summary:
-        """Rows per second, the ratio of data time to real time, and percentiles of the cycle time."""
-        held_back = sum(each.rows_held_back for each in self._query.steps())
-        return summarise(self._loop.log, self._loop.feeds, self._loop.volumes, self.settings.target_cycle_ns, held_back)
+        """Rows per second, the ratio of data time to real time, percentiles of cycle time and lag, and notes.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> summary = sim.run().summary()
+            >>> summary.rows, summary.complete
+            (1000, True)
+        """
+        loop, query = self._loop, self._query
+        held_back = sum(each.rows_held_back for each in query.steps())
+        return summarise(loop.log, loop.feeds, loop.volumes, self.settings.target_cycle_ns, held_back).with_mishaps(
+            missed_rows=query.data.missed_rows + query.statistics.missed_rows,
+            ran_beside_another=self._driver.ran_beside_another,
+            file_notes=[file.note for file in query.files if file.note],
+        )
 
     def capacity(self, max_lag: Duration = "1s") -> Capacity:
         """After a run: whether the query keeps up with real time, and the highest speed within `max_lag`."""
@@ -327,29 +278,71 @@ class AutoTuningSimulation:
     def profile(self, detail: Detail = "total") -> "pd.DataFrame":
         """Where the time went: a row per operator and subscriber, the slowest first.
 
-        `detail="time"` splits the run into at most 1,000 stretches, and `"slowest"` gives the slowest cycles.
+        Args:
+            detail: "total" for the whole run, "time" for each of at most 1,000 stretches of it, or "slowest" for
+                each of the slowest cycles.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> wide = quotes.where("Ask > Bid")
+            >>> int(sim.run().profile()["RowsIn"].max())
+            1000
         """
         with self._query.between_cycles():
             return self._loop.profile.frame(detail, self._loop.log.zone)
 
     def plot(self, figure: "Figure | None" = None) -> "Figure":
-        """Cycle time, step size, rows per second, the ratio, progress and ETA, in a new figure or the one given."""
+        """Cycle time, step size, rows per second, the ratio, progress and ETA.
+
+        Args:
+            figure: A matplotlib figure to draw in; by default a new one.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> sim.run().plot().savefig("statistics.png")
+        """
         from replay.display.overview import overview_of
 
         return overview_of(self, figure)
 
-    def watch(self, *tables: Table, rows: int = 5) -> "Panel":
-        """Show a live panel in a notebook, with each table's newest `rows`. A run that has not begun is started."""
+    def watch(self, *tables: Table, rows: int = 5, max_lag: Duration = "1s") -> "Panel":
+        """Show a live panel in a notebook. A run that has not begun is started in the background.
+
+        Args:
+            tables: The tables whose newest rows to show.
+            rows: How many rows of each.
+            max_lag: The limit that a paced run's lag is shown against.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> panel = sim.watch(quotes, rows=3)
+            >>> sim.wait()
+            True
+        """
         from replay.display.panel import Panel
 
-        panel = Panel(self, tables, rows)
+        panel = Panel(self, tables, rows, max_lag)
         panel.show()
         if self.state == "ready":
             self.start()
         return panel
 
     def report(self, path: PathName, *, max_lag: Duration = "1s") -> Path:
-        """Write one self-contained HTML page: verdict, plots, profile, query, settings and machine."""
+        """Write one self-contained HTML page: verdict, plots, profile, query, settings and machine. Returns its path.
+
+        Args:
+            path: The file to write.
+            max_lag: The lag that still counts as keeping up.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> sim.run().report("run.html").name
+            'run.html'
+        """
         from replay.display.report import write_report
 
         return write_report(self, path, max_lag)

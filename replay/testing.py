@@ -107,14 +107,14 @@ def assert_step_invariant(
 
     whole, expected_at_end = build(MAX_NANOS)
     whole.run()
-    origin, zone = whole._loop.log.origin, whole._loop.log.zone
-    span = whole._query.tick.clock - origin
+    origin, zone = whole.view.log.origin, whole.view.log.zone
+    span = whole.view.clock_ns - origin
     sizes = [span // count + 1 for count in _CYCLE_COUNTS] if steps is None else list(map(duration_nanos, steps))
     for step_ns in sizes:
         sim, tables = build(step_ns)
         checked_every = max(span // step_ns // (_CHECKPOINTS + 1), 1)
         for cycle in sim.cycles():
-            is_last = sim._query.tick.is_last
+            is_last = sim.view.is_at_end
             if not is_last and (cycle.index + 1) % checked_every:
                 continue
             expected = expected_at_end

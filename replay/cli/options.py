@@ -41,7 +41,7 @@ def speed_option(flag: str, help: str) -> Option:
     return click.option(flag, type=float, metavar="N", callback=_positive, help=help)
 
 
-def duration_option(flag: str, default: str, help: str) -> Option:
+def duration_option(flag: str, default: str | None, help: str) -> Option:
     return click.option(flag, metavar="DURATION", default=default, show_default=True, callback=_duration, help=help)
 
 

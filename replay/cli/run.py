@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 )
 @click.argument("file", metavar="QUERY.py", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @options.duration_option("--target-cycle", "100ms", "The wall time that one cycle should take.")
-@options.duration_option("--min-step", "1ms", "The least data time in one cycle.")
-@options.duration_option("--max-step", "1h", "The most data time in one cycle.")
+@options.duration_option("--min-step", None, "The least data time in one cycle.  [default: 1ms]")
+@options.duration_option("--max-step", None, "The most data time in one cycle.  [default: 1h]")
 @click.option(
     "--tuning",
     type=click.Choice(["lookahead", "ratio", "event"]),
@@ -77,7 +77,7 @@ def run(
     with redirect_stdout(sys.stderr) if as_json else nullcontext(), _as_script(file, traceback):
         _held = _build(sim, file)  # a table keeps its rows only while it is held, and that work must count
         for output in outputs:
-            sim._query.output_path(output)  # refuses the query's own sources and sinks
+            sim.view.output_path(output)  # refuses the query's own sources and sinks
         try:
             sim.run()
         except KeyboardInterrupt:
@@ -116,7 +116,7 @@ def _build(sim: "AutoTuningSimulation", file: Path) -> object:
     if not callable(query):
         raise Failure(f"{file} has no function query(sim). Define one that adds tables with sim.add_table.")
     tables = query(sim)
-    if not sim._loop.feeds:
+    if not sim.view.recordings:
         raise Failure(f"query(sim) in {file} added no table. Call sim.add_table in it.")
     return tables
 

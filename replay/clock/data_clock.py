@@ -12,6 +12,8 @@ from replay.times.durations import MAX_NANOS, NANOS_PER_DAY, format_duration
 
 _STRAY_GAP_NS = 5 * 365 * NANOS_PER_DAY
 _STRAY_GAP_STEPS = 10_000
+_LONG_REPLAY_NS = 365 * NANOS_PER_DAY
+"""Beyond this, stepping through the empty stretches an hour at a time would take many thousands of cycles."""
 
 
 def stray_gap_ns(longest_step: float) -> float:
@@ -51,7 +53,7 @@ class DataClock:
         self.jumped_ns = 0
         """The data time in stray gaps, which does not count as replayed."""
         self._tables, self._skip_gaps, self._stopwatch, self._logger = tables, skip_gaps, stopwatch, logger
-        self._looks_for_gaps = skip_gaps or end - origin > _STRAY_GAP_NS
+        self._looks_for_gaps = skip_gaps or end - origin > _LONG_REPLAY_NS
         self._base = origin
         self._cycles = self._rows = self._cycle_nanos = 0
         self._last_began = 0
@@ -61,7 +63,8 @@ class DataClock:
         self.speed, self._last_began = speed, anchor
         self.pacer = None if speed is None else Pacer(speed, self.rule.target_ns, self.now, anchor)
 
-    def plan(self) -> None:
+    def plan(self, may_stretch: bool = False) -> None:
+        """`may_stretch` says that the longest step is only a default, which gives way in a long replay's gaps."""
         base, pacer = self.now, self.pacer
         if pacer is not None:
             step = pacer.due(max(pacer.next_cycle_at, self._stopwatch.elapsed())) - base
@@ -72,6 +75,8 @@ class DataClock:
             if upcoming > base + step and (self._skip_gaps or self._is_stray(upcoming - base)):
                 base = upcoming
                 step = 0 if pacer else self.rule.step(base, self.end - base)
+            elif may_stretch and pacer is None and upcoming > base + max(step, self.rule.bounds.longest):
+                step = upcoming - base
         stop_at = self.stop_at
         self._base, self.planned = (base, base + step) if base + step < stop_at else (min(base, stop_at), stop_at)
 

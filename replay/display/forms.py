@@ -4,6 +4,7 @@ from replay.display import markup
 from replay.display.status import Status, TableProgress, status_of
 from replay.simulation import AutoTuningSimulation
 from replay.table.snapshots import Snapshots
+from replay.times.durations import format_duration
 
 _ROWS_SHOWN, _STEPS_NAMED = 10, 4
 
@@ -47,12 +48,17 @@ def simulation_text(sim: AutoTuningSimulation) -> str:
     return "\n".join([f"AutoTuningSimulation: {status.state}", *(f"  {name}: {value}" for name, value in lines)])
 
 
-def status_html(status: Status) -> str:
-    figures = "".join(
-        f'<div data-figure="{name}">{markup.text("div", name, "opacity:.7;font-size:85%")}'
-        f"{markup.text('b', value)}</div>"
-        for name, value in {"State": status.state, **status.figures}.items()
-    )
+def _figure(name: str, value: str, style: str = "") -> str:
+    label = markup.text("div", name, "opacity:.7;font-size:85%")
+    return f'<div data-figure="{name}">{label}{markup.text("b", value, style)}</div>'
+
+
+def status_html(status: Status, max_lag_ns: int | None = None) -> str:
+    figures = "".join(_figure(name, value) for name, value in {"State": status.state, **status.figures}.items())
+    if status.lag_nanos is not None and max_lag_ns is not None:
+        is_over = status.lag_nanos > max_lag_ns
+        lag = f"{format_duration(status.lag_nanos)}, {'over' if is_over else 'within'} {format_duration(max_lag_ns)}"
+        figures += _figure("Lag", lag, f"color:{markup.ALARM}" if is_over else "")
     bars = markup.table(
         [markup.cell(table.name), markup.meter(table.fraction), markup.cell(_released(table), is_number=True)]
         for table in status.tables

@@ -5,7 +5,7 @@ from html import escape
 
 import polars as pl
 
-ACCENT = "#2f7ed8"
+ACCENT, ALARM = "#2f7ed8", "#d9534f"
 _MOST_COLUMNS, _LONGEST_VALUE = 40, 80
 _CELL = "padding:2px 10px;white-space:nowrap"
 _TABLE = "border-collapse:collapse;margin:4px 0;table-layout:auto;font-variant-numeric:tabular-nums"

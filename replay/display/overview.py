@@ -45,5 +45,5 @@ def overview_of(sim: AutoTuningSimulation, figure: Figure | None = None) -> Figu
         target=np.timedelta64(settings.target_cycle_ns, "ns"),
         min_step=np.timedelta64(settings.bounds.shortest, "ns") if has_bounds else None,
         max_step=np.timedelta64(settings.bounds.longest, "ns") if has_bounds else None,
-        names=[feed.recording.name for feed in sim._loop.feeds],
+        names=[each.name for each in sim.view.recordings],
     )

@@ -4,16 +4,12 @@ import shutil
 import sys
 from typing import TextIO
 
+from replay.display.notebook import in_notebook
 from replay.display.redraws import Redrawing
 from replay.display.status import status_of
 from replay.simulation import AutoTuningSimulation
 
 _NOTEBOOK_COLUMNS = 100
-
-
-def in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 class ProgressBar(Redrawing):
@@ -28,13 +24,13 @@ class ProgressBar(Redrawing):
         self._file, self._width = file, 0
 
     def draw(self) -> None:
-        status = status_of(self._sim)
+        status = status_of(self.sim)
         if not status.figures:
             return
         figures, rows = status.figures, sum(table.rows for table in status.tables)
         released = sum(table.released for table in status.tables)
         ending = f"ETA {figures['ETA']}" if status.state != "paused" else "paused"
-        if self._sim._loop.is_finished:
+        if self.sim.view.log.is_complete:
             ending, released = "done", rows
         text = f"{figures['Data time'][:19]}  {figures['Rate']}  {figures['Ratio']}  {ending}"
         encoding = getattr(self._file, "encoding", None) or "utf-8"
@@ -52,10 +48,13 @@ class ProgressBar(Redrawing):
         self._write("\r" + line.ljust(self._width))
         self._width = len(line)
 
-    def run_rested(self) -> None:
-        self.draw()
-        if not self._sim._driver.is_paused:
-            self.detach()
+    def state_changed(self) -> None:
+        state = self.sim.state
+        if state == "paused":
+            self.draw()
+        elif state != "running":
+            self.draw()
+            self.sim.view.detach(self)
             self._write("\n" if self._width else "")
 
     def _write(self, text: str) -> None:
@@ -63,15 +62,15 @@ class ProgressBar(Redrawing):
             self._file.write(text)
             self._file.flush()
         except (OSError, ValueError):  # a closed terminal is no reason to lose the run
-            self.detach()
+            self.sim.view.detach(self)
 
 
 def show_progress(sim: AutoTuningSimulation, *, even_if_piped: bool) -> None:
-    """Attach a bar until the run next comes to rest."""
-    driver, is_notebook = sim._driver, in_notebook()
+    """Attach a bar until the run next ends."""
+    is_notebook = in_notebook()
     file = sys.stdout if is_notebook else sys.stderr  # notebooks paint standard error red
-    has_bar = any(isinstance(each, ProgressBar) for each in driver.observers)
-    if has_bar or driver.is_running or sim._loop.is_finished or file is None:
+    has_bar = any(isinstance(each, ProgressBar) for each in sim.view.observers)
+    if has_bar or sim.state in ("running", "paused", "complete") or file is None:
         return
     if even_if_piped or is_notebook or file.isatty():
-        ProgressBar(sim, file).attach()
+        sim.view.attach(ProgressBar(sim, file))

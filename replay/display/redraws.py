@@ -10,8 +10,10 @@ _RUN_PER_DRAW = 50
 class Redrawing:
     """An observer of a simulation. Subclasses say what to draw."""
 
+    shows_failures = False
+
     def __init__(self, sim: AutoTuningSimulation) -> None:
-        self._sim, self._now = sim, sim._loop.timer.monotonic_ns
+        self.sim, self._now = sim, sim.view.timer.monotonic_ns
         self._due = self._now()
 
     def draw(self) -> None:
@@ -23,12 +25,5 @@ class Redrawing:
             ended = self._now()
             self._due = ended + max(_INTERVAL_NS, _RUN_PER_DRAW * (ended - began))
 
-    def run_rested(self) -> None:
+    def state_changed(self) -> None:
         self.draw()
-
-    # The list is replaced and not changed, since the driver may be going through it.
-    def attach(self) -> None:
-        self._sim._driver.observers = [*self._sim._driver.observers, self]
-
-    def detach(self) -> None:
-        self._sim._driver.observers = [each for each in self._sim._driver.observers if each is not self]

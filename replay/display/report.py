@@ -43,7 +43,7 @@ th, td { vertical-align: top; }
 
 
 def write_report(sim: AutoTuningSimulation, name: str | os.PathLike[str], max_lag: Duration) -> Path:
-    path = sim._query.output_path(name)
+    path = sim.view.output_path(name)
     page = _page(sim, max_lag)
     temporary = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
@@ -61,8 +61,8 @@ def write_report(sim: AutoTuningSimulation, name: str | os.PathLike[str], max_la
 
 def _page(sim: AutoTuningSimulation, max_lag: Duration) -> str:
     capacity = sim.capacity(max_lag)
-    title = "Replay of " + (", ".join(feed.recording.name for feed in sim._loop.feeds) or "no tables")
-    written = sim._loop.timer.time_ns()
+    title = "Replay of " + (", ".join(each.name for each in sim.view.recordings) or "no tables")
+    written = sim.view.timer.time_ns()
     sections = {
         "Verdict": _verdict(capacity) + sim.summary()._repr_html_(),
         "Plots": _image(overview_of(sim), "Cycle time, step size, rate, ratio, progress and ETA")
@@ -127,14 +127,14 @@ def _profile(sim: AutoTuningSimulation) -> str:
 def _query(sim: AutoTuningSimulation) -> str:
     """Each line of code with its steps. Folders are left out, since the page is meant to be passed on."""
     lines: dict[str, list[str]] = {}
-    for step in sim._query.steps():
+    for step in sim.view.steps():
         origin = step.origin
         code = markup.text("code", origin.code, "white-space:pre-wrap;margin-right:12px")
         place = markup.text("small", f"{PurePath(origin.file).name}:{origin.line}", "opacity:.7")
         described = f"{step.label}: {step.path}" if isinstance(step, Node) else step.label
         lines.setdefault(code + place, []).append(markup.text("li", described))
     listing = "".join(f'{line}<ul style="margin:2px 0 10px">{"".join(steps)}</ul>' for line, steps in lines.items())
-    recordings = [feed.recording for feed in sim._loop.feeds]
+    recordings = sim.view.recordings
     sources = [(each.name, f"{each.rows:,}", each.time_column, len(each.schema)) for each in recordings]
     return listing + markup.grid(["Table", "Rows", "Time column", "Columns"], sources, [False, True] * 2)
 

@@ -28,6 +28,7 @@ class TableProgress:
     name: str
     released: int
     rows: int
+    """Both leave out the history before `start`."""
 
     @property
     def fraction(self) -> float:
@@ -41,23 +42,28 @@ class Status:
     figures: dict[str, str]
     """The data time, rate, ratio and ETA as text, by name; empty before the first cycle."""
     recent_cycle_nanos: list[int]
+    lag_nanos: int | None = None
+    """Of the latest cycle that had rows, if the run is paced."""
 
 
 def status_of(sim: AutoTuningSimulation) -> Status:
-    log, recordings = sim._loop.log, [table.recording for table in sim._loop.tables]
+    log, recordings = sim.view.log, sim.view.recordings
     if not (cycles := log.cycles):
         return Status(sim.state, [TableProgress(each.name, 0, each.rows) for each in recordings], {}, [])
     recent = log.frame(max(cycles - RECENT_CYCLES, 0), cycles)
     clock, ratio = recent["DataTimestamp"].to_physical()[-1], recent["DataTimeRealTimeRatio"][-1]
     tables = [
-        TableProgress(each.name, released, each.rows)
-        for each, released in zip(recordings, recent["RowsReleased"][-1], strict=True)
+        TableProgress(each.name, released - history, each.rows - history)
+        for each, released, history in zip(recordings, recent["RowsReleased"][-1], log.rows_at_start, strict=True)
     ]
-    rows, elapsed = recent["TotalRowsReleased"][-1] - sum(log.rows_at_start), sim._loop.stopwatch.elapsed()
+    rows, elapsed = recent["TotalRowsReleased"][-1] - sum(log.rows_at_start), sim.view.elapsed_ns
     figures = {
         "Data time": format_instant(clock - clock % NANOS_PER_SECOND, log.zone),
         "Rate": f"{format_count(rows * NANOS_PER_SECOND / elapsed) if elapsed else '?'} rows/s",
         "Ratio": f"{format_count(ratio) if ratio is not None and math.isfinite(ratio) else '?'}×",
         "ETA": format_duration(recent["ETANanos"][-1]),
     }
-    return Status(sim.state, tables, figures, recent["CycleNanos"].to_list())
+    lags = recent["LagNanos"]
+    with_rows = lags.filter(recent["CycleRows"] > 0)
+    lag = None if lags[-1] is None else with_rows[-1] if len(with_rows) else 0
+    return Status(sim.state, tables, figures, recent["CycleNanos"].to_list(), lag)

@@ -1,7 +1,6 @@
 """One row per cycle. Only what cannot be worked out later is stored, as plain integers."""
 
 from array import array
-from functools import cache
 
 import numpy as np
 import polars as pl
@@ -100,11 +99,26 @@ class StatisticsLog:
         )
 
 
-@cache
 def _schema(zone: str | None) -> pl.Schema:
-    log = StatisticsLog()
-    log.zone = zone
-    return log.frame(0, 0).schema
+    """Written out, since making a frame would start polars' threads, which a forked process cannot do without."""
+    return pl.Schema(
+        {
+            "Timestamp": _UTC,
+            "DataTimestamp": pl.Datetime("ns", zone),
+            "CycleNanos": pl.Int64(),
+            "NextCycleDataStepNanos": pl.Int64(),
+            "Complete": pl.Boolean(),
+            "RowsReleased": pl.List(pl.Int64),
+            "FractionComplete": pl.List(pl.Float64),
+            "TotalRowsReleased": pl.Int64(),
+            "ETANanos": pl.Int64(),
+            "DataTimeRealTimeRatio": pl.Float64(),
+            "CompletionTarget": _UTC,
+            "CycleRows": pl.Int64(),
+            "CycleRatio": pl.Float64(),
+            "LagNanos": pl.Int64(),
+        }
+    )
 
 
 class StatisticsSource(Node):

@@ -1,7 +1,7 @@
 """A run in a few figures."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -39,6 +39,27 @@ class Summary:
     held_back_rows: int
     """Rows that subscribers, sinks and functions have not got, since `end` came before they were final."""
     notes: tuple[str, ...]
+    missed_rows: dict[str, int] = field(default_factory=dict)
+    """Per subscriber or sink, the rows of the batches in which it failed. It does not get them again."""
+    ran_beside_another: bool = False
+    """Whether another simulation of the process ran at the same time, which makes this one look slower."""
+
+    def with_mishaps(
+        self, missed_rows: Mapping[str, int], ran_beside_another: bool, file_notes: Sequence[str]
+    ) -> "Summary":
+        notes = [
+            f"{label} failed, and missed {count:,} row{'s' * (count > 1)}." for label, count in missed_rows.items()
+        ]
+        if ran_beside_another:
+            notes.append(
+                "Another simulation was running in this process at the same time, so these times are too long."
+            )
+        return replace(
+            self,
+            missed_rows=dict(missed_rows),
+            ran_beside_another=ran_beside_another,
+            notes=(*self.notes, *notes, *file_notes),
+        )
 
     def lines(self) -> list[tuple[str, str]]:
         """Each figure's name and value, as they are printed."""

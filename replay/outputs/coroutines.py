@@ -4,10 +4,14 @@ import inspect
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import asyncio
+
+AWAITED_BY: ContextVar[int] = ContextVar("awaited_by", default=-1)
+"""Inside a subscriber's coroutine: the thread that waits for it."""
 
 
 class Awaiting:
@@ -28,7 +32,10 @@ class Awaiting:
     def _wait_for(self, awaitable: Awaitable[Any]) -> Any:
         import asyncio
 
+        caller = threading.get_ident()
+
         async def awaited() -> Any:
+            AWAITED_BY.set(caller)
             return await awaitable
 
         if self._loop is None:

@@ -29,9 +29,6 @@ class Outlet(Profiled):
         """Whether it wants no rows at present."""
         return False
 
-    def flush(self) -> None:
-        """Called whenever the run comes to rest."""
-
     def pass_over(self, change: Change, tick: Tick) -> None:
         """Take note of a change before `start`, so that rows which stay as they are do not look new later."""
         if self.node.kind is not Kind.APPENDS:

@@ -1,14 +1,14 @@
 """Files that are written bit by bit, and appear whole.
 
-Rows go to a temporary file beside the target, which takes the target's name only when it is complete. So the
+Rows go to a partial file beside the target, which takes the target's name only when it is complete. So the
 target is always a valid file: the earlier one, or one of whole cycles.
 """
 
+import itertools
 import os
 import shutil
 import tempfile
 import threading
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,11 +20,19 @@ import pyarrow.parquet as pq
 
 from replay.errors import OutputError, QueryError
 from replay.outputs.formats import to_arrow
+from replay.outputs.partial_files import PartialFile, clear_leftovers
 from replay.sources.stamps import stamp
 
 # Small enough that writing makes no cycle much slower than the rest, large enough for a useful row group.
 _BUFFERED_ROWS, _BUFFERED_FRAMES, _BUFFERED_BYTES = 65_536, 4096, 32 << 20
 _COMPRESSIONS: dict[str, Literal["gzip", "zstd"]] = {".gz": "gzip", ".zst": "zstd"}
+_CALL, _LINK = r"[\pL_][\w.]*\s*\(", r"\|.*!|[\w'\]]![$\w']|://|\\\\"
+_FORMULA = rf"(?s)^(?:[\t\r\n]*=|[-+@\t\r].*(?:{_CALL}|{_LINK}))"
+"""Text that a spreadsheet would run. Signs, and codes such as `@ TI`, are left alone."""
+
+_run_numbers = itertools.count()
+_last_written: dict[Path, tuple[int, object]] = {}
+"""For each target that this process has written: the number of the run that did, and the stamp that it left."""
 
 
 class OutputFile:
@@ -34,13 +42,26 @@ class OutputFile:
             raise OutputError(f"Cannot write {path}: name a file in a folder that exists and can be written to.")
         self.path, self._empty = path, pl.DataFrame(schema=schema)
         self.buffered_bytes = self._buffered_rows = 0
+        self.needs_rows = False
+        """Whether there is to be no file if there are no rows."""
+        self.note: str | None = None
+        """Says where the rows are, while they are not a finished or stopped run's under the target's name."""
         self._buffered: list[pl.DataFrame] = []
-        self._temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+        self._partial: PartialFile | None = None
         self._file: BinaryIO | None = None
-        self._stamp, self._is_kept = stamp(path), is_kept
-        self._is_published = self._is_left = False
+        self._saved: tuple[Path, object] | None = None
+        """Where the rows so far were last published, and that file's stamp."""
+        self._is_kept, self._process = is_kept, os.getpid()
+        self._is_left = False
         self._failure: str | None = None
         self._lock = threading.RLock()
+        self.note_run_began()
+
+    def note_run_began(self) -> None:
+        """A file that takes the target's name after this is newer than the run, unless an older run wrote it."""
+        self._run_number, self._found = next(_run_numbers), stamp(self.path)
+        if self._is_kept:
+            clear_leftovers(self.path.parent)
 
     def add(self, frame: pl.DataFrame) -> None:
         with self._lock:
@@ -52,66 +73,98 @@ class OutputFile:
                 with self._writing() as file:
                     self._drain(file)
 
-    def publish(self) -> None:
+    def publish(self, *, may_replace: bool) -> None:
+        """Make the rows so far a whole file: the target if that is free or may be replaced, or else one beside it."""
+        if os.getpid() != self._process:
+            return
         with self._lock:
-            if self._is_left or not self._is_kept or (self._is_published and not self._has_news()):
+            earlier = None if self._saved is None else self._saved[0]
+            if self._is_left or not self._is_kept or (self.needs_rows and not (earlier or self._has_pending_rows())):
                 return
-            with self._writing() as file:
-                self._drain(file)
-                self._end()
-                file.flush()
-                os.fsync(file.fileno())
-                file.close()
-                if self.path.exists():
-                    shutil.copymode(self.path, self._temporary)
-                self._temporary.replace(self.path)
-            self._file, self._is_published, self._stamp = None, True, stamp(self.path)
+            is_up_to_date = not self._has_pending_rows()
+            destination = self.path if is_up_to_date and earlier == self.path else self._destination(may_replace)
+            if destination != earlier or not is_up_to_date:
+                with self._writing() as file:
+                    self._drain(file)
+                    self._end()
+                    assert self._partial is not None
+                    self._partial.move_to(destination)
+                self._file, self._partial, self._saved = None, None, (destination, stamp(destination))
+                if destination == self.path:
+                    _last_written[self.path] = self._run_number, stamp(self.path)
+                if earlier is not None and earlier not in (self.path, destination):
+                    earlier.unlink(missing_ok=True)
+            self.note = self._note_on(destination, may_replace)
 
-    def leave(self) -> None:
-        """The run was dropped, or the process is ending: save its cycles, unless a newer file has the name."""
+    def _destination(self, may_replace: bool) -> Path:
+        found = stamp(self.path)
+        writer, left = _last_written.get(self.path, (None, None))
+        writer = writer if left == found else None
+        is_older = found == self._found if writer is None else writer < self._run_number
+        if found is None or writer == self._run_number or (may_replace and is_older):
+            return self.path
+        if self._saved is not None and self._saved[0] != self.path:
+            return self._saved[0]
+        # The suffix comes last, so that a pattern such as `*.parquet` does not take these rows for a result.
+        names = (f"{self.path.name}.unfinished{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+        return next(path for name in names if not os.path.lexists(path := self.path.with_name(name)))
+
+    def _note_on(self, destination: Path, may_replace: bool) -> str | None:
+        if destination == self.path:
+            return None if may_replace else f"The run did not finish. Its rows so far are in {destination}."
+        reason = "is newer than this run" if may_replace else "is as it was, since the run did not finish"
+        return f"{self.path} {reason}. The run's rows are in {destination}."
+
+    def leave(self) -> str | None:
+        """The run was dropped, or the process is ending: save its cycles, and say so if they are not at the target."""
+        if os.getpid() != self._process:
+            return None
         with self._lock:
-            if self._has_news() and self._failure is None and stamp(self.path) == self._stamp:
+            self.note = None
+            if self._has_pending_rows() and self._failure is None:
                 with suppress(OSError):  # nobody is left to tell
-                    self.publish()
+                    self.publish(may_replace=False)
             self._is_left = True
-            self._abandon()
+            self._discard()
+            return None if self._saved is None or self._saved[0] == self.path else self.note
 
-    def _has_news(self) -> bool:
-        return self._file is not None or bool(self._buffered)
+    def _has_pending_rows(self) -> bool:
+        return self._file is not None or bool(self._buffered) or self._failure is not None
 
     @contextmanager
     def _writing(self) -> Iterator[BinaryIO]:
-        if self._file is None and self._is_published and stamp(self.path) != self._stamp:
+        if self._file is None and self._saved is not None and stamp(self._saved[0]) != self._saved[1]:
             self._failure = (
-                f"{self.path} was changed or moved after this run wrote its first part, so the run cannot add to it."
-                " Run a new simulation."
+                f"{self._saved[0]} was changed or moved after this run wrote its first part, so the run cannot add to"
+                " it. Run a new simulation."
             )
         if self._failure is not None:
             raise OutputError(self._failure)
         try:
             if self._file is None:
-                self._file = self._temporary.open("xb") if self._is_kept else tempfile.TemporaryFile()  # noqa: SIM115
-                self._begin(self._file, self.path if self._is_published else None)
+                self._partial = PartialFile(self.path) if self._is_kept else None
+                self._file = tempfile.TemporaryFile() if self._partial is None else self._partial.file  # noqa: SIM115
+                self._begin(self._file, None if self._saved is None else self._saved[0])
             yield self._file
         except (OSError, pl.exceptions.ComputeError, pa.ArrowException) as error:
-            self._abandon()
+            self._discard()
             self._failure = (
                 f"Cannot write {self.path}: {error}. Any earlier file of that name is as it was. If the disk is full,"
                 " make room; then run a new simulation."
             )
             raise OutputError(self._failure) from error
 
-    def _abandon(self) -> None:
+    def _discard(self) -> None:
         if self._file is not None:
-            for close in (self._end, self._file.close):
+            for close in (self._end, self._file.close if self._partial is None else self._partial.discard):
                 with suppress(OSError, ValueError):  # neither can be flushed to a full disk
                     close()
-            self._temporary.unlink(missing_ok=True)
-            self._file = None
+            self._file = self._partial = None
 
     def _drain(self, file: BinaryIO) -> None:
         if self._buffered:
             self._write(file, pl.concat(self._buffered, rechunk=len(self._buffered) > 16))
+            file.flush()
             self._buffered, self._buffered_rows, self.buffered_bytes = [], 0, 0
 
     def _begin(self, file: BinaryIO, earlier: Path | None) -> None:
@@ -152,8 +205,9 @@ class ParquetFile(OutputFile):
 class CsvFile(OutputFile):
     """Lists and structs are written as JSON, and durations in ISO 8601."""
 
-    def __init__(self, path: Path, schema: pl.Schema, *, is_kept: bool = True) -> None:
+    def __init__(self, path: Path, schema: pl.Schema, *, is_kept: bool = True, verbatim: bool = False) -> None:
         super().__init__(path, schema, is_kept=is_kept)
+        self._verbatim = verbatim
         if path.suffix.lower() in (".bz2", ".xz", ".zip", ".lz4"):
             raise OutputError(f"Cannot write {path}: CSV can be compressed as .gz or .zst.")
         self._as_text = [
@@ -172,12 +226,24 @@ class CsvFile(OutputFile):
 
     def _begin(self, file: BinaryIO, earlier: Path | None) -> None:
         if earlier is None:
-            self._write(file, self._empty, header=True)
+            self._write_text(file, pl.DataFrame([[name] for name in self._empty.columns], orient="col"))
         else:
             with earlier.open("rb") as written:
                 shutil.copyfileobj(written, file)
 
-    def _write(self, file: BinaryIO, frame: pl.DataFrame, *, header: bool = False) -> None:
+    def _write(self, file: BinaryIO, frame: pl.DataFrame) -> None:
+        self._write_text(file, frame.with_columns(self._as_text))
+
+    def _write_text(self, file: BinaryIO, frame: pl.DataFrame) -> None:
         file.flush()
         compression: Any = _COMPRESSIONS.get(self.path.suffix.lower(), "uncompressed")
-        frame.with_columns(self._as_text).write_csv(file, include_header=header, compression=compression)
+        frame = frame if self._verbatim else pl.DataFrame([_without_formulas(column) for column in frame])
+        frame.write_csv(file, include_header=False, compression=compression)
+
+
+def _without_formulas(column: pl.Series) -> pl.Series:
+    """A leading apostrophe makes a spreadsheet show a cell as text."""
+    if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
+        return column
+    text = column.cast(pl.String)
+    return text.str.replace(_FORMULA, "'$0") if text.str.contains(_FORMULA).any() else column

@@ -1,7 +1,6 @@
 """Outlets that write files: always, or only while a logging level is on."""
 
 import logging
-import weakref
 
 import polars as pl
 
@@ -14,13 +13,9 @@ class Sink(Outlet):
     def __init__(self, label: str, node: Node, file: OutputFile) -> None:
         super().__init__(label, node)
         self.file = file
-        weakref.finalize(self, file.leave)
 
     def deliver(self, frame: pl.DataFrame) -> None:
         self.file.add(frame)
-
-    def flush(self) -> None:
-        self.file.publish()
 
     def state_bytes(self) -> int:
         return super().state_bytes() + self.file.buffered_bytes
@@ -31,18 +26,15 @@ class Trace(Outlet):
 
     def __init__(self, label: str, node: Node, file: OutputFile | None, logger: logging.Logger, level: int) -> None:
         super().__init__(label, node)
-        self._sink = None if file is None else Sink(label, node, file)
-        self._logger, self._level = logger, level
+        self._file, self._logger, self._level = file, logger, level
+        if file is not None:
+            file.needs_rows = True
 
     def is_idle(self) -> bool:
         return not self._logger.isEnabledFor(self._level)
 
     def deliver(self, frame: pl.DataFrame) -> None:
-        if self._sink is None:
+        if self._file is None:
             self._logger.log(self._level, "%d rows at %s\n%s", frame.height, self.origin, frame)
         else:
-            self._sink.deliver(frame)
-
-    def flush(self) -> None:
-        if self._sink is not None and self.calls:
-            self._sink.flush()
+            self._file.add(frame)

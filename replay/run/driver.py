@@ -1,144 +1,346 @@
-"""Who turns the loop: the caller, a `for` statement or a background thread, and how they are paused and stopped."""
+"""Who turns the loop: the caller, a `for` statement or a background thread, and how they are paused and stopped.
 
+Every change of state follows the table in `states.py`, and is made while holding the turn. A run ends on the
+thread that has the turn at that moment; the thread that began it only notices.
+"""
+
+import dis
+import inspect
+import logging
 import math
 import threading
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from replay.clock.data_clock import DataClock
 from replay.engine.profiled import Profiled
 from replay.errors import StateError
+from replay.run import process
+from replay.run.interrupts import on_main_thread
 from replay.run.loop import Loop
+from replay.run.states import HELD, TRANSITIONS, WORKING, Event, State
+from replay.run.turns import POLL_SECONDS, Turns
 
 _LONGEST_SLEEP_NS = 20_000_000
-_POLL_SECONDS = 0.05
 
 
 class Observer(Protocol):
     """A display. It is called between cycles, so its time is in no measurement."""
 
+    @property
+    def shows_failures(self) -> bool: ...
+
     def cycle_ended(self) -> None: ...
 
-    def run_rested(self) -> None:
-        """The run finished, failed, paused or stopped."""
+    def state_changed(self) -> None: ...
 
 
-class Turns:
-    """A re-entrant lock that the cycles give up to any other thread that asks for it."""
+class Audience(Protocol):
+    """The user's side of a run. The driver refers to it weakly, and so learns when the user has let go."""
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.waiting: set[threading.Lock] = set()
+    observers: Sequence[Observer]
 
-    @contextmanager
-    def between_cycles(self) -> Iterator[None]:
-        # Plain locks, since Ctrl-C can break into a Condition's Python code and leave it held.
-        ticket = threading.Lock()
-        with ticket:
-            try:
-                self.waiting.add(ticket)
-                with self.lock:
-                    self.waiting.discard(ticket)
-                    yield
-            finally:
-                self.waiting.discard(ticket)
 
-    def let_others_in(self) -> None:
-        for ticket in self.waiting.copy():
-            if ticket.acquire(timeout=_POLL_SECONDS):
-                ticket.release()
+@dataclass
+class _Run:
+    """One call of `run` or `start`, until it ends."""
+
+    thread: threading.Thread | None = None
+    until: int | None = None
+    failure: BaseException | None = None
+    # Queues, since Ctrl-C can break into the Python code of an Event and leave its lock held.
+    woken: SimpleQueue[None] = field(default_factory=SimpleQueue)
+    ended: SimpleQueue[None] = field(default_factory=SimpleQueue)
 
 
 class Driver:
     def __init__(self, loop: Loop, turns: Turns) -> None:
-        self.loop, self.observers = loop, list[Observer]()
-        self.is_paused = self.is_running = self.is_iterating = self.has_failed = False
-        self._owed_to_body = self._runs_begun = 0
+        self.loop, self.state = loop, State.READY
+        self.audience: Callable[[], Audience | None] = lambda: None
         self.failure: BaseException | None = None
-        """What ended the latest background run."""
-        self._turns, self._interrupts = turns, loop.query.interrupts
-        self._is_stopping = self._is_turning = False
-        self._runner: threading.Thread | None = None
-        self._changed = threading.Condition()
+        """What made the state FAILED."""
+        self.ran_beside_another = False
+        self._turns, self._interrupts = turns, turns.interrupts
+        self._run: _Run | None = None
+        self._body: Profiled | None = None
+        """The body of the latest `cycles()` loop."""
+        self._body_began: int | None = None
+        self._cycle_owed_to_body: int | None = None
 
-    def run(self) -> None:
+    # ---- The controls
+
+    def run(self, until: int | None) -> None:
+        run = _Run(threading.current_thread(), until)
         with self._interrupts:
-            self._claim(threading.current_thread())
-            self._run_claimed()
+            with self._turns.between_cycles():
+                self._begin(Event.RUN, run)
+                self._guarded(self._announce)
+            self._keep_turning(run)
+        if run.failure is not None:
+            raise run.failure
 
     def start(self) -> None:
-        thread = threading.Thread(target=self._run_in_background, name="replay", daemon=True)
-        # This also displaces polars' own handler, which would raise Ctrl-C in the middle of the thread's cycle.
-        with self._interrupts:
-            self._claim(thread)
-            thread.start()
+        with self._interrupts, self._turns.between_cycles():
+            self._begin_in_background(Event.RUN)
 
-    def _claim(self, thread: threading.Thread) -> None:
-        with self._turns.between_cycles():
-            if self.is_running or self._is_turning:
-                raise StateError("The simulation is running already. Use wait(), pause() or stop().")
-            self._runner, self.failure = thread, None
-            self.is_iterating = self.has_failed = False
-            self.is_running, self.is_paused, self._is_stopping = True, False, False
-            self._runs_begun += 1
+    def step(self) -> bool:
+        """Run one cycle on this thread, and say whether there was one."""
+        with self._interrupts, self._turns.between_cycles():
+            has_stepped = self._step(leave_open=False)
+            self._conclude(leave=self.state is State.STEPPING)
+            return has_stepped
 
-    def _run_in_background(self) -> None:
-        with suppress(BaseException):  # it is logged, and `wait` raises it
-            self._run_claimed(in_background=True)
-
-    def _run_claimed(self, *, in_background: bool = False) -> None:
-        loop, turns, interrupts = self.loop, self._turns, self._interrupts
+    def cycles(self, body: Profiled) -> Generator[None, None, None]:
+        """Yield inside each cycle, so that the caller's work is measured with it."""
+        loop, is_stopped = self.loop, False
         try:
-            try:
-                while not (loop.is_finished or self._is_stopping or interrupts.is_pending):
-                    if turns.waiting:
-                        turns.let_others_in()
-                    with turns.lock:
-                        wait_ns = 0 if self.is_paused or self._is_stopping else self._turn()
-                    if wait_ns:
-                        loop.timer.sleep(min(wait_ns, _LONGEST_SLEEP_NS))
-                    elif self.is_paused:
-                        self._sit_out_pause()
-            finally:
-                with turns.lock:
-                    self._rest(flush=True)
-        except BaseException as error:
-            self.has_failed = isinstance(error, Exception)
-            if in_background:
-                self.failure = error
-                loop.logger.exception("The background run failed.")
+            with self._interrupts, self._turns.between_cycles():
+                self._begin(Event.ITERATE)
+                self._body = body
+                self._announce()
+            while self._open_cycle():
+                cycle, self._cycle_owed_to_body = loop.cycles_computed, None
+                self._body_began = loop.timer.monotonic_ns()
+                try:
+                    yield
+                finally:
+                    with self._interrupts, self._turns.between_cycles():
+                        if self._body is body and self._turns.turning_thread is None:
+                            self._close_cycle()
+                            if self.state is not State.ITERATING or loop.is_finished:
+                                self._conclude()
+                if loop.cycles_computed != cycle:
+                    raise StateError("A cycle was run while a cycles() loop was open, so the loop has missed its rows.")
+        except (GeneratorExit, KeyboardInterrupt) as leaving:
+            is_stopped = isinstance(leaving, KeyboardInterrupt) or _is_left_by_break()
             raise
         finally:
-            with self._changed:
-                self.is_running = self.is_paused = False
-                self._changed.notify_all()
-            self._tell_observers()
+            with self._interrupts, self._turns.between_cycles():
+                if self._body is body and self._run is None and self._turns.turning_thread is None:
+                    if is_stopped:
+                        self._fire(Event.STOP)
+                    self._conclude(leave=True)
 
-    def _sit_out_pause(self) -> None:
-        with self._turns.lock:
-            self._rest(flush=False)
-        self._tell_observers()
-        with self._changed:
-            while self.is_paused and not (self._is_stopping or self._interrupts.is_pending or self.loop.is_finished):
-                self._changed.wait(_POLL_SECONDS)
+    def pause(self) -> None:
+        self._control(Event.PAUSE)
 
-    def _turn(self, *, leave_open: bool = False) -> int:
-        """Run one cycle, or return how long to wait for it. With `leave_open`, it stops short of measuring it."""
-        loop = self.loop
-        self._is_turning = True
+    def resume(self) -> None:
+        with self._interrupts, self._turns.between_cycles():
+            if self.state is State.FAILED:
+                self._begin_in_background(Event.RESUME)
+            else:
+                self._control(Event.RESUME)
+
+    def stop(self) -> None:
+        self._control(Event.STOP)
+
+    def _control(self, event: Event) -> None:
+        with self._interrupts, self._turns.between_cycles():
+            # If a subscriber asks, whoever turns its cycle takes up the new state afterwards.
+            if self._fire(event) and self._turns.turning_thread is None:
+                if event is Event.STOP:
+                    self._close_cycle()
+                self._conclude()
+
+    def wait(self, seconds: float | None) -> bool:
+        """Wait for the present run alone: another thread may begin the next, and pause it for good."""
+        run, left = self._run, math.inf if seconds is None else seconds
+        if run is not None and self._turns.is_called_by_cycle():
+            raise StateError("wait() cannot be called from inside a cycle, since it would wait for itself.")
+        while run is not None and self._run is run:
+            if left <= 0:
+                return False
+            with suppress(Empty):
+                run.ended.put(run.ended.get(timeout=min(left, POLL_SECONDS)))  # put back for other waiters
+            left -= POLL_SECONDS
+        if (failure := self.failure if run is None else run.failure) is not None:
+            raise failure
+        return True
+
+    def leave(self, reason: str) -> None:
+        """End a run that nobody wants any more. It was not stopped on purpose, so it replaces no file."""
+        with self._interrupts, self._turns.between_cycles():
+            if self._run is not None and self._turns.turning_thread is None:
+                self.loop.logger.warning("Stopped a background run, since %s.", reason)
+                with suppress(Exception):  # it is logged, and `wait` raises it
+                    self._conclude(leave=True)
+
+    def leave_if_unreachable(self) -> None:
+        if self.audience() is None and not self.loop.query.held_tables:
+            self.leave("nothing refers to its simulation or its tables")
+
+    # ---- Changes of state
+
+    def _fire(self, event: Event) -> bool:
+        """Follow the table, and say whether it has the event."""
+        if (state := TRANSITIONS[self.state].get(event)) is None:
+            return False
+        if state is not self.state:
+            self.state, self.failure = state, None
+            process.set_working(self, state in WORKING)
+            if self._run is not None:
+                self._run.woken.put(None)
+        return True
+
+    def _begin(self, event: Event, run: _Run | None = None) -> None:
+        if self._turns.turning_thread is not None or not self._fire(event):
+            advice = "Call pause() before stepping it" if event is Event.STEP else "Use wait(), pause() or stop()"
+            raise StateError(f"The simulation is running already. {advice}.")
+        if run is not None and self.state is State.RUNNING:
+            self._run = run
+
+    def _begin_in_background(self, event: Event) -> None:
+        run = _Run()
+        run.thread = threading.Thread(target=self._keep_turning, args=[run], name="replay", daemon=True)
+        self._begin(event, run)
+        self._guarded(run.thread.start)
+        self._guarded(self._announce)
+
+    def _conclude(self, *, leave: bool = False) -> None:
+        """After a cycle or a control: end the run if it is over, and tell the displays."""
+        loop, is_stopped = self.loop, self.state is State.STOPPING
+        if self.state is not State.RUNNING and self.state is not State.ITERATING:
+            loop.stopwatch.stop()
+        if Event.FINISH not in TRANSITIONS[self.state]:
+            return
+        if loop.is_finished:
+            self._end(Event.FINISH, may_replace=True)
+        elif self.state is State.STEPPING:
+            self._fire(Event.LEAVE)  # with its files unfinished, as finishing them copies all that they hold
+            self._announce()
+        elif is_stopped or leave:
+            self._end(Event.LEAVE, may_replace=is_stopped)
+        else:
+            self._announce()
+
+    def _end_by(self, error: BaseException) -> None:
+        """End the run after an exception. Ctrl-C is a stop, and is not meant for a run on another thread."""
+        if not (isinstance(error, KeyboardInterrupt) and on_main_thread()):
+            self._end(Event.FAIL, may_replace=False, failure=error)
+            return
+        if self._run is None or self._run.thread is threading.current_thread():
+            self._fire(Event.STOP)
+        self._conclude()
+
+    def _end(self, event: Event, *, may_replace: bool, failure: BaseException | None = None) -> None:
+        """Finish the files, enter the last state and release the waiters. If a file fails, so does the run."""
+        loop, run, file_error = self.loop, self._run, None
+        loop.stopwatch.stop()
         try:
-            clock = loop.clock if loop.is_prepared and loop.clock else loop.prepare()
+            loop.stop_at(None)
+            loop.query.publish(may_replace=may_replace, failure=failure, is_complete=event is Event.FINISH)
+        except Exception as error:
+            if failure is None:
+                event, failure, file_error = Event.FAIL, error, error
+            elif str(error) != str(failure):
+                failure.add_note(str(error))
+        try:
+            if self._fire(event):
+                self.failure = failure
+            if run is not None and failure is not None:
+                run.failure = failure
+                if run.thread is not threading.main_thread():
+                    self._log(failure)
+            self._announce()
+        finally:
+            self._run = None
+            if run is not None:
+                run.woken.put(None)
+                run.ended.put(None)
+        if file_error is not None:
+            raise file_error
+
+    def _log(self, failure: BaseException) -> None:
+        # With no handler, logging prints to standard error, which a notebook shows under whichever cell ran last.
+        is_shown = any(each.shows_failures for each in self._observers()) and not self.loop.logger.hasHandlers()
+        self.loop.logger.log(logging.INFO if is_shown else logging.ERROR, "The run failed.", exc_info=failure)
+
+    def _observers(self) -> Sequence[Observer]:
+        audience = self.audience()
+        return () if audience is None else audience.observers
+
+    def _announce(self) -> None:
+        for observer in self._observers():
+            observer.state_changed()
+
+    # ---- Turning the loop
+
+    def _keep_turning(self, run: _Run) -> None:
+        """Turn cycles until the run ends. What ends it badly is left in `run.failure`."""
+        loop, turns, interrupts, running = self.loop, self._turns, self._interrupts, State.RUNNING
+        tick, is_planned = loop.query.tick, run.until is None
+        while self._run is run:
+            if turns.waiting:
+                turns.let_others_in()
+            wait_ns = 0
+            with turns.lock:
+                if self._run is not run:
+                    break
+                try:
+                    if interrupts.is_pending:
+                        self._fire(Event.STOP)
+                    elif self.state is running and (is_planned or (is_planned := self._plan_until(run))):
+                        wait_ns = self._turn(leave_open=False)
+                        if tick.clock == run.until and loop.is_settled:
+                            loop.stop_at(None)
+                            loop.replan()
+                            self._fire(Event.STOP)
+                    if self.state is not running or (tick.is_last and loop.is_finished):
+                        self._conclude()
+                    if self.audience() is None:
+                        self.leave_if_unreachable()
+                except BaseException as error:
+                    self._end_run_by(run, error)
+            if wait_ns or self.state is not running:
+                self._idle(run, wait_ns)
+
+    def _idle(self, run: _Run, wait_ns: int) -> None:
+        """Wait for a paced cycle, or for the end of a pause, without holding the turn."""
+        try:
+            if wait_ns:
+                self.loop.timer.sleep(min(wait_ns, _LONGEST_SLEEP_NS))
+            while self.state is State.PAUSED and self._run is run and not self._interrupts.is_pending:
+                with suppress(Empty):
+                    run.woken.get(timeout=POLL_SECONDS)
+                self.leave_if_unreachable()
+        except BaseException as error:
+            with self._turns.lock:
+                self._end_run_by(run, error)
+
+    def _end_run_by(self, run: _Run, error: BaseException) -> None:
+        run.failure = error
+        if self._run is run:
+            self._end_by(error)
+
+    def _plan_until(self, run: _Run) -> bool:
+        """Have the clock stop at `until`, and say whether any cycle comes before that."""
+        assert run.until is not None
+        if run.until < self.loop.prepare().origin:
+            self._fire(Event.STOP)
+            return False
+        self.loop.stop_at(run.until)
+        return True
+
+    def _turn(self, *, leave_open: bool) -> int:
+        """Run one cycle, or return how long to wait for it. With `leave_open`, it stops short of measuring it."""
+        loop, turns = self.loop, self._turns
+        turns.turning_thread = threading.get_ident()
+        try:
+            clock = loop.prepare()
             loop.stopwatch.start()
-            if loop.is_computed or loop.is_unsettled:
-                self._tie_up(clock)
-                if loop.is_finished:
-                    return 0
-            if clock.pacer is not None and not loop.is_in_cycle and (wait_ns := clock.wait_ns()) > 0:
+            self._body_began = None
+            if not loop.is_settled:
+                loop.settle(clock)
+            if loop.log.is_complete or (self._run is not None and loop.has_reached(self._run.until)):
+                return 0
+            if clock.pacer is not None and (wait_ns := loop.wait_ns(clock)) > 0:
                 return wait_ns
             loop.begin(clock)
             if leave_open:
-                self._owed_to_body = loop.cycles_computed
+                self._cycle_owed_to_body = loop.cycles_computed
             try:
                 if loop.query.data.undelivered:
                     loop.query.data.deliver()
@@ -146,132 +348,77 @@ class Driver:
                 loop.finish(clock)
                 raise
             if not leave_open:
-                self._finish(clock)
+                self._finish_cycle()
             return 0
         finally:
-            self._is_turning = False
+            turns.turning_thread = None
 
-    def _tie_up(self, clock: DataClock) -> None:
-        if self.loop.is_computed:
-            self._finish(clock)
-        self.loop.settle()
+    def _finish_cycle(self) -> None:
+        assert self.loop.clock is not None
+        self.loop.finish(self.loop.clock)
+        if (audience := self.audience()) is not None:
+            for observer in audience.observers:
+                observer.cycle_ended()
 
-    def _finish(self, clock: DataClock) -> None:
-        self.loop.finish(clock)
-        for observer in self.observers:
-            observer.cycle_ended()
-
-    def _rest(self, *, flush: bool) -> None:
-        self.loop.stopwatch.stop()
-        if flush or self.loop.is_finished:
-            self.loop.query.flush()
-
-    def _tell_observers(self) -> None:
-        for observer in self.observers:
-            observer.run_rested()
-
-    def step(self, *, leave_open: bool = False) -> bool:
-        """Run one cycle on this thread, and say whether there was one."""
-        with self._interrupts, self._turns.between_cycles():
-            if self._is_turning or (self.is_running and not self.is_paused):
-                raise StateError("The simulation is running already. Call pause() before stepping it.")
-            loop = self.loop
-            cycles, self.failure, self.has_failed = loop.cycles_computed, None, False
-            try:
-                while not (loop.is_finished or self._interrupts.is_pending):
-                    if not (wait_ns := self._turn(leave_open=leave_open)):
-                        break
-                    loop.timer.sleep(min(wait_ns, _LONGEST_SLEEP_NS))
-            except BaseException as error:
-                self.has_failed = isinstance(error, Exception)
-                self._rest(flush=True)
-                raise
-            if not leave_open:
-                self._rest(flush=False)
-                self._tell_observers()
-            return loop.cycles_computed > cycles
-
-    def cycles(self, body: Profiled) -> Generator[None, None, None]:
-        """Yield inside each cycle, so that the caller's work is measured with it."""
-        loop = self.loop
+    def _step(self, *, leave_open: bool) -> bool:
+        self._begin(Event.STEP)
+        if self.state is State.COMPLETE:
+            return False
+        cycles = self.loop.cycles_computed
         try:
-            self._is_stopping, self.is_iterating = False, not self.is_running
-            while self._next_for_body():
-                began, cycle, self._owed_to_body = loop.timer.monotonic_ns(), loop.cycles_computed, 0
-                try:
-                    yield
-                finally:
-                    with self._interrupts, self._turns.between_cycles():
-                        if loop.is_computed and loop.cycles_computed == cycle and loop.clock is not None:
-                            body.last_nanos = loop.timer.monotonic_ns() - began
-                            body.nanos += body.last_nanos
-                            body.calls += 1
-                            self._finish(loop.clock)
-                            if loop.is_finished:  # now, since Ctrl-C may cut the loop's end short
-                                self._rest(flush=True)
-                if loop.cycles_computed != cycle:
-                    raise StateError("A cycle was run while a cycles() loop was open, so the loop has missed its rows.")
-        finally:
-            with self._interrupts, self._turns.between_cycles():
-                if not self.is_running:
-                    self.is_iterating = self.is_paused = False
-                    self._rest(flush=True)
-                    self._tell_observers()
+            while not self._interrupts.is_pending and (wait_ns := self._turn(leave_open=leave_open)):
+                self.loop.timer.sleep(min(wait_ns, _LONGEST_SLEEP_NS))
+        except BaseException as error:
+            self._end_by(error)
+            raise
+        return self.loop.cycles_computed > cycles
 
-    def _next_for_body(self) -> bool:
-        if self.is_paused and self.is_iterating:
-            with self._interrupts:
-                self._sit_out_pause()
-        if self._owed_to_body == self.loop.cycles_computed > 0:  # an earlier loop was broken off before its body
-            with self._interrupts, self._turns.between_cycles():
-                self.has_failed = False
-                self.loop.stopwatch.start()
-                self.loop.settle()
-            return True
-        return not self._is_stopping and self.step(leave_open=True)
+    def _open_cycle(self) -> bool:
+        """Run a cycle up to where the body of a `cycles()` loop comes in, and say whether there was one."""
+        loop = self.loop
+        with self._interrupts:
+            while self.state is State.ITERATION_PAUSED and not self._interrupts.is_pending:
+                time.sleep(POLL_SECONDS)  # not the timer's, as no time of the run's passes
+            with self._turns.between_cycles():
+                if self.failure is not None:  # in a step of another thread's, during a pause
+                    raise self.failure
+                if self._cycle_owed_to_body == loop.cycles_computed:  # an earlier loop ended before its body
+                    loop.stopwatch.start()
+                    self._guarded(loop.deliver)
+                    return True
+                if self.state not in WORKING and self.state not in HELD:
+                    return False
+                return self._step(leave_open=True)
 
-    def pause(self) -> None:
-        self.is_paused = self.is_running or self.is_iterating
-        with self._turns.between_cycles():
-            if self.is_paused and not self._is_turning:
-                self.loop.stopwatch.stop()
+    def _close_cycle(self) -> None:
+        """Measure the cycle that the body of a `cycles()` loop has open."""
+        body, began, self._body_began = self._body, self._body_began, None
+        if body is not None and began is not None and self.loop.is_delivering:
+            body.last_nanos = self.loop.timer.monotonic_ns() - began
+            body.nanos += body.last_nanos
+            body.calls += 1
+            self._guarded(self._finish_cycle)
 
-    def resume(self) -> None:
-        with self._interrupts, self._changed:
-            self.is_paused = False
-            self._changed.notify_all()
+    def _guarded(self, part_of_cycle: Callable[[], None]) -> None:
+        """Do some of a cycle's work. If it fails, so does the run."""
+        self._turns.turning_thread = threading.get_ident()
+        try:
+            try:
+                part_of_cycle()
+            finally:
+                self._turns.turning_thread = None
+        except BaseException as error:
+            self._end_by(error)
+            raise
 
-    def stop(self) -> None:
-        run = self._runs_begun
-        with self._interrupts, self._changed:
-            self._is_stopping = True
-            self._changed.notify_all()
-        with self._turns.between_cycles():
-            if self._is_turning:
-                return
-            if not self.is_running:
-                with self._interrupts:
-                    self.loop.query.flush()
-        if self._runner is not threading.current_thread():
-            self._join(run, None)
 
-    def wait(self, seconds: float | None) -> bool:
-        if self.is_running and self._runner is threading.current_thread():
-            raise StateError("wait() cannot be called from inside a cycle, since it would wait for itself.")
-        has_ended = self._join(self._runs_begun, seconds)
-        if has_ended and self.failure is not None:
-            raise self.failure
-        return has_ended
+def _is_left_by_break() -> bool:
+    """Whether the `for` statement that is closing this generator was left by `break` or `return`.
 
-    def _join(self, run: int, seconds: float | None) -> bool:
-        """Wait for that run alone: another thread may begin the next, and pause it for good."""
-
-        def has_ended() -> bool:
-            return not self.is_running or self._runs_begun != run
-
-        left = math.inf if seconds is None else seconds
-        while not has_ended() and left > 0:
-            with self._interrupts, self._changed:  # briefly, since Ctrl-C is held back meanwhile
-                self._changed.wait_for(has_ended, min(left, _POLL_SECONDS))
-            left -= _POLL_SECONDS
-        return has_ended()
+    A generator is told the same when the body raises. Only the caller's instruction differs: `break` and `return`
+    pop the iterator themselves. Anything else counts as a failure, which is the safe side.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("replay."):
+        frame = frame.f_back
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")

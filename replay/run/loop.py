@@ -1,10 +1,12 @@
 """The cycle: move the clock, run the query, call the subscribers, measure, and plan the next step."""
 
 import logging
+from enum import Enum, auto
 
 import numpy as np
 
 from replay.clock.data_clock import DataClock
+from replay.clock.pacing import Pacer
 from replay.clock.span import span_of
 from replay.clock.timer import Stopwatch, Timer
 from replay.engine.profiled import Profiled
@@ -20,8 +22,23 @@ _TIDY_EVERY_CYCLES, _TIDY_EVERY_ROWS = 1024, 200_000
 _BASE_MEMORY_BUDGET = 256 << 20
 
 
+class Phase(Enum):
+    """What the loop does next. A failure leaves the phase as it is, so the next call carries on from there."""
+
+    PREPARE = auto()
+    PLAN = auto()
+    ADVANCE = auto()
+    COMPUTE = auto()
+    DELIVER = auto()
+    REPORT = auto()
+    """Run the queries on the statistics."""
+
+
+_PREPARE, _PLAN, _ADVANCE, _COMPUTE, _DELIVER, _REPORT = Phase  # a tiny cycle would notice the look-ups
+
+
 class Loop:
-    """A cycle is `begin`, the delivery of its rows, and `finish`. After a failure, the next call carries on."""
+    """A cycle is `begin`, the delivery of its rows, and `finish`."""
 
     def __init__(self, settings: Settings, query: Query, timer: Timer, logger: logging.Logger) -> None:
         self.settings, self.query, self.timer, self.logger = settings, query, timer, logger
@@ -36,13 +53,12 @@ class Loop:
         self.profile = Profile(lambda: (*query.steps(), *self.loop_bodies))
         self.clock: DataClock | None = None
         """None until the run has begun."""
-        self.is_prepared = self.is_in_cycle = self.is_computed = self.is_planned = False
+        self.phase = _PREPARE
         self.cycles_computed = 0
         self._now = timer.monotonic_ns
         self._tick = query.tick
         self._began = self._oldest_ns = 0
         self._untidy_rows = 0
-        self._statistics_are_owed = False
 
     def add(self, table: Feed | VolumeFeed) -> None:
         self.tables.append(table)
@@ -55,19 +71,29 @@ class Loop:
 
     @property
     def is_finished(self) -> bool:
-        return self.log.is_complete and not self.is_unsettled
+        return self.log.is_complete and self.is_settled
 
     @property
-    def is_unsettled(self) -> bool:
-        return bool(self.query.data.undelivered or self._statistics_are_owed or self.query.statistics.undelivered)
+    def is_delivering(self) -> bool:
+        return self.phase is _DELIVER
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every cycle that reached the tables has also reached the outlets and the statistics."""
+        phase, query = self.phase, self.query
+        return not (phase is _DELIVER or phase is _REPORT or query.data.undelivered or query.statistics.undelivered)
+
+    def has_reached(self, time_ns: int | None) -> bool:
+        return self._tick.clock == time_ns and self.phase is not _COMPUTE and self.log.cycles > 0
 
     def prepare(self) -> DataClock:
         """All that comes before the first cycle and is charged to none."""
         if self.clock is None:
             self.clock = self._new_clock()
-        if not self.is_prepared:
-            start = self.log.start = self.settings.window(self.log.zone)[0]
-            self._tick.start = start
+            for file in self.query.files:
+                file.note_run_began()
+        if self.phase is _PREPARE:
+            start = self.log.start = self._tick.start = self.settings.window(self.log.zone)[0]
             self._tick.is_cut_short = any(feed.recording.passes_end for feed in self.feeds)
             if start is not None:
                 self._load_history(start - 1)
@@ -78,7 +104,7 @@ class Loop:
             self._cycle_rows_view = self._cycle_rows.data  # far cheaper to write to than the array
             self.log.rows_at_start = [table.recording.rows - table.rows_left for table in self.tables]
             self._take_up_speed(self.clock)
-            self.is_prepared = True
+            self.phase = _PLAN
         return self.clock
 
     def _new_clock(self) -> DataClock:
@@ -132,96 +158,127 @@ class Loop:
             if feed.known_through < time_ns:
                 feed.read_through(time_ns)
 
+    def stop_at(self, time_ns: int | None) -> None:
+        """Let no step pass this time. None is the end."""
+        if (clock := self.clock) is not None:
+            before, clock.stop_at = clock.stop_at, clock.end if time_ns is None else min(time_ns, clock.end)
+            if self.phase is _ADVANCE and clock.stop_at != before:
+                self.phase = _PLAN
+
     def replan(self) -> None:
         """Take up changed settings. Inside a cycle, its end will."""
-        if self.is_prepared and self.clock is not None and not (self.is_in_cycle or self.log.is_complete):
+        if self.phase in (_PLAN, _ADVANCE) and self.clock is not None and not self.log.is_complete:
             self._plan(self.clock)
             self.log.amend_next_step(self.clock.planned - self.clock.now)
 
     def _plan(self, clock: DataClock) -> None:
         if self.settings.speed != clock.speed:
             self._take_up_speed(clock)
-        clock.plan()
-        self.is_planned = True
+        clock.plan(self.settings.max_step_ns is None)
+        self.phase = _ADVANCE
 
     def _take_up_speed(self, clock: DataClock) -> None:
         clock.set_speed(self.settings.speed)
         self.log.speeds += [] if clock.speed is None else [(self.log.cycles, clock.speed)]
 
+    def wait_ns(self, clock: DataClock) -> int:
+        """How long until the next cycle may begin. One that failed half way is overdue."""
+        return 0 if self.phase is _COMPUTE else clock.wait_ns()
+
     def begin(self, clock: DataClock) -> None:
-        """Release the rows that are due, and bring every table up to date."""
+        """Move the clock, release the rows that are due, and bring every table up to date."""
         tick = self._tick
-        if not self.is_in_cycle:
-            if not self.is_planned:
-                self.replan()
-            before = clock.now
-            tick.clock = clock.advance()
+        if self.phase is _PLAN:
+            self.replan()
+        if self.phase is _ADVANCE:
+            before, tick.clock = clock.now, clock.advance()
             tick.is_last = tick.clock >= clock.end
             if clock.pacer is not None:
                 self.log.amend_next_step(tick.clock - before)
-            self.is_in_cycle = True
+            self.phase = _COMPUTE
         if clock.pacer is None:
             self._read_through(tick.clock)
         else:
-            began = self._now()
-            self._read_through(tick.clock)
-            clock.pacer.excuse(self._now() - began)
-            if not self.query.data.graph.is_half_run:
-                self._oldest_ns = max(clock.next_row_ns(), clock.origin)
+            self._read_without_lag(clock, clock.pacer)
         self._began = self._now()
         self.query.data.compute(tick, self._began)
-        self.is_computed = True
+        self.phase = _DELIVER
         self.cycles_computed += 1
 
     def finish(self, clock: DataClock) -> None:
-        """Measure the cycle, plan the next, and add the row of statistics."""
-        ended, log, is_last = self._now(), self.log, self._tick.is_last
+        """Measure the cycle, plan the next, add the row of statistics, and tidy up."""
+        ended = self._now()
         nanos, elapsed = ended - self._began, ended - self.stopwatch.zero
+        rows, lag = self._measure(clock, nanos, elapsed), NO_LAG
+        if clock.pacer is not None:
+            lag = min(max(elapsed - clock.pacer.due_at(self._oldest_ns), 0), MAX_NANOS) if rows else 0
+        self.phase = _PLAN
+        try:
+            if not self._tick.is_last:
+                self._plan(clock)  # may read ahead, and so may fail; the cycle still gets its row
+        finally:
+            self._record(clock, nanos, elapsed, lag)
+            if self.query.statistics.has_work:
+                self._report(then=self.phase)
+        self._untidy_rows += rows + _TIDY_EVERY_ROWS // _TIDY_EVERY_CYCLES
+        if self._untidy_rows >= _TIDY_EVERY_ROWS:
+            self._tidy(clock)
+
+    def settle(self, clock: DataClock) -> None:
+        """Do what a failure, or a loop's body that never ended, left undone of the last cycle."""
+        if self.phase is _DELIVER:
+            self.finish(clock)
+        self.deliver()
+
+    def deliver(self) -> None:
+        """Call the outlets that a failure kept from their rows."""
+        self.query.data.deliver()
+        if self.phase is _REPORT:
+            self._report(then=_PLAN)
+        self.query.statistics.deliver()
+
+    def _read_without_lag(self, clock: DataClock, pacer: Pacer) -> None:
+        """A live query reads no files, so the feed is held meanwhile."""
+        began = self._now()
+        self._read_through(self._tick.clock)
+        pacer.excuse(self._now() - began)
+        if not self.query.data.graph.is_half_run:
+            self._oldest_ns = max(clock.next_row_ns(), clock.origin)
+
+    def _measure(self, clock: DataClock, nanos: int, elapsed: int) -> int:
+        """Tell the cost model and the profile of the cycle, and return its rows."""
         rows_left, cycle_rows, total = self._rows_left, self._cycle_rows_view, 0
         for number, table in enumerate(self.tables):
             cycle_rows[number] = rows = rows_left[number] - table.rows_left
             rows_left[number] = table.rows_left
             total += rows
         clock.observe(self._cycle_rows, total, nanos)
-        self.profile.record(log.cycles + 1, clock.now, nanos, elapsed)
-        lag = NO_LAG
+        self.profile.record(self.log.cycles + 1, clock.now, nanos, elapsed)
+        return total
+
+    def _record(self, clock: DataClock, nanos: int, elapsed: int, lag: int) -> None:
+        log, step, eta = self.log, 0, 0
+        if self.phase is _ADVANCE:
+            waited = waits = 0
+            for feed in self.feeds:
+                waited, waits = waited + feed.waited_ns, waits + feed.wait_left_ns
+            step, eta = clock.planned - clock.now, clock.eta(elapsed, waited, waits)
+            if step > MAX_NANOS:
+                step = MAX_NANOS
+        with self.query.snapshots:
+            log.values.fromlist(
+                [self.timer.time_ns(), clock.now, nanos, step, eta, elapsed, lag, self._oldest_ns, *self._rows_left]
+            )
+            log.cycles, log.is_complete = log.cycles + 1, self._tick.is_last
+
+    def _report(self, then: Phase) -> None:
+        self.phase = _REPORT
+        self.query.statistics.compute(self._tick, self._now())
+        self.phase = then
+        self.query.statistics.deliver()
+
+    def _tidy(self, clock: DataClock) -> None:
+        self._untidy_rows, began = 0, self._now()
+        self.query.tidy(self._memory_budget)
         if clock.pacer is not None:
-            lag = min(max(elapsed - clock.pacer.due_at(self._oldest_ns), 0), MAX_NANOS) if total else 0
-        self.is_in_cycle = self.is_computed = self.is_planned = False
-        step = eta = 0
-        try:
-            if not is_last:
-                self._plan(clock)  # may read ahead, and so may fail; the cycle still gets its row
-                waited = waits = 0
-                for feed in self.feeds:
-                    waited, waits = waited + feed.waited_ns, waits + feed.wait_left_ns
-                step, eta = clock.planned - clock.now, clock.eta(elapsed, waited, waits)
-                if step > MAX_NANOS:
-                    step = MAX_NANOS
-        finally:
-            with self.query.snapshots:
-                log.values.fromlist(
-                    [self.timer.time_ns(), clock.now, nanos, step, eta, elapsed, lag, self._oldest_ns, *rows_left]
-                )
-                log.cycles, log.is_complete = log.cycles + 1, is_last
-            self._statistics_are_owed = self.query.statistics.has_work
-        if self._statistics_are_owed:
-            self._pass_on_statistics()
-        self._untidy_rows += total + _TIDY_EVERY_ROWS // _TIDY_EVERY_CYCLES
-        if self._untidy_rows >= _TIDY_EVERY_ROWS:
-            self._untidy_rows, began = 0, self._now()
-            self.query.tidy(self._memory_budget)
-            if clock.pacer is not None:
-                clock.pacer.excuse(self._now() - began)
-
-    def settle(self) -> None:
-        """Do what a failure left undone of the last cycle."""
-        self.query.data.deliver()
-        self._pass_on_statistics()
-
-    def _pass_on_statistics(self) -> None:
-        statistics = self.query.statistics
-        if self._statistics_are_owed:
-            statistics.compute(self._tick, self._now())
-            self._statistics_are_owed = False
-        statistics.deliver()
+            clock.pacer.excuse(self._now() - began)

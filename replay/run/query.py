@@ -4,9 +4,8 @@ import logging
 import os
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,8 +21,9 @@ from replay.engine.state.keys import KeyReaders
 from replay.errors import OutputError, StateError
 from replay.outputs.history import Contents, History
 from replay.outputs.outlets import Outlet, Subscriber
+from replay.outputs.output_files import OutputFile
 from replay.outputs.sinks import Sink
-from replay.run.interrupts import Interrupts
+from replay.run.turns import Turns
 
 
 class Stage:
@@ -34,6 +34,8 @@ class Stage:
         self.histories: list[weakref.ref[History]] = []
         self.outlets: list[Outlet] = []
         self.undelivered: deque[tuple[Outlet, Change, Tick]] = deque()
+        self.missed_rows: Counter[str] = Counter()
+        """For each outlet that has failed: the rows that it was given then, and does not get again."""
         self.has_work = False
         self._now, self._snapshots = now, snapshots
 
@@ -63,13 +65,15 @@ class Stage:
         """Call each outlet once. After one fails, the rest still get their rows when this is called again."""
         while self.undelivered:
             outlet, change, tick = self.undelivered.popleft()
-            started = self._now()
+            started, frame = self._now(), None
             try:
                 if (frame := outlet.rows_due(change, tick)) is not None:
                     outlet.calls += 1
                     outlet.rows_in += frame.height
                     outlet.deliver(frame)
             except BaseException as error:
+                if frame is not None:
+                    self.missed_rows[outlet.label] += frame.height
                 blamed(error, outlet, in_own_code=False)
                 raise
             finally:
@@ -91,18 +95,23 @@ def _require_apart(sources: set[Path], outputs: Iterable[Path]) -> None:
             raise OutputError(f"{output} is one of this simulation's sources. Write to another file.")
 
 
+def _leave(file: OutputFile, logger: logging.Logger) -> None:
+    if note := file.leave():
+        logger.warning("%s", note)
+
+
 class Query:
     def __init__(
         self,
         now: Callable[[], int],
         logger: logging.Logger,
         keep_rows: int | None,
-        between_cycles: Callable[[], AbstractContextManager[object]],
+        turns: Turns,
     ) -> None:
         self.logger = logger
         self.readers = KeyReaders()
-        self.interrupts = Interrupts()
-        self.between_cycles = between_cycles
+        self.interrupts = turns.interrupts
+        self.between_cycles = turns.between_cycles
         """Held while the query is changed, so that no cycle runs on half of it."""
         self.snapshots = threading.Lock()
         """Held while tables change, and while a snapshot takes note of them."""
@@ -113,7 +122,10 @@ class Query:
         self.copy_lookup: Callable[[pl.DataFrame, Sequence[str]], pl.DataFrame] = lambda frame, keys: frame
         """Gives a frame that is looked up by these keys the rows that `new_keys` calls for."""
         self._source_paths: set[Path] = set()
-        self._sink_paths: set[Path] = set()
+        self.held_tables: weakref.WeakSet[History] = weakref.WeakSet()
+        """The histories of the tables that somebody still holds."""
+        self.files: list[OutputFile] = []
+        self._is_complete = False
         self._keep_rows = keep_rows
 
     def _stage(self, node: Node) -> Stage:
@@ -127,6 +139,7 @@ class Query:
         stage.graph.nodes.append(node)
         stage.has_work = True
         stage.histories.append(weakref.ref(history))
+        self.held_tables.add(history)
         return history
 
     def _catch_up(self, node: Node, inputs: list[History], history: History) -> None:
@@ -137,14 +150,16 @@ class Query:
         for change in catch_up(node, rows_so_far, tick):
             history.apply(change)
 
-    def attach(self, outlet: Outlet, writes_to: Path | None = None) -> None:
+    def attach(self, outlet: Outlet, writes_to: OutputFile | None = None) -> None:
         stage = self._stage(outlet.node)
         outlet.node.has_readers |= writes_to is not None
         with self.between_cycles():
             # Files come first, so that they hold the cycle even if a subscriber fails in it.
             stage.outlets = sorted([*stage.outlets, outlet], key=lambda each: isinstance(each, Subscriber))
             stage.has_work = True
-            self._sink_paths.update([writes_to] if writes_to else [])
+            if writes_to is not None:
+                self.files.append(writes_to)
+                weakref.finalize(self, _leave, writes_to, self.logger)
 
     def attach_sink(self, sink: Sink, history: History) -> None:
         """Start a file, with the rows that the table has already."""
@@ -156,22 +171,27 @@ class Query:
                     change = change.take(positions(~sink.node.is_history(change.ids)), sink.node.schema)
                 if (frame := sink.rows_due(change, self.tick)) is not None:
                     sink.deliver(frame)
-            self.attach(sink, sink.file.path)
-            if self.tick.is_last:
-                sink.flush()
+            self.attach(sink, sink.file)
+            if self._is_complete:
+                sink.file.publish(may_replace=True)
 
     def output_path(self, name: str | os.PathLike[str]) -> Path:
         if not isinstance(name, str | os.PathLike):
             raise OutputError(f"Expected the path of a file to write, but got {name!r}.")
         path = Path(name).expanduser().resolve()
-        if path in self._sink_paths:
+        if os.path.exists(given := Path(name).expanduser()) and not (given.is_file() or given.is_dir()):
+            raise OutputError(
+                f"{name} is a pipe or a device, which a finished file would replace. Name a regular file, or write to"
+                " it from a subscriber."
+            )
+        if any(path == file.path for file in self.files):
             raise OutputError(f"{path} is being written by another sink of this simulation. Choose another name.")
         _require_apart(self._source_paths, [path])
         return path
 
     def add_source_paths(self, paths: Iterable[Path]) -> None:
         resolved = {path.resolve() for path in paths}
-        _require_apart(resolved, self._sink_paths)
+        _require_apart(resolved, (file.path for file in self.files))
         self._source_paths |= resolved
 
     def contents(self, history: History) -> Contents:
@@ -198,13 +218,22 @@ class Query:
             with self.snapshots:
                 let_go()
 
-    def flush(self) -> None:
-        """Bring every file up to date. One that fails does not keep the others from it."""
-        failures = []
-        for outlet in (*self.data.outlets, *self.statistics.outlets):
+    def publish(self, *, may_replace: bool, failure: BaseException | None, is_complete: bool) -> None:
+        """Make every file whole, and say where rows went that may not replace their target.
+
+        A file that cannot be written does not keep the others from it.
+        """
+        errors = []
+        for file in self.files:
             try:
-                outlet.flush()
+                file.publish(may_replace=may_replace)
             except OSError as error:
-                failures.append(error)
-        if failures:
-            raise failures[0]
+                errors.append(error)
+                continue
+            if file.note and failure is not None:
+                failure.add_note(file.note)
+            elif file.note:
+                self.logger.warning("%s", file.note)
+        if errors:
+            raise errors[0]
+        self._is_complete = is_complete

@@ -9,7 +9,9 @@ from replay.clock.tuning import RULES, StepBounds
 from replay.errors import SettingError, short_repr, suggestion
 from replay.sources.volume import LEAST_VOLUME, MOST_VOLUME
 from replay.times.durations import MAX_NANOS, duration_nanos, format_duration
-from replay.times.instants import Instant, instant_nanos, window_nanos
+from replay.times.instants import Instant, window_nanos
+
+_DEFAULT_MIN_STEP_NS, _DEFAULT_MAX_STEP_NS = 10**6, 3600 * 10**9
 
 
 def positive_duration(value: object, what: str) -> int:
@@ -45,7 +47,10 @@ def key_names(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def step_bounds(shortest: int, longest: int) -> StepBounds:
+def step_bounds(min_step_ns: int | None, max_step_ns: int | None) -> StepBounds:
+    """A bound that is None has its default, which gives way to the other."""
+    shortest = min_step_ns or min(_DEFAULT_MIN_STEP_NS, max_step_ns or MAX_NANOS)
+    longest = max_step_ns or max(_DEFAULT_MAX_STEP_NS, shortest)
     if shortest > longest:
         raise SettingError(
             f"The minimum step ({format_duration(shortest)}) is above the maximum ({format_duration(longest)})."
@@ -54,10 +59,24 @@ def step_bounds(shortest: int, longest: int) -> StepBounds:
     return StepBounds(shortest, longest)
 
 
+def require_window(start: Instant | None, end: Instant | None) -> None:
+    """Check what can be without the data's zone: the spelling, and an order that is wrong in every zone."""
+    errors = []
+    for zone in ("UTC", "Etc/GMT+12", "Etc/GMT-14"):
+        try:
+            window_nanos(start, end, zone)
+            return
+        except SettingError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 @dataclass
 class Settings:
     target_cycle_ns: int
-    bounds: StepBounds
+    min_step_ns: int | None
+    max_step_ns: int | None
+    """As the user set them. `bounds` has the steps in force."""
     tuning: str
     speed: float | None
     start: Instant | None
@@ -70,6 +89,7 @@ class Settings:
     new_keys: tuple[str, ...]
 
     def __post_init__(self) -> None:
+        self.bounds = step_bounds(self.min_step_ns, self.max_step_ns)
         for what, flag in (("history", self.history), ("skip_gaps", self.skip_gaps)):
             if not isinstance(flag, numbers.Real | np.bool_) or flag not in (True, False):
                 raise SettingError(f"{what} must be True or False, not {short_repr(flag)}.")
@@ -77,10 +97,12 @@ class Settings:
             raise SettingError(
                 f"tuning must be one of {', '.join(RULES)}, not {self.tuning!r}.{suggestion(str(self.tuning), RULES)}"
             )
-        # The data's zone is not known yet, but the spelling can be checked.
-        for what, instant in (("start", self.start), ("end", self.end)):
-            if instant is not None:
-                instant_nanos(instant, "UTC", what)
+        require_window(self.start, self.end)
+
+    def set_steps(self, min_step_ns: int | None, max_step_ns: int | None) -> None:
+        checked = step_bounds(min_step_ns, max_step_ns)
+        self.min_step_ns, self.max_step_ns = min_step_ns, max_step_ns
+        self.bounds.shortest, self.bounds.longest = checked.shortest, checked.longest  # the tuning rule holds it too
 
     def window(self, zone: str | None) -> tuple[int | None, int | None]:
         """`start` and `end`, read in the data's zone."""

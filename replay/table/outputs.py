@@ -23,7 +23,25 @@ PathName: TypeAlias = str | os.PathLike[str]
 
 class Outputs(Snapshots):
     def subscribe(self, fn: Callable[[Any], object], *, format: Format = "polars") -> Self:
-        """Call `fn` with the rows added or changed, in each cycle that has any. Returns this table."""
+        """Call `fn` with the rows added or changed, in each cycle that has any. Returns this table.
+
+        Its time counts as cycle time. `replay.capacity` builds the query anew for each trial, and so calls the
+        function again with rows that it has seen.
+
+        Args:
+            fn: Takes one batch. A coroutine function is awaited before the cycle ends. If it raises, the run
+                stops, and carries on without giving it that batch again.
+            format: The kind of frame that it gets: "polars", "pandas" or "arrow".
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> sizes = []
+            >>> _ = quotes.subscribe(lambda batch: sizes.append(len(batch)))
+            >>> _ = sim.run()
+            >>> sum(sizes)
+            1000
+        """
         convert, call = converter(format), partial(self._query.interrupts.guarded, Awaiting(fn))
         convert(pl.DataFrame(schema=self.schema))  # so that no cycle is charged for importing pandas
         self._query.attach(
@@ -32,17 +50,44 @@ class Outputs(Snapshots):
         return self
 
     def write_parquet(self, path: PathName) -> Self:
-        """Write what a subscriber would get to a Parquet file, as the replay runs. Returns this table."""
+        """Write what a subscriber would get to a Parquet file, as the replay runs. Returns this table.
+
+        Args:
+            path: The file. An earlier one is replaced only when the run finishes or is stopped; a run that fails
+                leaves its rows beside it, and says where.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> _ = quotes.write_parquet("quotes.parquet")
+            >>> _ = sim.run()
+            >>> pl.read_parquet("quotes.parquet").height
+            1000
+        """
         return self._written(
             label_of("write_parquet", path),
             ParquetFile(self._query.output_path(path), self.schema, is_kept=self._query.keeps_files),
         )
 
-    def write_csv(self, path: PathName) -> Self:
-        """Write what a subscriber would get to a CSV file, as the replay runs. Returns this table."""
+    def write_csv(self, path: PathName, *, verbatim: bool = False) -> Self:
+        """Write what a subscriber would get to a CSV file, as the replay runs. Returns this table.
+
+        Args:
+            path: The file, compressed if its name ends in `.gz` or `.zst`. It is replaced as in `write_parquet`.
+            verbatim: Write all text as it is. By default, text that a spreadsheet would run as a formula, such as
+                `=1+1`, gets a leading apostrophe.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> _ = quotes.write_csv("quotes.csv")
+            >>> _ = sim.run()
+            >>> pl.read_csv("quotes.csv").height
+            1000
+        """
         return self._written(
             label_of("write_csv", path),
-            CsvFile(self._query.output_path(path), self.schema, is_kept=self._query.keeps_files),
+            CsvFile(self._query.output_path(path), self.schema, is_kept=self._query.keeps_files, verbatim=verbatim),
         )
 
     def _written(self, label: str, file: OutputFile) -> Self:
@@ -52,13 +97,25 @@ class Outputs(Snapshots):
     def trace(self, path: PathName | None = None, *, level: int = logging.DEBUG) -> Self:
         """Record the rows that pass while `level` is enabled on the simulation's logger. Returns this table.
 
-        They go to the logger, or to `path`: as CSV if it has the suffix `.csv`, and otherwise as Parquet.
+        Args:
+            path: A file for the rows: CSV if it has the suffix `.csv`, and otherwise Parquet. By default they go to
+                the logger.
+            level: The logging level that turns the trace on.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> import logging
+            >>> _ = quotes.trace("seen.csv", level=logging.CRITICAL)
+            >>> _ = sim.run()
+            >>> pl.read_csv("seen.csv").height
+            1000
         """
-        file = target = None
+        file = None
         if path is not None:
             target = self._query.output_path(path)
             kind = CsvFile if ".csv" in map(str.lower, target.suffixes) else ParquetFile
             file = kind(target, self.schema, is_kept=self._query.keeps_files)
         level = whole_number(level, "level", 0)
-        self._query.attach(Trace(label_of("trace", path), self._node, file, self._query.logger, level), target)
+        self._query.attach(Trace(label_of("trace", path), self._node, file, self._query.logger, level), file)
         return self

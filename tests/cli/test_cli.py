@@ -17,7 +17,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
 SLOW_QUERY = """
 def query(sim):
     print("building")
-    timer = sim._loop.timer
+    timer = sim.view.timer
     rows = sim.add_table("quotes.parquet")
     rows.subscribe(lambda batch: timer.advance(1_000_000 * batch.height))
 """

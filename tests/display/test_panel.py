@@ -99,14 +99,14 @@ def test_redraws_are_few_and_read_no_whole_table(monkeypatch):
     panel, pages = sim.watch(table), []
     panel.body.observe(pages.append, "value")
     sim.run()
-    assert len(pages) == 101  # every third cycle, and the end
+    assert len(pages) == 103  # as the controls go off, as the run begins, every third cycle, and the end
 
 
 def test_a_closed_panel_costs_nothing():
     sim, _ = ticking()
     sim.step()
     sim.watch().close()
-    assert sim._driver.observers == []
+    assert not sim.view.observers
 
 
 def test_wrong_tables_are_refused_before_the_run_starts():
@@ -122,7 +122,9 @@ def test_a_finished_panel_does_not_keep_its_simulation_alive():
     sim = replay.AutoTuningSimulation()
     sim.watch(sim.add_table(replay.sample_market(100, 0)[0]))
     sim.wait()
-    sim._driver._runner.join()
+    for thread in threading.enumerate():
+        if thread.name == "replay":
+            thread.join(1)
     alive = weakref.ref(sim)
     del sim
     gc.collect()

@@ -162,7 +162,7 @@ def test_the_time_really_left_leaves_out_pauses(days):
     for _ in range(30):
         sim.step()
     assert texts(plot.eta(sim.statistics).get_legend().get_texts()) == ["ETA"]
-    sim._loop.timer.advance(3600 * 10**9)
+    sim.view.timer.advance(3600 * 10**9)
     really_left = plot.eta(sim.run().statistics).lines[1].get_ydata()
     assert really_left[0] == pytest.approx(sim.summary().wall_nanos / 1e9)
 

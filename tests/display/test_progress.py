@@ -45,11 +45,11 @@ def test_who_gets_a_bar(monkeypatch, progress, stream, is_shown):
     monkeypatch.setattr(sys, "stderr", stream())
     sim, table = ticking(progress=progress)
     observers = []
-    table.subscribe(lambda _: observers.append(len(sim._driver.observers)))
+    table.subscribe(lambda _: observers.append(len(sim.view.observers)))
     sim.run()
     assert bool(sys.stderr.getvalue()) == is_shown
     assert set(observers) == {int(is_shown)}
-    assert sim._driver.observers == []
+    assert not sim.view.observers
 
 
 def test_a_loop_that_is_left_ends_its_line_and_the_next_run_starts_another(capsys):
@@ -83,7 +83,7 @@ def test_slow_drawing_is_rationed_and_is_in_no_cycle(monkeypatch):
 
     class SlowTerminal(io.StringIO):
         def flush(self):
-            sim._loop.timer.advance(50 * 10**6)
+            sim.view.timer.advance(50 * 10**6)
 
     monkeypatch.setattr(sys, "stderr", SlowTerminal())
     summary = sim.run().summary()

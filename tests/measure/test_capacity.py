@@ -73,8 +73,8 @@ def test_sampled_arrivals_and_files_give_the_same_answer(market, monkeypatch, tm
 def test_time_between_cycles_counts(market):
     def build(**more):
         sim = costed(market, [200_000, 500_000], **more)
-        drawing = SimpleNamespace(cycle_ended=lambda: sim._loop.timer.advance(150 * MS), run_rested=lambda: None)
-        sim._driver.observers.append(drawing)
+        drawing = SimpleNamespace(cycle_ended=lambda: sim.view.timer.advance(150 * MS), state_changed=lambda: None)
+        sim.view.attach(drawing)
         return sim
 
     undisturbed = costed(market, [200_000, 500_000]).run().capacity()
@@ -137,7 +137,7 @@ def with_cost(cost, rows, **options):
     """`cost` is given the batch's rows and the rows before it."""
     sim, sizes = costed([], [], **options), []
     table = sim.add_table(rows)
-    table.subscribe(lambda batch: sim._loop.timer.advance(cost(batch.height, sum(sizes))))
+    table.subscribe(lambda batch: sim.view.timer.advance(cost(batch.height, sum(sizes))))
     table.subscribe(lambda batch: sizes.append(batch.height))
     return sim.run()
 

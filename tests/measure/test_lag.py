@@ -35,7 +35,7 @@ def test_an_unpaced_run_has_no_lag():
 
 def test_reading_is_no_lag_and_idle_time_makes_up_for_it(monkeypatch):
     sim = costed([pl.concat([evenly(100, 100 * MS)])], [0], speed=1, volume=2)
-    release, timer = Feed.release, sim._loop.timer
+    release, timer = Feed.release, sim.view.timer
 
     def slow_once(feed, time_ns):
         timer.advance(3000 * MS * (time_ns == 1000 * MS))

@@ -38,7 +38,7 @@ def test_spilled_history_reads_back_whole(long_frame, tmp_path):
     long_frame.head(5).write_parquet(tmp_path / "rows.parquet")
     with pytest.raises(replay.SourceError, match="has changed"):
         table.to_polars()
-    spill_file = doubled._history._file._file
+    spill_file = doubled._history._file._file.file
     del doubled
     gc.collect()
     assert spill_file.closed
@@ -65,7 +65,7 @@ def test_keep_rows_trims_snapshots_and_no_answer(long_frame):
     assert running.reverse().to_polars().equals(expected.reverse())
     assert bars.to_polars()["First"].to_list() == [699_970, 699_980, 699_990]
     assert (len(running), total.to_polars().item(), len(sim.statistics)) == (3, expected["Sum"][-1], 700)
-    assert sum(part.length for part in running._history.contents().parts) < 250_000
+    assert sum(part.length for part in running._history.contents().segments) < 250_000
     with pytest.raises(replay.StateError, match="keep_rows"):
         running.where("N > 0")
 
@@ -207,7 +207,8 @@ def test_a_run_that_is_left_unfinished_saves_its_cycles_but_spares_a_newer_file(
     gc.collect()
     assert READERS[kind](tmp_path / "left")["N"].to_list() == [0, 1]
     assert [(tmp_path / name).read_text() for name in ("overtaken", "resumed")] == ["newer"] * 2
-    assert len(list(tmp_path.iterdir())) == 3
+    assert READERS[kind](tmp_path / "overtaken.unfinished")["N"].to_list() == [0, 1]
+    assert len(list(tmp_path.iterdir())) == 4
 
 
 @pytest.mark.parametrize("suffix", ["gz", "zst"])

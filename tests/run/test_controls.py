@@ -17,7 +17,16 @@ import replay
 from replay.testing import ManualTimer
 
 MS = 10**6
-CONTROL_MODULES = ("replay.run.driver", "replay.run.interrupts", "replay.simulation", "threading", "contextlib")
+CONTROL_MODULES = (
+    "replay.run.driver",
+    "replay.run.interrupts",
+    "replay.run.turns",
+    "replay.run.view",
+    "replay.run.process",
+    "replay.controls",
+    "threading",
+    "contextlib",
+)
 
 
 def failing_once(on_value):
@@ -365,23 +374,6 @@ def test_ctrl_c_in_a_step_leaves_a_paused_background_run_paused():
     assert (stops, sim.state) == ([True, False], "paused")
     assert sim.resume().wait()
     assert len(table) == 6
-
-
-def test_stop_does_not_wait_for_a_run_that_another_thread_began_meanwhile(monkeypatch):
-    sim = replay.AutoTuningSimulation(speed=1)
-    sim.add_table(at(0, 3600))
-    join, ended = sim._driver._join, []
-
-    def overtaken(run, seconds):
-        monkeypatch.undo()
-        sim.wait()
-        sim.start().pause()
-        ended.append(join(run, 1))
-
-    monkeypatch.setattr(sim._driver, "_join", overtaken)
-    sim.start().stop()
-    assert (ended, sim.state) == ([True], "paused")
-    assert sim.stop().state != "paused"
 
 
 def test_starting_in_the_background_sets_the_signal_handler_anew(monkeypatch):

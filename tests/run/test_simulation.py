@@ -250,7 +250,7 @@ def test_dropped_rows_are_logged_and_summarised(caplog):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"min_step": "2h"}, "minimum step .* above the maximum"),
+        ({"min_step": "2h", "max_step": "1h"}, "minimum step .* above the maximum"),
         ({"target_cycle": 100}, "target_cycle"),
         ({"max_step": timedelta(0)}, "longer than zero"),
         ({"tuning": "lookahed"}, "Did you mean 'lookahead'"),
