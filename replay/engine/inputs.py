@@ -9,7 +9,7 @@ from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import column_of
 from replay.engine.rows.order import hidden_name
 from replay.errors import QueryError, suggestion
-from replay.formulas import Call
+from replay.formulas import Call, calls_user_function
 
 
 def source_column(expression: pl.Expr) -> str | None:
@@ -20,7 +20,7 @@ def source_column(expression: pl.Expr) -> str | None:
 
 def calls_python(expressions: Iterable[pl.Expr]) -> bool:
     """Whether any holds a Python function, whose cost the engine cannot know."""
-    return any("python_udf" in str(expression) for expression in expressions)
+    return any(map(calls_user_function, expressions))
 
 
 def require_function(call: Call, known: dict[str, str], operation: str) -> None:

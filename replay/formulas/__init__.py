@@ -3,6 +3,7 @@
 from replay.formulas.buckets import bucket_grid
 from replay.formulas.calls import Call
 from replay.formulas.compiler import Formula, compile_call, compile_columns, compile_condition
+from replay.formulas.expressions import calls_user_function
 from replay.formulas.names import Pair, parse_names, parse_pairs
 from replay.formulas.terms import FixedDuration
 
@@ -12,6 +13,7 @@ __all__ = [
     "Formula",
     "Pair",
     "bucket_grid",
+    "calls_user_function",
     "compile_call",
     "compile_columns",
     "compile_condition",

@@ -16,6 +16,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from replay.errors import QueryError
+from replay.formulas.expressions import OWN_FUNCTION
 from replay.times.durations import NANOS_PER_DAY, NANOS_PER_MINUTE, format_duration
 from replay.times.ticks import nanos_per_tick
 from replay.times.zones import offset_changes
@@ -41,7 +42,7 @@ def _bucket_edge(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns:
     grid, ticks = bucket_grid(dtype, period_ns, offset_ns), column.cast(pl.Int64)
     if len(grid.run_ends):
         find_edges = _keeping_nulls(partial(grid.edges, buckets_ahead))
-        return ticks.map_batches(find_edges, pl.Int64, is_elementwise=True).cast(dtype)
+        return ticks.alias(OWN_FUNCTION).map_batches(find_edges, pl.Int64, is_elementwise=True).cast(dtype)
     return _edges(ticks, grid.lengths.item(), grid.phases.item(), buckets_ahead).cast(dtype)
 
 

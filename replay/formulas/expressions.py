@@ -11,6 +11,9 @@ import polars as pl
 
 from replay.errors import FormulaError, QueryError, ReplayError, require_column
 
+OWN_FUNCTION = "input of a built-in function"
+"""The alias of an input of each Python function that this package puts into an expression."""
+
 _SHOWN_CHARACTERS = 200
 # By the name of a polars method, or of one of our own aggregates, that looks beyond its row.
 _REMEDIES = {
@@ -72,6 +75,11 @@ def polars_errors(context: str, schema: pl.Schema) -> Iterator[None]:
         reason = str(error).split("\n\n")[0].strip().rstrip(".")
         remedy = " Pass return_dtype." if "without return type" in reason else ""
         raise FormulaError(f"{context}: {reason}.{remedy}") from error
+
+
+def calls_user_function(expr: pl.Expr) -> bool:
+    text = str(expr)
+    return text.count("python_udf") > text.count(OWN_FUNCTION)
 
 
 def show(expr: pl.Expr) -> str:

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import polars as pl
 
 from replay.errors import QueryError
-from replay.formulas.expressions import is_row_wise
+from replay.formulas.expressions import OWN_FUNCTION, is_row_wise
 from replay.times.ticks import nanos_per_tick
 
 _Range: TypeAlias = tuple[float, float]
@@ -63,7 +63,7 @@ def refusing_overflow(expr: pl.Expr, schema: pl.Schema, shown: str) -> pl.Expr:
     is_several = len(_dtypes(expr, schema)) > 1
     result = pl.struct(expr) if is_several else expr
     names = schema.names() if expr.meta.has_multiple_outputs() else set(expr.meta.root_names())
-    rows = pl.struct(pl.selectors.by_name(names) if names else pl.lit(0))
+    rows = pl.struct(pl.selectors.by_name(names) if names else pl.lit(0)).alias(OWN_FUNCTION)
     check = partial(_check, branches, shown)
     checked = pl.map_batches([result, rows], check, _dtypes(result, schema)[0], is_elementwise=True)
     return checked.struct.unnest() if is_several else checked

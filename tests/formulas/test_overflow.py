@@ -8,7 +8,7 @@ import pytest
 from helpers import at, stepping
 
 from replay import QueryError
-from replay.formulas import compile_columns
+from replay.formulas import calls_user_function, compile_columns
 
 MOST = 2**63 - 1
 A, B = pl.col("A"), pl.col("B")
@@ -112,3 +112,10 @@ def test_the_remedy_works():
 
 def test_floats_are_not_checked():
     assert compile_columns(A * B, pl.Schema({"A": pl.Float64, "B": pl.Int64}))[0].meta.eq(A * B)
+
+
+def test_the_check_is_not_taken_for_the_users_code():
+    schema = pl.Schema({"A": pl.Int64, "T": pl.Datetime("ns", "Asia/Tokyo")})
+    for formula in ("B=A * A", "B=upperBin(T, '1d')", A * A):
+        assert not calls_user_function(compile_columns(formula, schema)[0])
+    assert calls_user_function(compile_columns(A.map_elements(abs, pl.Int64) * 2, schema)[0])

@@ -5,13 +5,14 @@ whose columns are decoded once, plus the columns that kernels have added to it.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import TYPE_CHECKING
 
 import polars as pl
 
 from replay.engine.jit import NO_POSITIONS, Array
 from replay.engine.rows.column import Column, column_of, concat_columns
+from replay.engine.rows.text import PinnedText, has_text, text_buffers, with_own_text
 
 if TYPE_CHECKING:
     from replay.engine.state.keys import KeyReader
@@ -139,3 +140,31 @@ def concat_batches(batches: Sequence[Batch]) -> Batch:
             return Batch.of_columns(added, sum(batch.length for batch in batches))
         return Batch(first.block, first.start, last.stop, added)
     return Batch.of_frame(pl.concat([batch.frame() for batch in batches], rechunk=True))
+
+
+class KeptText:
+    """Stops a growing list of batches from holding on to the blocks that its long strings came from."""
+
+    def __init__(self, schema: Mapping[str, pl.DataType]) -> None:
+        self._pinned = {name: PinnedText() for name, dtype in schema.items() if has_text(dtype)}
+        self._last_copy: Batch | None = None
+
+    def trimmed(self, batches: list[Batch], added: list[Batch]) -> list[Batch]:
+        """`batches`, which end with the newly `added` ones, with copies that own their text if that saves memory."""
+
+        def not_copied() -> list[Batch]:
+            return list(takewhile(lambda batch: batch is not self._last_copy, reversed(batches)))[::-1]
+
+        def kept_bytes() -> int:
+            return added[-1].bytes_per_row() * sum(batch.length for batch in not_copied())
+
+        wasteful = [
+            pinned.is_wasteful_after((batch.series(name) for batch in added), kept_bytes)
+            for name, pinned in self._pinned.items()
+            if text_buffers(added[-1].series(name))  # one look is enough to pass over a column of short strings
+        ]
+        if not any(wasteful):
+            return batches
+        copies = [Batch.of_frame(with_own_text(batch.frame().rechunk())) for batch in not_copied()]
+        self._last_copy = copies[-1]
+        return batches[: -len(copies)] + copies

@@ -26,6 +26,7 @@ from replay.engine.jit import (
 from replay.engine.parallel import SHARED_FROM_ROWS, in_parts
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import CARRIERS, BoxedColumn, Column, FlatColumn, flat_layout, gather
+from replay.engine.rows.text import PinnedText, with_own_text
 
 NOTHING = ~0
 _SPARE_ROWS = 4096
@@ -149,6 +150,7 @@ class _Heap:
         self._chunks = [by_slot]
         self._length = len(by_slot)
         self._row_of_slot = np.arange(len(by_slot), dtype=np.int32)
+        self._pinned = PinnedText()
 
     def reserve(self, slots: int) -> None:
         self._row_of_slot = grown(self._row_of_slot, slots)
@@ -170,12 +172,14 @@ class _Heap:
         self._length += len(values)
         chunks = self._chunks
         chunks.append(values)
-        if self._length > 2 * len(self._row_of_slot) + _SPARE_ROWS:
-            self._chunks = [gather(pl.concat(chunks), self._row_of_slot)]
+        pins_too_much = self._pinned.is_wasteful_after([values], self.state_bytes)
+        if pins_too_much or self._length > 2 * len(self._row_of_slot) + _SPARE_ROWS:
+            latest = gather(pl.concat(chunks), self._row_of_slot)
+            self._chunks = [with_own_text(latest.to_frame()).to_series() if pins_too_much else latest]
             self._length = len(self._row_of_slot)
             self._row_of_slot = np.arange(self._length, dtype=np.int32)
             return
-        # Merging like a counter carries keeps the chunks few, and copies each value only a few times.
+        # Merge chunks of similar size, so that there are O(log n) of them and each value is copied O(log n) times.
         while len(chunks) > 1 and len(chunks[-2]) <= 4 * len(chunks[-1]):
             chunks[-2:] = [pl.concat(chunks[-2:], rechunk=True)]
 
