@@ -18,6 +18,8 @@ import pyarrow as pa
 from llvmlite import ir
 from numba.core import cgutils
 
+from replay.engine.kernel_cache import KernelCache
+
 Array: TypeAlias = npt.NDArray[Any]
 Kernel: TypeAlias = Callable[..., Any]
 
@@ -29,10 +31,12 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_
 
 
 def reads(dtype: npt.DTypeLike, dimensions: int = 1) -> Any:
+    """The type of an array argument that a kernel only reads."""
     return numba.types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C", readonly=True)
 
 
 def writes(dtype: npt.DTypeLike, dimensions: int = 1) -> Any:
+    """The type of an array argument that a kernel may change."""
     return numba.types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C")
 
 
@@ -44,10 +48,12 @@ ALL_VALID = np.empty(0, np.bool_)
 
 
 def kernel(*signatures: tuple[Any, ...]) -> Callable[[Kernel], Kernel]:
+    """Compile a function now, for each of these tuples of argument types and for no others."""
+
     def compile_kernel(function: Kernel) -> Kernel:
         dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-        with suppress(RuntimeError):  # with no folder to write to, every process compiles for itself
-            dispatcher.enable_caching()
+        with suppress(RuntimeError, OSError):  # with no folder to write to, every process compiles for itself
+            dispatcher._cache = KernelCache(function, _OPTIONS)
         for signature in signatures:
             dispatcher.compile(signature)
         dispatcher.disable_compile()
@@ -76,7 +82,9 @@ def prefetch(_typing_context: Any, array: Any, row: Any) -> Any:
         address = builder.gep(builder.bitcast(loaded.data, cgutils.voidptr_t), [offset])
         function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # to read, keep, as data
+        builder.call(
+            function, [address, *map(cgutils.int32_t, (0, 3, 1))]
+        )  # for reading, into every cache level, as data
 
     return numba.void(array, row), generate
 
@@ -94,7 +102,7 @@ def _zeros(shape: tuple[int, ...], dtype: np.dtype[Any], *, is_sparse: bool) -> 
     if size < _HUGE_PAGE_BYTES or (is_sparse and size > _SPARSE_FROM_BYTES) or sys.platform != "linux":
         return np.zeros(shape, dtype)
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(OSError):  # a kernel may have none
+    with suppress(OSError):  # Linux may be built without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, dtype).reshape(shape)
 
@@ -111,10 +119,12 @@ def grown(array: Array, length: int, fill: int = 0) -> Array:
 
 
 def positions(mask: Array) -> Array:
+    """The rows in which `mask` is true."""
     return mask.nonzero()[0].astype(np.int32)
 
 
 def first_positions(length: int) -> Array:
+    """The positions 0 to `length - 1`."""
     return np.arange(length, dtype=np.int32)
 
 
