@@ -1,6 +1,10 @@
 """How a command ends when it does not succeed: one line, and an exit code that says why."""
 
+import errno
+import io
 import linecache
+import os
+import sys
 import traceback
 from enum import IntEnum
 from pathlib import Path
@@ -25,7 +29,24 @@ class Failure(click.ClickException):
         self.exit_code = int(code)  # type: ignore[misc]
 
 
+def is_closed_pipe(error: OSError) -> bool:
+    """Windows reports one as an invalid argument, which for a file would come with its name."""
+    is_from_windows = sys.platform == "win32" and error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or is_from_windows
+
+
+def discard_output() -> None:
+    """Python would complain when it flushes a closed pipe on its way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # many code pages have no × or µ
+            sys.stdout.reconfigure(errors="backslashreplace")
+        # A quoted glob is one table, so click must not expand it as it does on Windows.
+        return super().main(*arguments, **{"windows_expand_args": False, **options})
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -36,9 +57,9 @@ class Commands(click.Group):
             raise Failure(f"{error.format_message()} See '{command} --help'.", Exit.USAGE) from None
         except SettingError as error:
             raise Failure(str(error), Exit.USAGE) from None
-        except BrokenPipeError:
-            raise  # click ends quietly
         except (ReplayError, OSError) as error:
+            if isinstance(error, OSError) and is_closed_pipe(error):
+                raise BrokenPipeError(errno.EPIPE, str(error)) from None  # click ends quietly on this
             raise Failure(str(error)) from None
 
 

@@ -1,7 +1,6 @@
 """`replay play`."""
 
 import ast
-import os
 import re
 import sys
 from collections import Counter
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from replay.cli import options
+from replay.cli.failures import discard_output, is_closed_pipe
 from replay.errors import SettingError, SourceError
 
 if TYPE_CHECKING:
@@ -30,6 +30,9 @@ def _per_file(flag: str, help: str, **more: Any) -> options.Option:
 @options.start_option
 @options.end_option
 @options.skip_gaps_option
+@click.option("--loop", is_flag=True, help="Start again at the end, with times shifted so that they keep rising.")
+@options.speed_option("--volume", "Write every row N times, at its own time. A fraction takes a share of the rows.")
+@click.option("--new-keys", metavar="A,B", help="Columns in which each copy gets its own values: IBM, IBM~2, IBM~3.")
 @_per_file("--name", "The table's tag.  [default: the file's name]")
 @_per_file("--ts-column", "The time column, or 'Date,Time' for a pair.  [default: Timestamp]", metavar="NAME")
 @_per_file("--unit", "The unit of numeric times.", type=click.Choice(["s", "ms", "us", "ns"]))
@@ -47,6 +50,9 @@ def play(
     start: str | None,
     end: str | None,
     skip_gaps: bool,
+    loop: bool,
+    volume: float | None,
+    new_keys: str | None,
     **per_file: tuple[str, ...],
 ) -> None:
     """Write the files' rows as JSON Lines, merged in time order.
@@ -57,17 +63,22 @@ def play(
     \b
         {"table":"trades","row":{"Timestamp":"2024-03-01T09:30:00-05:00","Price":10.5}}
     """
-    from replay.cli.playback import write_lines
+    from replay.cli.playback import looped, write_lines
     from replay.clock.timer import SystemTimer
+    from replay.run.settings import require_window
 
     try:
-        tables = _open(files, per_file, start, end)
+        require_window(start, end)
+        tables = _at_volume(_open(files, per_file, start, end), volume, new_keys)
+        tables = looped(tables) if loop else tables
         write_lines(tables, sys.stdout.buffer, speed=speed, skip_gaps=skip_gaps, timer=SystemTimer())
-    except BrokenPipeError:
-        # Python would complain when it flushes the closed pipe on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if not is_closed_pipe(error):
+            raise
+        discard_output()
     except (SettingError, SourceError) as error:
         message = _KEYWORD.sub(lambda match: f"--{match[1].replace('_', '-')} ", str(error))
+        message = message.replace("new_keys", "--new-keys")
         error.args = (re.sub(r" +([ .,])", r"\1", message),)
         raise
 
@@ -101,6 +112,18 @@ def _open(
     if len(set(tags)) < len(tags) or (per_file["name"] and len(uses) < len(tags)):
         raise click.UsageError("Two tables have the same tag. Give --name once for each file, with different names.")
     return dict(zip(tags, recordings, strict=True))
+
+
+def _at_volume(tables: dict[str, "Recording"], volume: float | None, new_keys: str | None) -> dict[str, "Recording"]:
+    from replay.run.settings import checked_volume, key_names
+    from replay.sources.volume import Copier, Volume, require_new_keys
+
+    keys = key_names(new_keys)
+    require_new_keys(list(tables.values()), keys)
+    if volume in (None, 1):
+        return tables
+    copies = Volume(checked_volume(volume))
+    return {tag: Copier(tag, keys).recording(each, copies) for tag, each in tables.items()}
 
 
 def _source_options(given: Mapping[str, str]) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 import io
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import starmap
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count, starmap
 from typing import BinaryIO
 
 import numpy as np
@@ -16,6 +17,8 @@ from replay.clock.timer import Timer
 from replay.errors import SourceError
 from replay.sources.read_ahead import ReadAhead
 from replay.sources.recording import Recording
+from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
+from replay.times.ticks import nanos_per_tick
 
 _PIECE_BYTES = 4 << 20
 _SHORTEST_SLEEP_NS, _LONGEST_SLEEP_NS = 1_000_000, 1_000_000_000
@@ -62,6 +65,30 @@ def write_lines(
         lines.write(output)
 
 
+def looped(tables: Mapping[str, Recording]) -> dict[str, Recording]:
+    """The tables again and again. Each lap begins the mean time between two rows after the one before has ended."""
+    filled = [each for each in tables.values() if each.rows]
+    if not filled:
+        return dict(tables)
+    span = max(each.last_ns or 0 for each in filled) - min(each.first_ns or 0 for each in filled)
+    pause = max(span // (sum(each.rows for each in filled) - 1 or 1), 1) if span else NANOS_PER_SECOND
+    tick = max(nanos_per_tick(each.schema[each.time_column]) for each in filled)
+    lap_ns = -(-(span + pause) // tick) * tick
+    return {
+        tag: replace(each, frames=partial(_laps, each, lap_ns)) if each.rows else each for tag, each in tables.items()
+    }
+
+
+def _laps(recording: Recording, lap_ns: int) -> Iterator[pl.DataFrame]:
+    name, dtype = recording.time_column, recording.schema[recording.time_column]
+    for shift_ns in count(0, lap_ns):
+        if max(recording.last_ns or 0, 0) + shift_ns > MAX_NANOS:
+            raise SourceError("--loop has reached the last time that can be held. Loop less, with --start and --end.")
+        shift = shift_ns // nanos_per_tick(dtype)
+        for frame in recording.frames():
+            yield frame.with_columns((frame[name].to_physical() + shift).cast(dtype))
+
+
 def _encoded(tag: str, recording: Recording) -> Iterator[tuple[pl.Series, memoryview]]:
     """The times and the text of each piece."""
     columns = [_writable(pl.nth(number), name, dtype) for number, (name, dtype) in enumerate(recording.schema.items())]
@@ -96,9 +123,9 @@ def _merged(tables: list[ReadAhead[_Lines]]) -> Iterator[_Lines]:
         horizon, ending = min((lines.times[-1], number) for number, lines in heads.items())
         parts = []
         for number, lines in heads.items():
-            count = lines.times.searchsorted(horizon, "right" if number <= ending else "left")
-            parts += [lines[:count]] if count else []
-            heads[number] = lines[count:]
+            due = lines.times.searchsorted(horizon, "right" if number <= ending else "left")
+            parts += [lines[:due]] if due else []
+            heads[number] = lines[due:]
         yield parts[0] if len(parts) == 1 else _interleaved(parts)
         if (following := tables[ending].next()) is None:
             del heads[ending]
@@ -121,8 +148,8 @@ def _when_due(merged: Iterator[_Lines], speed: float, skip_gaps: bool, timer: Ti
             now, upcoming = timer.monotonic_ns(), int(lines.times[0])
             if skip_gaps and pacer.due_at(upcoming) - now > _SKIPPED_WAIT_NS:
                 pacer.skip_to(upcoming, now)
-            if count := lines.times.searchsorted(min(pacer.due(now), int(lines.times[-1])), "right"):
-                yield lines[:count]
-                lines = lines[count:]
+            if due := lines.times.searchsorted(min(pacer.due(now), int(lines.times[-1])), "right"):
+                yield lines[:due]
+                lines = lines[due:]
             else:
                 timer.sleep(min(max(pacer.due_at(upcoming) - now, _SHORTEST_SLEEP_NS), _LONGEST_SLEEP_NS))

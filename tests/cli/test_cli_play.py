@@ -1,11 +1,15 @@
+import errno
 import io
 import json
+import os
 import signal
 import subprocess
 import sys
 from dataclasses import replace
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -13,7 +17,7 @@ import pytest
 from test_cli import assert_fails, cli
 from workloads import MS, at_nanos, evenly
 
-from replay.cli import playback
+from replay.cli import commands, failures, playback
 from replay.sources.opening import open_recording
 from replay.testing import ManualTimer
 
@@ -146,3 +150,67 @@ def test_a_closed_pipe_and_ctrl_c_end_it_cleanly(ending, code, message):
             process.send_signal(signal.SIGINT)
             process.stdout.read()
         assert (process.stderr.read(), process.wait()) == (message, code)
+
+
+def test_a_loop_keeps_rising_across_tables_until_the_reader_leaves():
+    at_nanos(np.array([0, 30]) * MS).cast(pl.Datetime("ms")).write_parquet("a.parquet")
+    at_nanos(np.array([10, 40]) * MS).write_parquet("b.parquet")
+    evenly(0).write_parquet("empty.parquet")
+    command = [sys.executable, "-m", "replay", "play", "a.parquet", "b.parquet", "empty.parquet", "--loop"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        lines = [json.loads(line) for line in islice(process.stdout, 12)]
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+    millis = [np.datetime64(line["row"]["Timestamp"], "ms").astype(int) for line in lines]
+    assert millis == [lap * 54 + each for lap in range(3) for each in (0, 10, 30, 40)]  # 40 ms and a third, rounded up
+    assert "".join(line["table"] for line in lines) == "ab" * 6
+
+
+def test_a_loop_ends_with_no_rows_and_before_times_would_wrap():
+    evenly(0).write_parquet("empty.parquet")
+    assert played("empty.parquet --loop") == []
+    at_nanos([0, 3 * 10**18]).write_parquet("long.parquet")
+    result = cli("play long.parquet --loop")
+    assert (result.exit_code, len(result.stdout.splitlines())) == (1, 4)
+    assert "--start and --end" in result.stderr
+
+
+def test_volume_copies_rows_and_gives_the_copies_new_keys():
+    evenly(2).with_columns(Sym=pl.Series(["A", "B"])).write_parquet("t.parquet")
+
+    def symbols(flags):
+        return [line["row"]["Sym"] for line in played(f"t.parquet {flags}")]
+
+    assert symbols("--volume 2") == ["A", "A", "B", "B"]
+    assert symbols("--volume 2 --new-keys Sym") == ["A", "A~2", "B", "B~2"]
+    assert len(symbols("--volume 0.5")) == 1
+    assert_fails(cli("play t.parquet --volume 2 --new-keys Sim"), 2, "--new-keys", "'Sym'")
+
+
+@pytest.mark.parametrize("command", ["play t.parquet", "run query.py"])
+def test_a_start_after_the_end_is_wrong_usage(command):
+    evenly(2).write_parquet("t.parquet")
+    Path("query.py").write_text("def query(sim): sim.add_table('t.parquet')")
+    assert_fails(cli(f"{command} --start '2024-03-01 10:00' --end '2024-03-01 09:00'"), 2, "after end")
+
+
+@pytest.mark.parametrize("code_page", ["cp932", "cp1251"])
+def test_output_survives_a_code_page_that_lacks_its_signs(code_page):
+    evenly(2).write_parquet("t.parquet")
+    Path("query.py").write_text("def query(sim): sim.add_table('t.parquet'); print(chr(181), chr(215))")
+    command = [sys.executable, "-m", "replay", "run", "query.py", "--stats", "stats.csv"]
+    ended = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": code_page})
+    assert "Rows per second" in ended.stdout.decode(code_page), ended.stderr
+    assert Path("stats.csv").exists()
+
+
+def test_on_windows_a_glob_stays_one_table_and_an_invalid_argument_is_a_closed_pipe(monkeypatch, capsysbinary):
+    for name in "ab":
+        evenly(1).write_parquet(f"{name}.parquet")
+    monkeypatch.setattr(sys, "argv", ["replay", "play", "*.parquet"])
+    monkeypatch.setattr("click.core.os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    commands.main(standalone_mode=False)
+    assert len({json.loads(line)["table"] for line in capsysbinary.readouterr().out.splitlines()}) == 1
+    monkeypatch.setattr(failures, "sys", SimpleNamespace(platform="win32"))
+    assert failures.is_closed_pipe(OSError(errno.EINVAL, "Invalid argument"))
+    assert not failures.is_closed_pipe(OSError(errno.EINVAL, "Invalid argument", "a?.csv"))
