@@ -345,7 +345,8 @@ class Driver:
                 if loop.query.data.undelivered:
                     loop.query.data.deliver()
             except BaseException:
-                loop.finish(clock)
+                if process.has_working_polars():  # or a child that a subscriber forked would hang on its way out
+                    loop.finish(clock)
                 raise
             if not leave_open:
                 self._finish_cycle()
@@ -393,7 +394,7 @@ class Driver:
     def _close_cycle(self) -> None:
         """Measure the cycle that the body of a `cycles()` loop has open."""
         body, began, self._body_began = self._body, self._body_began, None
-        if body is not None and began is not None and self.loop.is_delivering:
+        if body is not None and began is not None and self.loop.is_delivering and process.has_working_polars():
             body.last_nanos = self.loop.timer.monotonic_ns() - began
             body.nanos += body.last_nanos
             body.calls += 1

@@ -71,8 +71,12 @@ class _Forks:
             set_working(run, False)
 
 
+def has_working_polars() -> bool:
+    return not _Forks.has_lost_polars_threads
+
+
 def require_working_polars() -> None:
-    if _Forks.has_lost_polars_threads:
+    if not has_working_polars():
         raise StateError(
             "This process was forked from one that had used polars, so a replay would hang in it. Start the workers"
             " with spawn, as in multiprocessing.get_context('spawn').Pool()."

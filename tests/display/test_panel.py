@@ -26,7 +26,7 @@ def shown(panel, text):
 
 
 def enabled(panel):
-    buttons = (panel.pause_button, panel.resume_button, panel.step_button)
+    buttons = (panel.pause_button, panel.resume_button, panel.step_button, panel.stop_button)
     return [button.description for button in buttons if not button.disabled]
 
 
@@ -58,7 +58,7 @@ def test_the_buttons_pause_step_and_resume():
     assert shown(panel, ">paused<")
     panel.step_button.click()
     assert "6 of 20 rows" in panel.body.value
-    assert (sim.state, enabled(panel)) == ("paused", ["Resume", "Step"])
+    assert (sim.state, enabled(panel)) == ("paused", ["Resume", "Step", "Stop"])
     panel.resume_button.click()
     sim.wait()
     panel.draw()
@@ -129,3 +129,53 @@ def test_a_finished_panel_does_not_keep_its_simulation_alive():
     del sim
     gc.collect()
     assert alive() is None
+
+
+def test_an_error_in_a_step_ends_the_wait_and_resume_finishes_the_run():
+    sim, table = ticking()
+    table.where("Price == 7003").subscribe(lambda _: sim.pause())
+    table.where("Price == 7004").subscribe(lambda _: 1 / 0)
+    table.where("Price == 7005").subscribe(lambda _: states.append(sim.state))
+    panel, states = sim.watch(table), []
+    assert shown(panel, ">paused<")
+    panel.step_button.click()
+    assert (panel.body.value.count("ZeroDivisionError"), enabled(panel)) == (1, ["Resume", "Step"])
+    with pytest.raises(ZeroDivisionError):
+        sim.wait()
+    panel.resume_button.click()
+    assert sim.wait()
+    assert (states, sim.state, "ZeroDivisionError" in panel.body.value) == (["running"], "complete", False)
+    assert "missed 1 row." in str(sim.summary())
+
+
+def test_a_run_shows_as_running_before_its_first_cycle_and_can_be_stopped():
+    sim = replay.AutoTuningSimulation(speed=1, target_cycle="1h")
+    sim.add_table(replay.sample_market(100, 0)[0])
+    panel = sim.watch()
+    assert (">running<" in panel.body.value, enabled(panel)) == (True, ["Pause", "Stop"])
+    panel.stop_button.click()
+    assert (sim.state, enabled(panel)) == ("stopped", ["Resume", "Step"])
+
+
+def test_the_controls_are_off_while_the_main_thread_waits():
+    sim = replay.AutoTuningSimulation(speed=1, target_cycle="1h")
+    sim.add_table(replay.sample_market(100, 0)[0])
+    panel, changes = sim.watch(), []
+    panel.pause_button.observe(lambda change: changes.append((change.new, "are off" in panel.body.value)), "disabled")
+    assert not sim.wait("1ms")
+    assert changes == [(True, True), (False, False)]
+    sim.stop()
+
+
+@pytest.mark.parametrize(("max_lag", "text"), [("1s", "7 s, over 1 s"), ("10s", "7 s, within 10 s")])
+def test_a_paced_run_shows_its_lag_against_the_limit(max_lag, text):
+    sim, table = ticking(speed=1)
+    table.subscribe(lambda _: sim.view.timer.advance(68 * 10**8))
+    sim.step()
+    assert text in sim.watch(max_lag=max_lag).body.value
+
+
+def test_progress_leaves_out_history():
+    sim, _ = ticking(start="1970-01-01 00:00:14.5")
+    sim.step()
+    assert "1 of 5 rows" in sim.watch().body.value
