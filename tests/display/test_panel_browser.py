@@ -1,4 +1,4 @@
-"""The panel in real JupyterLab. Set REPLAY_SCREENSHOTS to a folder to keep a picture of each theme."""
+"""The panel in real JupyterLab. Set REPLAY_SCREENSHOTS to a folder to keep pictures of it."""
 
 import importlib.util
 import os
@@ -42,12 +42,15 @@ pytestmark = [
 ]
 
 
-@pytest.fixture
-def notebook_url(tmp_path):
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, tmp_path / "watch.ipynb")
-    themes = tmp_path / "settings/@jupyterlab/apputils-extension/themes.jupyterlab-settings"
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def lab(folder):
+    """The address of a notebook, with `{}` for its name."""
+    themes = folder / "settings/@jupyterlab/apputils-extension/themes.jupyterlab-settings"
     themes.parent.mkdir(parents=True)
     themes.write_text('{"adaptive-theme": true}')
     folders = {
@@ -58,7 +61,7 @@ def notebook_url(tmp_path):
         "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
         "IPYTHONDIR": "ipython",
     }
-    environment = os.environ | {name: str(tmp_path / folder) for name, folder in folders.items()}
+    environment = os.environ | {name: str(folder / inner) for name, inner in folders.items()}
     environment["JUPYTER_TOKEN"] = token = secrets.token_hex()
     options = [
         "--ip=127.0.0.1",
@@ -70,11 +73,11 @@ def notebook_url(tmp_path):
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
     ]
-    log = tmp_path / "server.log"
+    log = folder / "server.log"
     with log.open("w") as output:
         server = subprocess.Popen(
             [sys.executable, "-m", "jupyterlab", *options],
-            cwd=tmp_path,
+            cwd=folder,
             env=environment,
             stdout=output,
             stderr=output,
@@ -84,48 +87,66 @@ def notebook_url(tmp_path):
         while not (address := re.search(r"http://127\.0\.0\.1:[1-9]\d*/lab", log.read_text())):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
-        yield f"{address[0]}/tree/watch.ipynb?token={token}"
+        yield f"{address[0]}/workspaces/{{0}}/tree/{{0}}.ipynb?token={token}"
     finally:
         server.terminate()
         server.wait(30)
 
 
 @pytest.fixture
-def page(notebook_url):
+def page():
     with sync_api.sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-        page = browser.new_page(viewport={"width": 1280, "height": 900})
+        page = browser.new_page(viewport={"width": 1280, "height": 1000})
         page.set_default_timeout(PATIENCE_MS)
         sync_api.expect.set_options(timeout=PATIENCE_MS)
-        page.goto(notebook_url)
         yield page
         browser.close()
 
 
-def photograph(page, panel, folder):
-    for theme in ("dark", "light"):
+@pytest.fixture
+def open_notebook(page, lab, folder):
+    def opened(name, *sources):
+        if sources:
+            notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
+            notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+            nbformat.write(notebook, folder / f"{name}.ipynb")
+        page.goto(lab.format(name))
+        page.get_by_text("| Idle").wait_for()
+
+    return opened
+
+
+def run_cell(page, number):
+    """Run a cell, and return its outputs."""
+    cell = page.locator(".jp-Notebook .jp-CodeCell").nth(number)
+    cell.locator(".cm-content").click()
+    page.keyboard.press("Control+Enter")
+    return cell.locator(".jp-OutputArea-output")
+
+
+def photograph(page, part, name, themes=("light",)):
+    for theme in themes if os.environ.get("REPLAY_SCREENSHOTS") else ():
         page.emulate_media(color_scheme=theme)
         sync_api.expect(page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme.title()}")
         page.wait_for_selector("#jupyterlab-splash", state="detached")
-        panel.screenshot(path=Path(folder) / f"panel-{theme}.png")
+        part.screenshot(path=Path(os.environ["REPLAY_SCREENSHOTS"]) / f"{name}-{theme}.png")
 
 
-def test_rows_tick_pause_stops_the_clock_and_resume_finishes_the_run(page):
+def test_rows_tick_pause_stops_the_clock_and_resume_finishes_the_run(page, open_notebook):
     expect = sync_api.expect
-    page.get_by_text("| Idle").wait_for()
-    page.locator(".jp-Notebook .cm-content").first.click()
-    page.keyboard.press("Control+Enter")
-    panel = page.locator(".jp-OutputArea-output")
+    open_notebook("watch", CELL)
+    outputs = run_cell(page, 0)
+    panel = outputs.first
     state, clock = (panel.locator(f'[data-figure="{name}"] b') for name in ("State", "Data time"))
     newest_row = panel.locator("table").last.locator("tr").nth(1)
 
     expect(clock).to_contain_text("2024-03-01 09:3")
     expect(state).to_have_text("running")
-    expect(panel).to_have_count(1)
+    expect(outputs.get_by_text("Data time").locator("visible=true")).to_have_count(1)
     for _ in range(3):
         expect(newest_row).not_to_have_text(newest_row.text_content())
-    if folder := os.environ.get("REPLAY_SCREENSHOTS"):
-        photograph(page, panel, folder)
+    photograph(page, panel, "panel", ("dark", "light"))
 
     panel.get_by_role("button", name="Pause").click()
     expect(state).to_have_text("paused")
@@ -140,5 +161,75 @@ def test_rows_tick_pause_stops_the_clock_and_resume_finishes_the_run(page):
     panel.get_by_role("combobox").select_option(label="As fast as possible")
     panel.get_by_role("button", name="Resume").click()
     expect(state).to_have_text("complete")
-    expect(panel).to_contain_text("1,000,000 of 1,000,000 rows")
-    expect(panel.get_by_role("button", name="Resume")).to_be_disabled()
+    assert re.search(r"([\d,]{7}) of \1 rows", panel.text_content())
+    expect(panel.get_by_role("button")).to_have_count(0)
+
+
+def test_running_the_cell_again_stops_the_old_run_which_leaves_the_file_alone(page, open_notebook, folder):
+    expect = sync_api.expect
+    # The subscriber holds the simulation, so the collector would never find it.
+    cell = CELL.replace("sim.watch(", 'quotes.write_csv("out.csv").subscribe(lambda _, sim=sim: sim)\nsim.watch(')
+    open_notebook(
+        "again",
+        cell,
+        "import gc, threading\n"
+        "sim.set_speed(None).wait()\n"
+        "gc.collect()\n"
+        "rows = len(open('out.csv').readlines()) - 1\n"
+        "print('beside', sim.summary().ran_beside_another, 'whole', rows == sim.summary().rows - len(trades.where("
+        "\"Timestamp >= '09:30'\")), 'others', replay.run.process.is_any_simulation_running())",
+    )
+    (folder / "out.csv").write_text("earlier")
+    outputs = run_cell(page, 0)
+    expect(outputs.locator('[data-figure="Data time"] b')).to_contain_text("09:3")
+    run_cell(page, 0)
+    expect(outputs.filter(has_text="the cell that watched it was run again")).to_have_count(1)
+    expect(outputs.locator('[data-figure="State"] b')).to_have_text("running")
+    assert (folder / "out.csv").read_text() == "earlier"
+    photograph(page, page, "again")
+    expect(run_cell(page, 1)).to_contain_text("beside False whole True others False")
+
+
+def test_an_error_during_step_is_shown_with_its_line_and_survives_reopening(page, open_notebook, folder):
+    expect = sync_api.expect
+    subscriber = "fuse = []\ndef check(batch):\n    if fuse:\n        raise fuse.pop()\nquotes.subscribe(check)\n"
+    cell = CELL.replace("sim.watch(", f"{subscriber}sim.watch(").replace(".reverse())", ", rows=1)")
+    open_notebook(
+        "step",
+        cell,
+        "fuse.append(ValueError('bad <b>tick</b>')); print('armed')",
+        "try: sim.wait()\nexcept ValueError as error: print('raised', error)",
+    )
+    panel = run_cell(page, 0).first
+    state = panel.locator('[data-figure="State"] b')
+    expect(panel.locator('[data-figure="Data time"] b')).to_contain_text("09:3")
+    panel.get_by_role("button", name="Pause").click()
+    expect(state).to_have_text("paused")
+    armed = run_cell(page, 1)
+    expect(armed).to_have_text("armed")
+    panel.get_by_role("button", name="Step").click()
+    expect(state).to_have_text("failed")
+    expect(panel).to_contain_text("ValueError: bad <b>tick</b>")
+    expect(panel).to_contain_text("Raised at Cell In[1], line 9: raise fuse.pop()")
+    expect(panel).not_to_contain_text("ipykernel_")
+    expect(run_cell(page, 2)).to_contain_text("raised bad <b>tick</b>")
+    expect(page.get_by_text("Traceback")).to_have_count(0)
+    photograph(page, page, "step")
+
+    page.keyboard.press("Control+s")
+    deadline = time.monotonic() + PATIENCE_MS / 1000
+    while "raised bad" not in (saved := (folder / "step.ipynb").read_text()) or not saved.endswith("}\n"):
+        assert time.monotonic() < deadline
+        page.wait_for_timeout(100)
+
+    panel.get_by_role("button", name="Resume").click()
+    expect(state).to_have_text("running")
+    panel.get_by_role("combobox").select_option(label="As fast as possible")
+    expect(state).to_have_text("complete")
+
+    (folder / "copy.ipynb").write_text(saved)
+    open_notebook("copy")
+    expect(page.locator('[data-saved-figure="State"] b')).to_have_text("failed")
+    expect(page.locator('[data-saved-figure="State"] b')).to_be_visible()
+    expect(page.get_by_text("model not found").or_(page.get_by_text("Loading widget"))).to_be_hidden()
+    photograph(page, page, "reopened")
