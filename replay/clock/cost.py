@@ -15,11 +15,15 @@ _COMMON_DRIFT, _OWN_DRIFT = 0.006, 0.002
 _MOST_BIAS, _BIASED_DRIFT = 0.9, 20
 """When recent errors lean one way by so many standard deviations, the parts move so much faster."""
 _SURPRISE = 3.0
-"""Standard deviations beyond which a cycle is held back until the next one confirms it."""
+"""Standard deviations beyond which a cycle is set aside as an outlier, unless the next one confirms it."""
+_MOST_TABLES_APART = 16
 _FEW_ROWS = 100
 """A cycle with far fewer rows than this is put down to the fixed part, until more rows say otherwise."""
-_PARTS, _MOST_ROWS, _AMOUNTS, _GAIN, _HELD_AMOUNTS, _HELD, _NOISE, _BIAS = range(8)
-"""The vectors of the state. A cycle's amounts are 1 for the fixed part, then its rows per table."""
+_PARTS, _MOST_ROWS, _AMOUNTS, _GAIN, _OUTLIER_AMOUNTS, _OUTLIER, _NOISE, _BIAS = range(8)
+"""The vectors of the state. A cycle's amounts are 1 for the fixed part, then its rows per table.
+
+_OUTLIER, _NOISE and _BIAS are single numbers. _OUTLIER is the time of the cycle set aside, negated if it was too quick.
+"""
 
 
 @inlined
@@ -53,15 +57,15 @@ def _learn(state: Array, covariance: Array, error: float, variance: float) -> No
 
 
 @inlined
-def _start_afresh(state: Array, covariance: Array, nanos: float, ratio: float) -> None:
-    """Doubt everything: the fixed part, the rows' parts together, and less so each of them alone."""
+def _reset_uncertainty(state: Array, covariance: Array, nanos: float, ratio: float) -> None:
+    """After a change of cost, make the fixed part uncertain, the rows' parts together, and less so each alone."""
     for part in range(len(covariance)):
         state[_PARTS, part] *= min(ratio, 1.0)
     for part in range(len(covariance)):
         for other in range(len(covariance)):
             together = max(ratio, 1.0) ** 2 * state[_PARTS, part] * state[_PARTS, other]
             covariance[part, other] = together if part and other else 0
-        rows = max(state[_AMOUNTS, part], state[_HELD_AMOUNTS, part])
+        rows = max(state[_AMOUNTS, part], state[_OUTLIER_AMOUNTS, part])
         covariance[part, part] *= 1.1
         covariance[part, part] += (0.3 * nanos / rows) ** 2 if rows else 0
     covariance[0, 0] = max(nanos - state[_PARTS, 0], state[_PARTS, 0]) ** 2 / 4
@@ -88,27 +92,33 @@ def _observe(state: Array, covariance: Array, rows: Array, nanos: float) -> floa
     noise = state[_NOISE, 0] * (1 + (min(surprise, _SURPRISE**2) - 1) / _NOISE_MEMORY)
     state[_NOISE, 0] = min(max(noise, _LEAST_NOISE**2), 1.0)
     if surprise > _SURPRISE**2 or nanos < expected / _SURPRISE:
-        ratio, held = nanos / max(expected, 1.0), state[_HELD, 0]
-        if held == 0 or (held > 0) != (ratio > 1):
-            state[_HELD, 0] = nanos if ratio > 1 else -nanos
+        ratio, outlier = nanos / max(expected, 1.0), state[_OUTLIER, 0]
+        if outlier == 0 or (outlier > 0) != (ratio > 1):
+            state[_OUTLIER, 0] = nanos if ratio > 1 else -nanos
             for part in range(len(covariance)):
-                state[_HELD_AMOUNTS, part] = state[_AMOUNTS, part]
+                state[_OUTLIER_AMOUNTS, part] = state[_AMOUNTS, part]
             return max(ratio, 1.0)
         # Two surprises in one direction: the cost has changed, and these two cycles tell how.
-        _start_afresh(state, covariance, max(nanos, held), ratio)
-        expected, variance = _forecast(state, covariance, _HELD_AMOUNTS, abs(held))
-        _learn(state, covariance, abs(held) - expected, variance)
+        _reset_uncertainty(state, covariance, max(nanos, outlier), ratio)
+        expected, variance = _forecast(state, covariance, _OUTLIER_AMOUNTS, abs(outlier))
+        _learn(state, covariance, abs(outlier) - expected, variance)
         expected, variance = _forecast(state, covariance, _AMOUNTS, nanos)
-    state[_HELD, 0] = 0
+    state[_OUTLIER, 0] = 0
     _learn(state, covariance, nanos - expected, variance)
     return 1.0
 
 
 class CostModel:
+    """Tables have a cost per row each, unless there are so many that learning them all would outlast the run."""
+
     def __init__(self, tables: int) -> None:
-        self._state = np.zeros((8, tables + 1))
+        self.is_pooled = tables > _MOST_TABLES_APART
+        """Whether all tables count as one."""
+        size = 2 if self.is_pooled else tables + 1
+        self._tables = tables
+        self._state = np.zeros((8, size))
         self._state[_NOISE] = _FIRST_NOISE**2
-        self._covariance = np.zeros((tables + 1, tables + 1))
+        self._covariance = np.zeros((size, size))
         self._parts = self._state[_PARTS]
         self.parts = [0.0] * (tables + 1)
         """Nanoseconds: first per cycle, then per row of each table."""
@@ -116,14 +126,19 @@ class CostModel:
         """Above 1 after a slow cycle that is not yet known to be an outlier."""
 
     def observe(self, rows: Array, nanos: int) -> None:
+        """Learn from a cycle that released `rows` of each table."""
+        if self.is_pooled:
+            rows = rows.sum(keepdims=True)
         self.caution = _observe(self._state, self._covariance, rows, float(nanos))
         self.parts = self._parts.tolist()
+        if self.is_pooled:
+            self.parts[1:] *= self._tables
 
     def most_rows(self) -> list[float]:
-        """The largest batch measured, per table."""
+        """The largest batch measured, per table, or of all together if they are pooled."""
         return self._state[_MOST_ROWS, 1:].tolist()  # type: ignore[no-any-return]
 
     def doubt(self, rows: list[int]) -> float:
-        """The standard deviation of what these rows of each table are expected to cost."""
+        """The standard deviation of what these rows, counted as in `most_rows`, are expected to cost."""
         amounts = np.array(rows, np.float64)
         return float(max(self._covariance[1:, 1:].dot(amounts).dot(amounts), 0) ** 0.5)

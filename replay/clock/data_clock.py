@@ -124,8 +124,7 @@ class DataClock:
 
     def observe(self, rows: Array, total_rows: int, nanos: int) -> None:
         self.cost.observe(rows, nanos)
-        rule = self.rule
-        rule.last_step, rule.last_nanos, rule.last_rows = self.now - self._base, nanos, total_rows
+        self.rule.observe(self.now - self._base, total_rows, nanos)
         self._cycles += 1
         self._rows += total_rows
         self._cycle_nanos += nanos

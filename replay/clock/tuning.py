@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import mul, truediv
 from typing import Literal, Protocol
 
+from replay.clock.batch_floor import BatchFloor
 from replay.clock.cost import CostModel
 from replay.times.durations import format_duration
 
@@ -14,11 +16,15 @@ Tuning = Literal["lookahead", "ratio", "event"]
 _GROWTH, _GROWTH_NEAR_TARGET = 4, 1.4
 """A table releases at most this many times its largest measured batch, since cost need not be linear."""
 _FIRST_ROWS = 8
+"""What a table may release before anything is known of its cost."""
 _CLOSE_ENOUGH = 0.98
+"""The search ends at a step that fills this share of the cycle."""
 _OVERSHOOT_IN_DOUBT = 1.25
+"""How far over its budget a cycle may go if the uncertain part of its cost comes true."""
 _FIXED_SHARE = 0.9
 """A fixed part above this share of the target leaves no useful room for rows."""
 _PROBES, _CYCLES_BETWEEN_PROBES = 2, 24
+"""A probe is a cycle of the shortest step, which measures the fixed part."""
 
 
 class Upcoming(Protocol):
@@ -52,6 +58,10 @@ class Rule:
         self.tables, self.cost, self.bounds, self.target_ns, self.logger = (tables, cost, bounds, target_ns, logger)
         self.last_step = self.last_nanos = self.last_rows = 0
 
+    def observe(self, step: int, rows: int, nanos: int) -> None:
+        """Take note of the cycle that has just ended."""
+        self.last_step, self.last_rows, self.last_nanos = step, rows, nanos
+
     def step(self, clock: int, longest: int) -> int:
         """The next step from `clock`. Anything from `longest` up reaches the end."""
         return self.bounds.shortest
@@ -67,16 +77,21 @@ class Rule:
     def row_budget(self) -> float:
         """The time that a cycle can give to its rows."""
         fixed = self.cost.parts[0]
-        # With no room under the target, rows get as much as the fixed part: at most twice the least run time.
-        return self.target_ns - fixed if fixed < _FIXED_SHARE * self.target_ns else fixed
+        if fixed >= _FIXED_SHARE * self.target_ns:
+            return fixed  # the target is out of reach, and this keeps the run within twice its least time
+        return max(self.target_ns - fixed, fixed / 2)  # and this within three times
 
 
 class Ratio(Rule):
+    """Scales the last step by the target over the time that it took."""
+
     def step(self, clock: int, longest: int) -> int:
         return self.bounds.clamp(self.last_step * self.target_ns // max(self.last_nanos, 1))
 
 
 class Event(Rule):
+    """Steps to the next time at which any table has a row."""
+
     def step(self, clock: int, longest: int) -> int:
         return (
             min([table.next_ns for table in self.tables if table.next_ns is not None], default=clock + longest) - clock
@@ -87,12 +102,27 @@ class Event(Rule):
 
 
 class Lookahead(Rule):
-    _slow_probes = _since_probe = _record_rows = 0
-    _is_probing = _has_warned = _is_record_costly = False
+    """Counts the rows ahead, and takes the longest step whose rows should fit in the target."""
+
+    _slow_probes = _since_probe = _largest_rows = 0
+    _is_probing = _has_warned = _is_largest_costly = _was_limited = False
+
+    @cached_property
+    def _floor(self) -> BatchFloor:
+        return BatchFloor(self.target_ns)
+
+    def observe(self, step: int, rows: int, nanos: int) -> None:
+        super().observe(step, rows, nanos)
+        self._floor.observe(rows, nanos, self._was_limited)
+        self._was_limited = False
+        if self._floor.least_rows and nanos > 2 * self.target_ns:
+            self._warn_of_target("most of a cycle's time does not depend on its rows")
 
     def step(self, clock: int, longest: int) -> int:
         low, high = self.bounds.shortest, self.bounds.longest
-        if low >= high or low >= longest or self._must_probe():
+        if low >= high or low >= longest:
+            return low
+        if not (self._floor.least_rows or self._floor.trial_rows) and self._must_probe():
             return low
         return self._search(clock, low, min(high, longest))
 
@@ -102,16 +132,24 @@ class Lookahead(Rule):
         cost, most_total_rows = self.cost, self._most_total_rows()
         budget, growth = self.row_budget() / cost.caution, _GROWTH if cost.caution == 1 else 1
         most_rows = [max(growth * most, _FIRST_ROWS) for most in cost.most_rows()]
+        tables, floor, row_costs = self.tables, self._floor, cost.parts[1:]
+        if cost.is_pooled:
+            tables = [table for table in tables if table.next_ns is not None and table.next_ns <= clock + high]
 
         def load(step: int) -> float:
             """The share of what a cycle may take that this step would use."""
-            rows = [table.rows_through(clock + step) for table in self.tables]
-            expected = sum(map(mul, rows, cost.parts[1:]))
+            rows = [table.rows_through(clock + step) for table in tables]
+            rows = [sum(rows)] if cost.is_pooled else rows
+            if floor.trial_rows:
+                return sum(rows) / floor.trial_rows
+            expected = sum(map(mul, rows, row_costs))
             in_doubt = (expected + cost.doubt(rows) / 2) / _OVERSHOOT_IN_DOUBT
-            return max(max(expected, in_doubt) / budget, sum(rows) / most_total_rows, *map(truediv, rows, most_rows))
+            share = max(max(expected, in_doubt) / budget, sum(rows) / most_total_rows, *map(truediv, rows, most_rows))
+            return min(share, sum(rows) / floor.least_rows) if floor.least_rows else share
 
         if load(high) <= 1:
             return high
+        self._was_limited = True
         middle, load_at_low = min(max(2 * self.last_step, low + 1), high), load(low)
         while high - low > 1 and load_at_low < _CLOSE_ENOUGH:
             if (found := load(middle)) <= 1:
@@ -123,14 +161,14 @@ class Lookahead(Rule):
         return high if load_at_low == 0 else low
 
     def _most_total_rows(self) -> float:
-        """Once cycles near their planned time, new records come in small steps: cost may outgrow the rows."""
+        """A limit on the next batch, from the largest so far. Near the target it grows slowly."""
         planned = self.cost.parts[0] + self.row_budget() if self._slow_probes else self.target_ns
         if self.last_nanos <= _OVERSHOOT_IN_DOUBT * planned:
-            self._record_rows = max(self._record_rows, self.last_rows)
-        if self.last_rows >= self._record_rows:
-            self._is_record_costly = self.last_nanos - self.cost.parts[0] > self.row_budget() / 2
-        growth = _GROWTH_NEAR_TARGET if self._is_record_costly else _GROWTH
-        return max(growth * self._record_rows, _FIRST_ROWS * len(self.tables))
+            self._largest_rows = max(self._largest_rows, self.last_rows)
+        if self.last_rows >= self._largest_rows:
+            self._is_largest_costly = self.last_nanos - self.cost.parts[0] > self.row_budget() / 2
+        growth = _GROWTH_NEAR_TARGET if self._is_largest_costly else _GROWTH
+        return max(growth * self._largest_rows, _FIRST_ROWS * len(self.tables))
 
     def _must_probe(self) -> bool:
         """Whether to take the shortest step, to see if the fixed part really leaves no room for rows.
@@ -145,16 +183,20 @@ class Lookahead(Rule):
             self._since_probe = 0
             self._slow_probes = self._slow_probes + 1 if self.last_nanos >= _FIXED_SHARE * self.target_ns else 0
         self._since_probe += 1
-        if self._slow_probes >= _PROBES and not self._has_warned:
-            self._has_warned = True
-            self.logger.warning(
-                "The target cycle of %s cannot be met: a cycle costs about %s even at the shortest step."
-                " Cycles will be longer; raise target_cycle, or cut the query's cost per cycle.",
-                format_duration(self.target_ns),
-                format_duration(self.cost.parts[0]),
-            )
+        if self._slow_probes >= _PROBES:
+            self._warn_of_target(f"a cycle costs about {format_duration(self.cost.parts[0])} even at the shortest step")
         self._is_probing = self._slow_probes < _PROBES or self._since_probe > _CYCLES_BETWEEN_PROBES
         return self._is_probing
+
+    def _warn_of_target(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self.logger.warning(
+                "The target cycle of %s cannot be met: %s."
+                " Cycles will be longer; raise target_cycle, or cut the query's cost per cycle.",
+                format_duration(self.target_ns),
+                reason,
+            )
 
 
 RULES: dict[str, type[Rule]] = {"lookahead": Lookahead, "ratio": Ratio, "event": Event}

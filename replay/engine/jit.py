@@ -82,9 +82,7 @@ def prefetch(_typing_context: Any, array: Any, row: Any) -> Any:
         address = builder.gep(builder.bitcast(loaded.data, cgutils.voidptr_t), [offset])
         function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-        builder.call(
-            function, [address, *map(cgutils.int32_t, (0, 3, 1))]
-        )  # for reading, into every cache level, as data
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # read; all cache levels; data
 
     return numba.void(array, row), generate
 

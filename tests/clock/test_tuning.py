@@ -143,3 +143,42 @@ def test_a_burst_of_equal_times_goes_through_in_one_cycle():
     times = pl.Series([0] * 10 + [10**9] * 100_000 + [2 * 10**9] * 10).cast(pl.Datetime("ns"))
     statistics = replayed([pl.DataFrame({"Timestamp": times})], lambda cycle, rows: MS + 5 * US * rows)
     assert statistics["CycleRows"].to_list() == [10, 100_000, 10]
+
+
+WORK_PER_BATCH = {
+    "rework of all rows so far": lambda seen, quotes, trades: (quotes + trades > 0) * 400 * seen,
+    "rework for each key touched": lambda seen, quotes, trades: min((quotes + trades) / 5000, 1) * 400 * seen,
+    "a call for each batch": lambda seen, quotes, trades: (quotes + trades > 0) * 150 * MS,
+    "a call for the smaller table": lambda seen, quotes, trades: (trades > 0) * 250 * MS,
+    "a fixed cost just under the target": lambda seen, quotes, trades: 85 * MS,
+}
+
+
+@pytest.mark.parametrize("work", WORK_PER_BATCH)
+@pytest.mark.parametrize("seed", range(2))
+def test_work_per_batch_does_not_make_the_run_much_slower_than_a_fixed_step(market, work, seed):
+    def total_nanos(**options):
+        seen = 0
+
+        def cost(cycle, quotes, trades):
+            nonlocal seen
+            seen += quotes + trades
+            assert cycle < 500
+            return 50 * US + 2 * US * (quotes + trades) + WORK_PER_BATCH[work](seen, quotes, trades)
+
+        return replayed(market, cost, seed, **options)["CycleNanos"].sum()
+
+    assert total_nanos() <= 3 * total_nanos(min_step="1h", max_step="1h")
+
+
+def test_the_target_is_met_again_when_work_per_batch_ends(market):
+    def cost(cycle, quotes, trades):
+        return 20 * US * (quotes + trades) + 400 * MS * (10 < cycle < 40 and quotes + trades > 0)
+
+    assert share_near_target(replayed(market, cost)[55:]) >= 0.9
+
+
+def test_many_tables_that_start_one_after_another_take_few_cycles():
+    seconds = np.arange(300 * 60).reshape(300, 60)
+    tables = [pl.DataFrame({"Timestamp": pl.Series(each * 10**9).cast(pl.Datetime("ns"))}) for each in seconds]
+    assert len(replayed(tables, lambda cycle, *rows: MS + US * sum(rows))) <= 3 * 5  # the data lasts five hours
