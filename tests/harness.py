@@ -18,7 +18,7 @@ import polars as pl
 import replay
 from replay.engine.change import Kind
 from replay.engine.operators.joins import indexed_join
-from replay.engine.state import dictionary
+from replay.engine.state import deadlines, dictionary
 from replay.sources import feed
 from replay.testing import ManualTimer, assert_same_rows
 
@@ -402,6 +402,7 @@ def _check_deliveries(result, batches):
 @mock.patch.object(feed, "_SMALLEST_BLOCK_ROWS", 1)  # so that each chunk is a block, as in a large file
 @mock.patch.object(dictionary, "_CROWDED_FROM_CODES", 3)  # so that these few keys are freed and reused
 @mock.patch.object(indexed_join, "_PRUNED_FROM_ROWS", 0)
+@mock.patch.object(deadlines, "_SWEPT_FROM_IDS", 0)
 def check(query, seed):
     """Hold `query(left, right)` to its batch answer. It is sometimes built after the run has begun."""
     run = Run(seed)

@@ -12,7 +12,7 @@ from replay.errors import QueryError, suggestion
 from replay.formulas import Call, calls_user_function
 
 
-def source_column(expression: pl.Expr) -> str | None:
+def copied_column(expression: pl.Expr) -> str | None:
     """The column that the expression only copies, if that is all it does."""
     bare = expression.meta.undo_aliases()
     return bare.meta.output_name() if bare.meta.is_column() else None
@@ -59,7 +59,7 @@ class Inputs:
             argument = pl.lit(argument)
         if not isinstance(argument, pl.Expr):
             raise QueryError(f"{call.function} in {call.output!r} takes a column here, not a duration.")
-        name = source_column(argument)
+        name = copied_column(argument)
         if name is None:
             name = hidden_name()
             self._computed.append(argument.alias(name))

@@ -92,7 +92,7 @@ class Node(Profiled):
             order: The order of its rows.
             time_column: The column that `bars`, `merge` and time windows use unless told otherwise.
             clocks: The columns that hold each row's time on the clock, and that `frontier` speaks for.
-            bar_ends: The columns that hold the end of a bar, and for each, whether that is so in every row.
+            bar_ends: The columns that may hold the end of a bar, and for each, whether all its values surely do.
             timed_by: The parents whose clock times its rows carry. Its frontier is never ahead of theirs.
             backlog: Its own rows that stay open behind those frontiers, if there can be any.
             is_history: Tells which ids are of rows from before `start`, which are never handed over.
@@ -158,9 +158,9 @@ class Node(Profiled):
     def bar_ends_in(self, copies: Mapping[str, str | None]) -> dict[str, bool]:
         """The `bar_ends` of a table whose columns are copies of these columns of this one."""
         return {
-            name: self.bar_ends[source]
-            for name, source in copies.items()
-            if source is not None and source in self.bar_ends
+            name: self.bar_ends[original]
+            for name, original in copies.items()
+            if original is not None and original in self.bar_ends
         }
 
     @property

@@ -19,11 +19,11 @@ def _pool(_process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MOST_THREADS - 1, "replay-kernel")
 
 
-def in_parts(work: Callable[[int, int], object], start: int, stop: int) -> None:
-    """Call `work(start, stop)` on parts of the range, at the same time."""
+def in_parallel(work: Callable[[int, int], object], start: int, stop: int) -> None:
+    """Call `work(start, stop)` on shares of the range, at the same time."""
     threads = min(pl.thread_pool_size(), _MOST_THREADS)
-    own, *others = pairwise(start + (stop - start) * part // threads for part in range(threads + 1))
-    running = [_pool(os.getpid()).submit(work, *part) for part in others]
+    own, *others = pairwise(start + (stop - start) * share // threads for share in range(threads + 1))
+    running = [_pool(os.getpid()).submit(work, *share) for share in others]
     try:
         work(*own)
     finally:

@@ -78,9 +78,8 @@ class Contents:
 
     def _leaders(self, like: Node, rows: int) -> "Contents":
         """The rows that come first within each of the segments, which are read one at a time."""
-        if self.length < sum(
-            segment.length for segment in self.segments
-        ):  # `keep_rows` hides some, and keeps the rest few
+        # `keep_rows` hides some rows, but then the table is small enough to read whole.
+        if self.length < sum(segment.length for segment in self.segments):
             return self
         leaders: list[Segment] = []
         for segment in self.segments:

@@ -84,6 +84,14 @@ def test_minute_bars_make_five_minute_bars():
     assert [each["V"].to_list() for each in (by_end, by_start, thrice)] == [[5, 5], [5, 5], [10]]
 
 
+def test_bars_of_times_that_a_function_may_have_moved_are_refused():
+    bars = stepping().add_table(at(0, N=[1])).bars("1m", "sum(N)")
+    renamed = bars.map_batches(lambda batch: batch.rename({"Timestamp": "End"}))
+    for table, time in (renamed, "End"), (bars.map_batches(lambda batch: batch, keeps_time=False), "Timestamp"):
+        with pytest.raises(replay.QueryError, match="with update or view rather than in map_batches"):
+            table.bars("5m", "sum(N)", time=time)
+
+
 def test_bars_of_a_mix_of_bars_and_events_are_refused():
     rows = stepping().add_table(at(0, N=[1]))
     with pytest.raises(replay.QueryError, match="Make bars of each table before merging"):

@@ -8,12 +8,15 @@ from helpers import at, counting, stepping
 import replay
 from replay.engine.operators.joins import indexed_join
 from replay.engine.rows import batch
-from replay.engine.state import dictionary
+from replay.engine.state import deadlines, dictionary
 
 BOUNDED = {
     "rolling_sum": lambda table: table.update_by("N=rolling_sum(N, '1s')", "Order"),
     "aj with a tolerance": lambda table: table.aj(table, "Order,Timestamp", "M=N", tolerance="1s"),
     "raj with a tolerance": lambda table: table.raj(table, "Order,Timestamp<Timestamp", "M=N", tolerance="1s"),
+    "raj with one row that never matches": lambda table: table.update("Key=N == 0").raj(
+        table.where("N % 1500 == 1").update("Key=false"), "Key,Timestamp", "M=N"
+    ),
     "bars": lambda table: table.bars("1s", "sum(N)", "Order"),
     "bars with two keys": lambda table: table.bars("1s", "count()", "Order,N"),
     "a bar for each row": lambda table: table.bars("1ms", "sum(N)"),
@@ -34,6 +37,7 @@ BOUNDED = {
 def _small_thresholds(monkeypatch):
     monkeypatch.setattr(dictionary, "_CROWDED_FROM_CODES", 500)
     monkeypatch.setattr(batch, "_FEWEST_ENCODED", 1)
+    monkeypatch.setattr(deadlines, "_SWEPT_FROM_IDS", 500)
     monkeypatch.setattr(indexed_join, "_PRUNED_FROM_ROWS", 500)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from replay.engine.jit import NO_INTS, Array
 
 _CHECKED_AT_ONCE = 256
+_SWEPT_FROM_IDS = 1 << 16
 
 
 class Deadlines:
@@ -17,8 +18,10 @@ class Deadlines:
     def __init__(self) -> None:
         self._runs: list[tuple[int, int, Array, Array]] = []
         self._serials = count()
+        self._ids_until_sweep = _SWEPT_FROM_IDS
 
     def add(self, deadlines: Array, ids: Array) -> None:
+        self._ids_until_sweep -= len(ids)
         order = np.argsort(deadlines, kind="stable")
         self._push(deadlines[order], ids[order])
 
@@ -32,7 +35,9 @@ class Deadlines:
         return np.concatenate(due) if due else NO_INTS
 
     def earliest(self, find_waiting: Callable[[Array], Array]) -> int | None:
-        """The first deadline of an id for which `find_waiting` gives a non-zero."""
+        """The first deadline of an id for which `find_waiting` gives a non-zero. Other ids may be dropped."""
+        if self._ids_until_sweep < 0 and self._runs:
+            self._sweep(find_waiting)
         while self._runs:
             deadline, _, deadlines, ids = self._runs[0]
             waiting = find_waiting(ids[:_CHECKED_AT_ONCE]).nonzero()[0]
@@ -42,6 +47,13 @@ class Deadlines:
             start = waiting[0] if len(waiting) else _CHECKED_AT_ONCE
             self._push(deadlines[start:], ids[start:])
         return None
+
+    def _sweep(self, find_waiting: Callable[[Array], Array]) -> None:
+        """One id that waits for ever would otherwise keep all the later ones."""
+        deadlines, ids = (np.concatenate(arrays) for arrays in list(zip(*self._runs, strict=True))[2:])
+        waits, self._runs = find_waiting(ids) > 0, []
+        self.add(deadlines[waits], ids[waits])
+        self._ids_until_sweep = 4 * int(waits.sum()) + _SWEPT_FROM_IDS
 
     def state_bytes(self) -> int:
         return sum(deadlines.nbytes + ids.nbytes for _, _, deadlines, ids in self._runs)

@@ -29,7 +29,7 @@ from replay.engine.jit import (
     prefetch,
     writes,
 )
-from replay.engine.parallel import SHARED_FROM_ROWS, in_parts
+from replay.engine.parallel import SHARED_FROM_ROWS, in_parallel
 from replay.engine.rows.column import raw_values, to_arrow, validity
 
 NULL_CODE = 1
@@ -253,7 +253,7 @@ class Dictionary:
         # The first rows usually hold nearly all the keys, so the rest can be looked up on several threads.
         run(0, _LEARNT_FROM_ROWS, _ADD)
         self._used[_ANY_MISSING] = 0
-        in_parts(partial(run, mode=_LOOK_UP), _LEARNT_FROM_ROWS, length)
+        in_parallel(partial(run, mode=_LOOK_UP), _LEARNT_FROM_ROWS, length)
         if self._used[_ANY_MISSING]:
             run(_LEARNT_FROM_ROWS, length, _FILL_IN)
         return codes

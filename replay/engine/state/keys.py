@@ -103,7 +103,7 @@ def _encode_field(dictionary: Dictionary, field: Column) -> Array:
         return dictionary.encode_strings(field.boxed)
     if field.values.itemsize > 8:
         return dictionary.encode_views(field.values, field.valid)
-    # Floats are keyed by their bits, which is sound since their zeros and NaNs were made alike.
+    # Floats are keyed by their bits, which is sound since `_normalised` leaves one zero and one NaN.
     is_wide = field.values.itemsize == 8
     return dictionary.encode_integers(field.values if is_wide else field.numbers(np.int64), field.valid)
 

@@ -8,9 +8,9 @@ _MAP = (writes(np.int32), writes(np.int64))
 _POOL = (writes(np.bool_), writes(np.int32), writes(np.int64))
 _FREE_COUNT, _NEXT_UNUSED = 0, 1
 _ASSIGNED_AT_ONCE = 16_384
-# Ids mostly come in runs, so sixteen neighbours get neighbouring buckets, and a probe steps over such a run.
-_RUN_BITS, _PROBE_STEP = 4, 17
-_PROBES_PER_BUCKET = pow(_PROBE_STEP, -1, 2**31)
+# Ids mostly come in runs, so sixteen neighbours get neighbouring buckets, and a probe jumps over such a run.
+_RUN_BITS, _PROBE_STRIDE = 4, 17
+_PROBES_PER_BUCKET = pow(_PROBE_STRIDE, -1, 2**31)
 """Multiplying a distance in buckets by this gives it in probes, in any table whose size is a power of two."""
 
 
@@ -23,7 +23,7 @@ def _home(wanted: int) -> int:
 def _bucket_of(table: Array, ids: Array, wanted: int) -> int:
     bucket = np.uint64(_home(wanted) & (len(table) - 1))
     while table[bucket] and ids[np.uint32(table[bucket])] != wanted:
-        bucket = np.uint64((np.int64(bucket) + _PROBE_STEP) & (len(table) - 1))
+        bucket = np.uint64((np.int64(bucket) + _PROBE_STRIDE) & (len(table) - 1))
     return bucket  # type: ignore[return-value]
 
 
@@ -57,13 +57,13 @@ def _release(table: Array, ids: Array, in_use: Array, free: Array, counts: Array
         in_use[slot], free[counts[_FREE_COUNT]] = False, slot
         counts[_FREE_COUNT] += 1
         hole = np.int64(_bucket_of(table, ids, ids[slot]))
-        bucket = (hole + _PROBE_STEP) & mask
+        bucket = (hole + _PROBE_STRIDE) & mask
         # Entries that probed past the hole move back into it, so no tombstones build up.
         while table[bucket]:
             from_home = (bucket - _home(ids[table[bucket]])) & mask
             if from_home * _PROBES_PER_BUCKET & mask >= ((bucket - hole) & mask) * _PROBES_PER_BUCKET & mask:
                 table[hole], hole = table[bucket], bucket
-            bucket = (bucket + _PROBE_STEP) & mask
+            bucket = (bucket + _PROBE_STRIDE) & mask
         table[hole] = 0
 
 
@@ -104,11 +104,11 @@ class Slots:
     def assign(self, ids: Array) -> Array:
         """Each id's slot, which is a free one if it had none."""
         slots = np.empty(len(ids), np.int32)
-        # Taken in parts, a large batch that repeats a few ids does not inflate the table.
+        # Room is reserved for one slice at a time, so a large batch of a few distinct ids does not inflate the table.
         for start in range(0, len(ids), _ASSIGNED_AT_ONCE):
-            part = slice(start, start + _ASSIGNED_AT_ONCE)
+            some = slice(start, start + _ASSIGNED_AT_ONCE)
             self._reserve(len(self) + 1 + min(len(ids), _ASSIGNED_AT_ONCE))
-            _assign(self._table, self.ids, self._in_use, self._free, self._counts, ids[part], slots[part])
+            _assign(self._table, self.ids, self._in_use, self._free, self._counts, ids[some], slots[some])
         return slots
 
     def release(self, slots: Array) -> None:

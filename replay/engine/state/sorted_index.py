@@ -20,7 +20,7 @@ def _is_below(entries: Array, position: int, value: int, tie: int) -> bool:
 
 @inlined
 def _first_from(entries: Array, start: int, stop: int, value: int, tie: int, guess: int) -> int:
-    """The first position whose entry is not below (value, tie). The nearer the guess, the fewer the steps."""
+    """The first position whose entry is not below (value, tie). The nearer the guess, the fewer the probes."""
     guess, reach = min(max(guess, start), stop), 1
     if guess < stop and _is_below(entries, guess, value, tie):
         start = guess + 1
@@ -44,14 +44,14 @@ def _first_from(entries: Array, start: int, stop: int, value: int, tie: int, gue
 
 
 @inlined
-def _move(entries: Array, source: int, target: int) -> None:
+def _move(entries: Array, place: int, target: int) -> None:
     for field in range(3):
-        entries[target, field] = entries[source, field]
+        entries[target, field] = entries[place, field]
 
 
 @kernel((writes(np.int64, 2), POSITIONS))
 def _count_pending(groups: Array, codes: Array) -> int:
-    """Count each group's new entries, and return the arena rows that those who must move will take."""
+    """Count each group's new entries, and return the arena rows needed by the groups that outgrow their stretch."""
     for code in codes:
         groups[code, _PENDING] -= 1
     needed = 0
@@ -106,11 +106,13 @@ def _remove(groups: Array, entries: Array, codes: Array, values: Array, ties: Ar
             continue
         groups[code, _PENDING] = 0
         from_front = highest - groups[code, _START] < groups[code, _STOP] - lowest
-        target, end, step = (highest, groups[code, _START] - 1, -1) if from_front else (lowest, groups[code, _STOP], 1)
-        for source in range(target, end, step):
-            if entries[source, _SLOT]:
-                _move(entries, source, target)
-                target += step
+        target, end, direction = (
+            (highest, groups[code, _START] - 1, -1) if from_front else (lowest, groups[code, _STOP], 1)
+        )
+        for place in range(target, end, direction):
+            if entries[place, _SLOT]:
+                _move(entries, place, target)
+                target += direction
         groups[code, _START if from_front else _STOP] = target + from_front
 
 

@@ -23,7 +23,7 @@ from replay.engine.jit import (
     reads,
     writes,
 )
-from replay.engine.parallel import SHARED_FROM_ROWS, in_parts
+from replay.engine.parallel import SHARED_FROM_ROWS, in_parallel
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import CARRIERS, BoxedColumn, Column, FlatColumn, flat_layout, gather
 from replay.engine.rows.text import PinnedText, with_own_text
@@ -72,12 +72,12 @@ def _pick(picks: Array, fresh: Array, stored: Array) -> Array:
     if length < SHARED_FROM_ROWS:
         _pick_into(picks, fresh, stored, out)
     else:
-        _pick_in_parts(picks, fresh, stored, out)
+        _pick_in_parallel(picks, fresh, stored, out)
     return out
 
 
-def _pick_in_parts(picks: Array, fresh: Array, stored: Array, out: Array) -> None:
-    in_parts(lambda start, stop: _pick_into(picks[start:stop], fresh, stored, out[start:stop]), 0, len(picks))
+def _pick_in_parallel(picks: Array, fresh: Array, stored: Array, out: Array) -> None:
+    in_parallel(lambda start, stop: _pick_into(picks[start:stop], fresh, stored, out[start:stop]), 0, len(picks))
 
 
 def _valid_picks(picks: Array, fresh: Array, stored: Array) -> Array:

@@ -1,8 +1,6 @@
 """One row per group: `agg_by`, `last_by` and `first_by`.
 
 A group takes the id and the sort columns of its first row, so groups stand in order of first appearance.
-Final rows are folded into the accumulators once. Rows that can still change are held, and folded in on
-trial whenever their group is touched.
 """
 
 from collections.abc import Sequence
@@ -68,7 +66,7 @@ class Grouping(Node):
             self._add_copy(self._firsts, name, self._inputs.column(name))
 
         self._first_store, self._last_store = (
-            RowStore({source: self._inputs.schema[source] for source in copies.values()})
+            RowStore({original: self._inputs.schema[original] for original in copies.values()})
             for copies in (self._firsts, self._lasts)
         )
         self._ids = NO_INTS
@@ -83,16 +81,16 @@ class Grouping(Node):
     def _leading_columns(self, groups: Array) -> dict[str, Column]:
         return {}
 
-    def _add_copy(self, copies: dict[str, str], name: str, source: str) -> None:
+    def _add_copy(self, copies: dict[str, str], name: str, original: str) -> None:
         require_new(name, self._columns)
-        copies[name] = self._copies[name] = source
-        self._columns[name] = self._inputs.schema[source]
+        copies[name] = self._copies[name] = original
+        self._columns[name] = self._inputs.schema[original]
 
     def _add_call(self, call: Call) -> None:
         require_function(call, AGGREGATES, "An aggregation")
         if call.function in ("first", "last"):
-            source, _ = self._inputs.argument(call.arguments[0], call)
-            self._add_copy(self._firsts if call.function == "first" else self._lasts, call.output, source)
+            original, _ = self._inputs.argument(call.arguments[0], call)
+            self._add_copy(self._firsts if call.function == "first" else self._lasts, call.output, original)
             return
         require_new(call.output, self._columns)
         self._accumulators[call.output] = accumulator(call, self._inputs)
@@ -162,8 +160,8 @@ class Grouping(Node):
     def _rows(self, groups: Array, lasts: Batch | None = None) -> Batch:
         firsts = self._first_store.take(groups)
         lasts = lasts or self._last_store.take(groups)
-        columns = {name: firsts.column(source) for name, source in self._firsts.items()}
-        columns |= {name: lasts.column(source) for name, source in self._lasts.items()}
+        columns = {name: firsts.column(original) for name, original in self._firsts.items()}
+        columns |= {name: lasts.column(original) for name, original in self._lasts.items()}
         columns |= {name: each.finish(groups) for name, each in self._accumulators.items()}
         columns |= self._leading_columns(groups)
         return Batch.of_columns({name: columns[name] for name in self.schema}, len(groups))
@@ -181,13 +179,15 @@ class Aggregate(Grouping):
         appends = is_first_row and self._held is None
         is_history = parent.is_history if is_first_row else never_history
         has_few_open_rows = parent.kind is Kind.CHANGES or parent.settles_promptly  # ageing keeps them few
-        times = [name for name, source in (self._firsts | self._lasts).items() if source == parent.time_column]
+        times = [name for name, original in (self._firsts | self._lasts).items() if original == parent.time_column]
         self.declare(
             schema=self._columns,
             kind=Kind.APPENDS if appends else Kind.CHANGES,
             order=parent.order,
             time_column=times[0] if times else None,
-            clocks=frozenset(name for name, source in self._firsts.items() if appends and parent.follows_clock(source)),
+            clocks=frozenset(
+                name for name, original in self._firsts.items() if appends and parent.follows_clock(original)
+            ),
             bar_ends=parent.bar_ends_in(self._copies),
             timed_by=[parent],
             backlog=None,

@@ -111,8 +111,9 @@ class Bars(Grouping):
         """Whether the times are ends of smaller bars. Each then belongs to the bucket that it closes."""
         if self._reads_ends and not parent.bar_ends[self._time]:
             raise QueryError(
-                f"{self._time!r} holds the ends of bars in some rows and times of events in others, and those fall"
-                " into different buckets. Make bars of each table before merging them."
+                f"It is unclear which values of {self._time!r} are the ends of bars, and an end falls into another"
+                " bucket than an event at the same time. Make bars of each table before merging them, and rename or"
+                " shift a bar's time with update or view rather than in map_batches."
             )
         self._grid = bucket_grid(self._time_type, period_ns)
         super().__init__(label, parent, calls, by, readers, [(self._time, self._time_type)])

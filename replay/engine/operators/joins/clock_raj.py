@@ -140,8 +140,8 @@ class ClockRaj(Node):
         found = picks != NOTHING
         return left.beside(
             {
-                name: self._nulls.columns[name].pick(picks, None if right is None else right.column(source), found)
-                for name, source in self._spec.joins.items()
+                name: self._nulls.columns[name].pick(picks, None if right is None else right.column(original), found)
+                for name, original in self._spec.joins.items()
             }
         )
 

@@ -63,17 +63,17 @@ def join_spec(
     else:
         wanted = parse_pairs(joins, right.schema)
         _require_equalities(wanted, "`joins` lists columns, or renames them as 'New=Old'")
-    sources: dict[str, str] = {}
+    originals: dict[str, str] = {}
     for pair in wanted:
         right.require(pair.right, _RIGHT)
-        if pair.left in left.schema or pair.left in sources:
+        if pair.left in left.schema or pair.left in originals:
             renamed = ",".join(_spelling(each, each.left in left.schema or each is pair) for each in wanted)
             raise QueryError(f"The join would make two columns named {pair.left!r}. Rename one: joins={renamed!r}.")
-        sources[pair.left] = pair.right
-    added = {name: right.schema[source] for name, source in sources.items()}
+        originals[pair.left] = pair.right
+    added = {name: right.schema[original] for name, original in originals.items()}
     promise = None if match is None or lateness is None else Lateness(right, match, lateness)
-    bar_ends = {**left.bar_ends, **right.bar_ends_in(sources)}
-    return JoinSpec(left_keys, right_keys, [pair.right for pair in keys], sources, added, bar_ends, match, promise)
+    bar_ends = {**left.bar_ends, **right.bar_ends_in(originals)}
+    return JoinSpec(left_keys, right_keys, [pair.right for pair in keys], originals, added, bar_ends, match, promise)
 
 
 def _spelling(pair: Pair, clashes: bool) -> str:

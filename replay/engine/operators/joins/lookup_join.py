@@ -58,8 +58,8 @@ class LookupJoin(Node):
             )
         self._store = RowStore(spec.added)
         self._store.reserve(size)
-        for name, source in spec.joins.items():
-            self._store.columns[name].put(codes, right.column(source), first)
+        for name, original in spec.joins.items():
+            self._store.columns[name].put(codes, right.column(original), first)
         self._pick_of_code = np.full(size, NOTHING, np.int32)
         self._pick_of_code[codes] = ~codes
         self._keys.space.users.append(self)

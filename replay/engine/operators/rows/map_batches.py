@@ -36,6 +36,15 @@ def _converted(series: pl.Series, dtype: pl.DataType) -> pl.Series | None:
     return None
 
 
+def _bar_ends(parent: Node, schema: pl.Schema, kept_times: list[str]) -> dict[str, bool]:
+    """If the function may have renamed or moved a bar's end, it is unknown what its other times mean."""
+    kept = parent.bar_ends_in({name: name for name in kept_times})
+    if len(kept) == len(parent.bar_ends):
+        return kept
+    unknown = (name for name, dtype in schema.items() if dtype == pl.Datetime)
+    return {name: False for name in unknown if name in parent.bar_ends or name not in parent.schema} | kept
+
+
 class MapBatches(Node):
     """From a table that settles, the function gets only the final rows, and the result has no others."""
 
@@ -73,7 +82,7 @@ class MapBatches(Node):
             order=parent.order,
             time_column=time if isinstance(schema.get(time), pl.Datetime) else None,
             clocks=frozenset([time] if on_clock else []),
-            bar_ends=parent.bar_ends_in({name: name for name in times}),
+            bar_ends=_bar_ends(parent, schema, times),
             timed_by=[parent],
             backlog=None,
             is_history=self._counter.is_history

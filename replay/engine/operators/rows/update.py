@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import polars as pl
 
 from replay.engine.change import Change
-from replay.engine.inputs import calls_python, source_column
+from replay.engine.inputs import calls_python, copied_column
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 from replay.errors import QueryError
@@ -93,8 +93,8 @@ def _copies(expression: pl.Expr, outputs: list[str], copy_of: dict[str, str | No
     """For each output, the parent's column that it is an unchanged copy of."""
     if expression.meta.is_column_selection():
         return {name: copy_of.get(name) for name in outputs}
-    source = source_column(expression)
-    return dict.fromkeys(outputs, copy_of[source] if source else None)
+    original = copied_column(expression)
+    return dict.fromkeys(outputs, copy_of[original] if original else None)
 
 
 def _times_shown(expression: pl.Expr, schema: pl.Schema) -> dict[str, str]:

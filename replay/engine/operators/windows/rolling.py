@@ -1,7 +1,7 @@
 """The `update_by` functions over a window of time or of rows.
 
-Each key's window is a queue made of two stacks. The older part holds, at each entry, the aggregate from
-there to the part's end; the newer part is summed up as it grows. Nothing is ever subtracted, so a NaN or a
+Each key's window is a queue made of two stacks. The older stack holds, at each entry, the aggregate from
+there to the stack's end; the newer stack is summed up as it grows. Nothing is ever subtracted, so a NaN or a
 huge value leaves no trace once it has left the window.
 """
 
@@ -38,7 +38,7 @@ from replay.engine.state.group_state import Undo
 AVG, STD, COUNT = range(3, 6)
 
 # Each key's queue is a ring buffer within one shared array, the arena. A key's state says where its ring lies,
-# where the older part starts, the newer part starts and the queue ends, and what the newer part sums up to.
+# where the older stack starts, the newer stack starts and the queue ends, and what the newer stack sums up to.
 _BASE, _SIZE, _HEAD, _MIDDLE, _TAIL, _NEWER_COUNT, _NEWER_FIRST, _NEWER_SECOND = range(8)
 _TIME, _COUNT, _FIRST, _SECOND = range(4)
 _TOP, _OVERFLOW = range(2)
@@ -226,7 +226,7 @@ class Rolling(Running):
         return undo
 
     def _copy_to_top(self, groups: Array) -> int:
-        """Move these keys' rings to the unused part of the arena, and return where that began."""
+        """Move these keys' rings to the unused end of the arena, and return where that began."""
         top: int = self._status.item(_TOP)
         self._status[_TOP] += self.state[groups, _SIZE].sum()
         self._arena = grown(self._arena, self._status[_TOP])

@@ -35,7 +35,7 @@ class UpdateBy(Node):
             made[call.output] = self._outputs[call.output].dtype
         schema = parent.schema | made
         copies: dict[str, str | None] = {name: name for name in parent.schema}
-        copies |= {name: each.source if each.copies_values else None for name, each in self._outputs.items()}
+        copies |= {name: each.input if each.copies_values else None for name, each in self._outputs.items()}
 
         self._time = next((output.time for output in self._outputs.values() if output.time), None)
         is_in_order = parent.order.is_by_arrival and (self._time is None or parent.follows_clock(self._time))

@@ -42,7 +42,7 @@ class Window:
     def __init__(self, call: Call, inputs: Inputs, parent: Node, time: str | None) -> None:
         require_function(call, FUNCTIONS, "update_by")
         family, _, how = call.function.partition("_")
-        self.source, dtype = inputs.argument(call.arguments[0], call)
+        self.input, dtype = inputs.argument(call.arguments[0], call)
         self.copies_values = family in ("fill", "lag") or how in ("min", "max")
         self._decimal: pl.Decimal | None = None
         self._narrows = (
@@ -87,7 +87,7 @@ class Window:
 
     def of(self, rows: Batch, codes: Array, *, is_in_time_order: bool) -> Column:
         run = self.function.advance
-        column = as_int64(rows.series(self.source), self.function.output) if self._narrows else rows.column(self.source)
+        column = as_int64(rows.series(self.input), self.function.output) if self._narrows else rows.column(self.input)
         if self.time is None or is_in_time_order:
             result = run(codes, rows.times(self.time) if self.time else NO_INTS, column)
         else:
