@@ -12,7 +12,7 @@ import polars as pl
 from replay.engine.change import Change, Kind, RowsById
 from replay.engine.jit import Array, positions
 from replay.engine.node import Node
-from replay.engine.rows.batch import Batch, concat_batches
+from replay.engine.rows.batch import Batch, KeptText, concat_batches
 from replay.engine.rows.column import column_of_numbers
 from replay.engine.rows.order import HIDDEN
 from replay.outputs.spill import Spilled, SpillFile
@@ -111,6 +111,7 @@ class History:
         self._final_rows = 0
         self._open = None if node.kind is Kind.APPENDS else RowsById(node.schema)
         self._file: SpillFile | None = None
+        self._text = KeptText(node.schema)
 
     @property
     def rows_seen(self) -> int:
@@ -156,7 +157,7 @@ class History:
         for is_small, run in groupby(self._recent, lambda batch: self.is_shared or batch.length < _SMALL_BATCH_ROWS):
             batches = list(run)
             joined += [concat_batches(batches)] if is_small and not self.is_shared else _adjoined(batches)
-        self._held, self._recent = self._held + joined, []
+        self._held, self._recent = self._text.trimmed(self._held + joined, joined), []
         if not self.is_shared:
             self.bytes_held += joined[-1].bytes_per_row() * sum(batch.length for batch in joined)
         if self._keep_rows is not None:

@@ -9,6 +9,18 @@ from replay.engine.change import Change, Kind, OpenIds, RowsById
 from replay.engine.jit import Array, positions
 from replay.engine.node import Node, Tick
 from replay.engine.profiled import Profiled
+from replay.engine.rows.text import with_own_text
+
+_SPARSE_BELOW = 1 / 16
+
+
+def _sources(node: Node) -> list[Node]:
+    seen, pending = {node}, [node]
+    while pending:
+        parents = set(pending.pop().parents) - seen
+        seen |= parents
+        pending += parents
+    return [each for each in seen if not each.parents]
 
 
 class Outlet(Profiled):
@@ -21,6 +33,7 @@ class Outlet(Profiled):
         self.node = node
         self._delivered = RowsById(node.visible) if node.kind is Kind.CHANGES else None
         self._open = OpenIds(node.is_history)
+        self._sources = _sources(node)
 
     def deliver(self, frame: pl.DataFrame) -> None:
         raise NotImplementedError
@@ -42,6 +55,9 @@ class Outlet(Profiled):
         if not change.rows.length:
             return None
         frame = node.shown(change.rows)
+        # Whoever keeps a few of the source's rows should not be keeping all of its text.
+        if self.rows_in + change.rows.length < _SPARSE_BELOW * sum([each.rows_out for each in self._sources]):
+            frame = with_own_text(frame)
         if node.kind is Kind.APPENDS and not node.order.keys:
             return frame.reverse() if node.order.ids_descend else frame
         return frame[node.order.arrange(change.rows, change.ids)]
