@@ -29,7 +29,7 @@ def _with_nan_restored(returned: pl.DataFrame, result: Any, given: pl.DataFrame)
     """
     blank = [series for series in returned if series.dtype.is_float() and series.has_nulls()]
     with_nan = [series for series in given if series.dtype.is_float() and series.is_nan().any()] if blank else []
-    if not with_nan or not hasattr(result, "iloc"):
+    if not with_nan:
         return returned
     rows = result.index.to_numpy()
     has_rows = rows.dtype.kind == "i" and rows.min() >= 0 and rows.max() < given.height
@@ -49,6 +49,16 @@ def _with_nan_restored(returned: pl.DataFrame, result: Any, given: pl.DataFrame)
     return returned
 
 
+def _with_nan_in_lists(returned: pl.DataFrame, given: pl.DataFrame) -> pl.DataFrame:
+    """Lists of floats that hold no null go to pandas as NumPy arrays, so a gap that comes back in one was NaN."""
+    for before in given:
+        dtype = before.dtype
+        is_passed = isinstance(dtype, pl.List) and dtype.inner.is_float() and returned.schema.get(before.name) == dtype
+        if is_passed and not before.to_arrow().values.null_count:
+            returned = returned.with_columns(returned[before.name].list.eval(pl.element().fill_null(np.nan)))
+    return returned
+
+
 class BatchFunction:
     def __init__(self, name: str, function: Callable[[Any], Any], format: Format, given: pl.Schema) -> None:
         self._name, self._function, self._convert, self._given = name, function, converter(format), given
@@ -63,7 +73,9 @@ class BatchFunction:
             raise UserCodeError(error) from None
         try:
             returned = to_polars(result)
-            return _with_nan_restored(returned, result, frame) if self._through_pandas else returned
+            if self._through_pandas and hasattr(result, "iloc"):
+                return _with_nan_in_lists(_with_nan_restored(returned, result, frame), frame)
+            return returned
         except QueryError:
             raise
         except (ValueError, TypeError, pa.ArrowException, pl.exceptions.PolarsError) as error:

@@ -385,7 +385,7 @@ def test_ema_skips_nan():
     ],
 )
 def test_nan_and_null_stay_apart_through_pandas(in_pandas, in_polars, step):
-    frame = counting(5).with_columns(X=pl.Series([1.0, math.nan, None, 2.0, math.nan]))
+    frame = counting(5).with_columns(X=pl.Series([1.0, math.nan, None, 2.0, math.nan]), List=[math.nan, 1.0])
     assert result(frame, lambda table: table.map_batches(in_pandas, format="pandas"), step).equals(in_polars(frame))
 
 

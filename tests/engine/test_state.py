@@ -1,9 +1,11 @@
 """State that can never matter again is freed, and the rest is counted."""
 
+from functools import reduce
+
 import numpy as np
 import polars as pl
 import pytest
-from helpers import at, counting, stepping
+from helpers import at, collected, counting, stepping
 
 import replay
 from replay.engine.operators.joins import indexed_join
@@ -113,6 +115,25 @@ def test_state_bytes_count_the_keys(query):
     query(sim.add_table(counting(2000).with_columns(Key=pl.col("N").cast(pl.String).str.pad_start(1000))))
     sim.run()
     assert sim.profile()["StateBytes"].max() > 2000 * 1000
+
+
+def test_a_long_chain_of_bars_hands_over_the_bar_that_spans_start():
+    sim = stepping("1m", start="1970-01-01 00:00:01")
+    table = sim.add_table(counting(4))
+    for _ in range(1100):
+        table = table.bars("2s", "sum(N)")
+    seen = collected(table, "N")
+    sim.run()
+    assert seen == [[1, 5]]
+
+
+def test_merges_nested_too_deep_are_refused_when_built():
+    with pytest.raises(replay.QueryError, match="Give all the tables to one merge"):
+        reduce(replay.merge, [stepping().add_table(counting(4)).tail(1)] * 100)
+    sim = stepping()
+    together = replay.merge([sim.add_table(counting(4)).tail(1)] * 100)
+    sim.run()
+    assert together["N"].to_list() == [3] * 100
 
 
 @pytest.mark.parametrize("options", [{}, {"start": "1970-01-01 00:00:01"}])

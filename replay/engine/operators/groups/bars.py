@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replay.engine.change import Change, Kind, never_history
+from replay.engine.change import Change, Kind
 from replay.engine.jit import (
     INT,
     INTS,
@@ -21,7 +21,7 @@ from replay.engine.jit import (
     kernel,
     writes,
 )
-from replay.engine.node import Node, Tick
+from replay.engine.node import IdTest, Node, Tick
 from replay.engine.operators.groups.aggregate import NO_ID, Grouping
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column, column_of_numbers, take
@@ -95,6 +95,22 @@ def _fill_in(pairs: Array, found: Array, latest: Array, bars: Array) -> None:
         bars[row] = bar if bar >= 0 else listed
 
 
+class _BarHistory:
+    """A bar has the id of its first row, so it is history if that row is, unless it goes on past `start`."""
+
+    def __init__(self, of_rows: IdTest) -> None:
+        self.across_start = NO_INTS
+        # Bars of bars ask all levels in one loop, which no length of chain can overflow.
+        self._of_rows: IdTest = of_rows._of_rows if isinstance(of_rows, _BarHistory) else of_rows
+        self._levels: list[_BarHistory] = [*of_rows._levels, self] if isinstance(of_rows, _BarHistory) else [self]
+
+    def __call__(self, ids: Array) -> Array:
+        is_history = self._of_rows(ids)
+        if is_history.any():
+            is_history &= ~np.isin(ids, np.concatenate([level.across_start for level in self._levels]))
+        return is_history
+
+
 class Bars(Grouping):
     def __init__(
         self,
@@ -117,6 +133,7 @@ class Bars(Grouping):
             )
         self._grid = bucket_grid(self._time_type, period_ns)
         super().__init__(label, parent, calls, by, readers, [(self._time, self._time_type)])
+        self._history = _BarHistory(parent.is_history)
         self._closes = parent.follows_clock(self._time)
         self.declare(
             schema=self._columns,
@@ -127,7 +144,7 @@ class Bars(Grouping):
             bar_ends=parent.bar_ends_in(self._copies) | {self._time: True},
             timed_by=[parent],
             backlog=None,
-            is_history=self._is_history,
+            is_history=self._history,
             runs_every_cycle=True,
             can_retry=False,
             cost_follows_batch=not self._inputs.calls_python,
@@ -143,8 +160,6 @@ class Bars(Grouping):
         self._open = Slots()
         self._latest = np.zeros((0, 2), np.int32)
         self._end_of = NO_INTS
-        self._ids_across_start: Array | None = None
-        """The bars whose first row is history but that are not history themselves. None if there is no `start`."""
         self._has_later_rows = np.zeros(0, np.bool_)
         self._earliest_end = _NO_END
         self._keys.space.users.append(self)
@@ -240,14 +255,7 @@ class Bars(Grouping):
         return self._open.ids[self._open.in_use()] & 0xFFFFFFFF
 
     def _note_across_start(self, groups: Array, ids: Array, start: int) -> None:
-        known = NO_INTS if self._ids_across_start is None else self._ids_across_start
-        began_before = self.parents[0].is_history(ids)
+        began_before, history = self.parents[0].is_history(ids), self._history
         if began_before.any():
             goes_on = (self._end_of[groups] > start // self._nanos_per_tick) | self._has_later_rows[groups]
-            known = np.union1d(np.setdiff1d(known, ids), ids[began_before & goes_on])
-        self._ids_across_start = known
-
-    def _is_history(self, ids: Array) -> Array:
-        if self._ids_across_start is None:
-            return never_history(ids)
-        return self.parents[0].is_history(ids) & ~np.isin(ids, self._ids_across_start)
+            history.across_start = np.union1d(np.setdiff1d(history.across_start, ids), ids[began_before & goes_on])

@@ -16,6 +16,9 @@ from replay.engine.state.store import pick_between
 from replay.errors import QueryError
 from replay.times.ticks import common_datetime
 
+_MOST_NESTED = 62
+"""Such a merge multiplies row ids by its number of tables, and ids have 63 bits."""
+
 
 @kernel((INTS, INTS, writes(np.int32)))
 def _interleave(first: Array, second: Array, picks: Array) -> None:
@@ -43,6 +46,18 @@ def _common_type(name: str, dtypes: list[pl.DataType]) -> pl.DataType:
     return first
 
 
+def _deepest_nesting(tables: Sequence[Node]) -> int:
+    pending, seen, deepest = list(tables), set(tables), 0
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Merge):
+            deepest = max(deepest, node._nesting)
+        else:
+            pending += [parent for parent in node.parents if parent not in seen]
+            seen.update(node.parents)
+    return deepest
+
+
 class Merge(Node):
     def __init__(self, label: str, parents: Sequence[Node]) -> None:
         super().__init__(label, *parents)
@@ -60,6 +75,12 @@ class Merge(Node):
         self._is_aligned = [list(each.schema.items()) == list(self._common.items()) for each in parents]
         on_clock = all(parent.follows_clock(time) for parent in parents)
         appends = on_clock and all(each.kind is Kind.APPENDS and each.order.is_by_arrival for each in parents)
+        self._nesting: int = _deepest_nesting(parents) + (not appends)
+        if self._nesting > _MOST_NESTED:
+            raise QueryError(
+                f"merge can be nested {_MOST_NESTED} deep on tables that settle, change or are sorted. Give all the"
+                " tables to one merge instead."
+            )
         hidden, order = ({}, Order()) if appends else self._plan_order()
         self.declare(
             schema=self._common | hidden,
