@@ -10,31 +10,83 @@ _REPR.maxstring = _REPR.maxother = 120
 
 
 class ReplayError(Exception):
-    """The base of every error that the package raises."""
+    """The base of every error that the package raises.
+
+    Example:
+        >>> try:
+        ...     replay.AutoTuningSimulation(target_cycle=100)
+        ... except replay.ReplayError as error:
+        ...     print(type(error).__name__)
+        SettingError
+    """
 
 
 class SettingError(ReplayError, ValueError):
-    """An option has a value that cannot be used."""
+    """An option has a value that cannot be used.
+
+    Example:
+        >>> replay.AutoTuningSimulation(target_cycle=100)
+        Traceback (most recent call last):
+        replay.errors.SettingError: Cannot use 100 as ...
+    """
 
 
 class SourceError(ReplayError, ValueError):
-    """A frame or file cannot be replayed as it is."""
+    """A frame or file cannot be replayed as it is.
+
+    Example:
+        >>> replay.AutoTuningSimulation().add_table("missing.parquet")
+        Traceback (most recent call last):
+        replay.errors.SourceError: ...missing.parquet...
+    """
 
 
 class QueryError(ReplayError, ValueError):
-    """An operation cannot be built, or failed on the rows that it was given."""
+    """An operation cannot be built, or failed on the rows that it was given.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+        >>> trades.last_by("Symbol")
+        Traceback (most recent call last):
+        replay.errors.QueryError: The table has no column 'Symbol'. Did you mean 'Sym'? ...
+    """
 
 
 class FormulaError(QueryError):
-    """A formula or join specification cannot be read."""
+    """A formula or join specification cannot be read.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+        >>> trades.update("Root = sqr(Price)")
+        Traceback (most recent call last):
+        replay.errors.FormulaError: There is no function 'sqr'. Did you mean 'sqrt'?...
+    """
 
 
 class StateError(ReplayError, RuntimeError):
-    """The call does not fit what the simulation is doing now."""
+    """The call does not fit what the simulation is doing now.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+        >>> sim.run().add_table(trades.to_polars())
+        Traceback (most recent call last):
+        replay.errors.StateError: ...
+    """
 
 
 class OutputError(ReplayError, OSError):
-    """A file cannot be written."""
+    """A file cannot be written.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+        >>> trades.write_parquet("no/such/folder/trades.parquet")
+        Traceback (most recent call last):
+        replay.errors.OutputError: ...trades.parquet...
+    """
 
 
 def short_repr(value: object) -> str:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _NAME = "source"
 _NANOS_PER_ROW = 2
-"""A step is at least a nanosecond, and takes the row at the origin too. It must be able to take no other."""
+"""The first step takes the row at time 0, and lasts 1 ns or more. Rows are 2 ns apart so it can take one alone."""
 
 
 class _CountedRows:
@@ -59,6 +59,8 @@ class _CountingSimulation(AutoTuningSimulation):
 class AutoTuningIncrementalReleaseFilter:
     """Releases a table's rows in their own order, as many per cycle as the query gets through in time.
 
+    It is for a table with no timestamps. Build the query on its `table`, and then call `run`.
+
     Args:
         source: Anything that `add_table` takes. It is read into memory.
         initial_size: Rows that are history: tables hold them, but subscribers do not get them.
@@ -66,6 +68,13 @@ class AutoTuningIncrementalReleaseFilter:
         target_factor: Scales `target_cycle`.
         target_cycle: The wall time that one cycle should take.
         timer: The source of wall time; see `replay.testing.ManualTimer`.
+
+    Example:
+        >>> release = replay.AutoTuningIncrementalReleaseFilter(pl.DataFrame({"N": range(1000)}))
+        >>> total = release.table.agg_by("Sum=sum(N)")
+        >>> _ = release.run()
+        >>> total["Sum"].item()
+        499500
     """
 
     def __init__(
@@ -95,7 +104,13 @@ class AutoTuningIncrementalReleaseFilter:
         """The live table to build the query on."""
 
     def run(self) -> Self:
-        """Release every row. After Ctrl-C or an error in a subscriber, it carries on from there."""
+        """Release every row. After Ctrl-C or an error in a subscriber, it carries on from there.
+
+        Example:
+            >>> release = replay.AutoTuningIncrementalReleaseFilter(pl.DataFrame({"N": range(1000)}))
+            >>> len(release.run().table)
+            1000
+        """
         if not self._sim.view.log.cycles:
             self._sim.step()
         self._sim.set_maximum_step_nanos(MAX_NANOS).set_minimum_step_nanos(_NANOS_PER_ROW).run()
@@ -103,7 +118,13 @@ class AutoTuningIncrementalReleaseFilter:
 
     @property
     def statistics(self) -> "pd.DataFrame":
-        """One row per cycle. `RowsPerSecond` is that cycle's own."""
+        """A pandas frame with one row per cycle. `RowsPerSecond` is that cycle's own.
+
+        Example:
+            >>> release = replay.AutoTuningIncrementalReleaseFilter(pl.DataFrame({"N": range(1000)}))
+            >>> release.run().statistics["CycleRows"].tolist()
+            [1000]
+        """
         rows, nanos = pl.col("CycleRows"), pl.col("CycleNanos")
         return to_pandas(
             self._sim.get_statistics_table()
@@ -123,11 +144,27 @@ class AutoTuningIncrementalReleaseFilter:
 
     @property
     def rows_per_second(self) -> float:
-        """Over the whole run so far, with `initial_size` left out."""
+        """The rate over the whole run so far, with `initial_size` left out.
+
+        Example:
+            >>> release = replay.AutoTuningIncrementalReleaseFilter(pl.DataFrame({"N": range(1000)}))
+            >>> release.run().rows_per_second > 0
+            True
+        """
         return self._sim.summary().rows_per_second
 
     def profile(self, detail: Detail = "total") -> "pd.DataFrame":
-        """Where the time went, as in `AutoTuningSimulation.profile`."""
+        """Where the time went, as in `AutoTuningSimulation.profile`.
+
+        Args:
+            detail: "total" for one row per operator and subscriber, or "cycle" for one per cycle of each.
+
+        Example:
+            >>> release = replay.AutoTuningIncrementalReleaseFilter(pl.DataFrame({"N": range(1000)}))
+            >>> even = release.table.where("N % 2 == 0")
+            >>> "where(N % 2 == 0)" in release.run().profile()["Label"].tolist()
+            True
+        """
         return self._sim.profile(detail).drop(columns="DataTimestamp", errors="ignore")
 
     def __repr__(self) -> str:

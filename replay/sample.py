@@ -38,13 +38,22 @@ def _tickers(count: int, rng: np.random.Generator) -> pl.Series:
 def sample_market(
     quotes: int = 1_000_000, trades: int = 200_000, symbols: int = 100, seed: int = 0
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Synthetic quotes and trades for 1 March 2024 in New York, in time order. A seed gives one day.
+    """Synthetic quotes and trades for 1 March 2024 in New York, as two polars frames in time order.
 
-    Prices follow a random walk, a few symbols have most of the rows, the hours outside 09:30 to 16:00 are
-    thin, and there are bursts at the open and the close. Trades are at the bid or the ask.
+    Quotes have Timestamp, Sym, Bid, Ask, BidSize and AskSize; trades have Timestamp, Sym, Price and Size. Prices follow
+    a random walk, a few symbols have most of the rows, the hours outside 09:30 to 16:00 are thin, and there are bursts
+    at the open and the close. Trades are at the bid or the ask.
 
-    Returns:
-        Quotes (Timestamp, Sym, Bid, Ask, BidSize, AskSize) and trades (Timestamp, Sym, Price, Size).
+    Args:
+        quotes: The number of quotes.
+        trades: The number of trades.
+        symbols: The number of symbols to draw from.
+        seed: The same seed and sizes give the same day.
+
+    Example:
+        >>> quotes, trades = replay.sample_market(quotes=1000, trades=200, symbols=5)
+        >>> quotes.height, trades.columns
+        (1000, ['Timestamp', 'Sym', 'Price', 'Size'])
     """
     quotes, trades = whole_number(quotes, "quotes", 0), whole_number(trades, "trades", 0)
     symbols, rng = whole_number(symbols, "symbols", 1), np.random.default_rng(seed)

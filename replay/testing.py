@@ -11,29 +11,77 @@ from replay.table import Table
 from replay.times.durations import MAX_NANOS, Duration, duration_nanos, format_duration
 from replay.times.instants import format_instant
 
+__all__ = ["ManualTimer", "assert_same_rows", "assert_step_invariant"]
+
 Tables: TypeAlias = Table | Sequence[Table] | Mapping[str, Table]
 _CYCLE_COUNTS = (7, 61)
 _CHECKPOINTS = 3
 
 
 class ManualTimer:
-    """Stands still until `advance`. Sleeping on it advances it."""
+    """A timer for `timer=` that stands still until it is advanced, which makes tests of timing exact and instant.
+
+    Args:
+        start_ns: What it reads at first, in nanoseconds.
+
+    Example:
+        >>> timer = replay.testing.ManualTimer()
+        >>> sim = replay.AutoTuningSimulation(timer=timer)
+        >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+        >>> _ = quotes.subscribe(lambda batch: timer.advance(50 * len(batch)))
+        >>> int(sim.run().statistics["CycleNanos"].sum())
+        50000
+    """
 
     def __init__(self, start_ns: int = 0) -> None:
         self._now = start_ns
 
     def advance(self, nanos: float) -> None:
+        """Move the timer on, as if work had taken that long.
+
+        Args:
+            nanos: The nanoseconds to add, zero or more. A fraction is rounded.
+
+        Example:
+            >>> timer = replay.testing.ManualTimer()
+            >>> timer.advance(2e6)
+            >>> timer.monotonic_ns()
+            2000000
+        """
         if nanos < 0:
             raise SettingError(f"Time cannot go back, but advance was given {nanos}.")
         self._now += round(nanos)
 
     def monotonic_ns(self) -> int:
+        """The reading by which cycles are timed, in nanoseconds.
+
+        Example:
+            >>> replay.testing.ManualTimer(start_ns=5).monotonic_ns()
+            5
+        """
         return self._now
 
     def time_ns(self) -> int:
+        """The same reading, as nanoseconds since 1970, for the statistics' `Timestamp`.
+
+        Example:
+            >>> replay.testing.ManualTimer(start_ns=5).time_ns()
+            5
+        """
         return self._now
 
     def sleep(self, nanos: int) -> None:
+        """Advance the timer and return at once. A paced run calls this to wait.
+
+        Args:
+            nanos: The nanoseconds to wait.
+
+        Example:
+            >>> timer = replay.testing.ManualTimer()
+            >>> timer.sleep(10**9)
+            >>> timer.monotonic_ns()
+            1000000000
+        """
         self.advance(nanos)
 
 
@@ -50,7 +98,21 @@ def _differs(actual: pl.Series, expected: pl.Series, rtol: float, atol: float) -
 def assert_same_rows(
     actual: pl.DataFrame, expected: pl.DataFrame, context: str = "", *, rtol: float = 1e-9, atol: float = 1e-12
 ) -> None:
-    """Fail, showing the rows around the first difference, unless the frames differ by rounding alone."""
+    """Fail, showing the rows around the first difference, unless the frames differ by rounding alone.
+
+    Args:
+        actual: The polars frame to check.
+        expected: The frame that it should equal, in columns, types and order of rows.
+        context: Text to put before the message of a failure.
+        rtol: The difference allowed between floats, as a share of the expected value.
+        atol: A further difference allowed, for values near zero.
+
+    Example:
+        >>> replay.testing.assert_same_rows(pl.DataFrame({"X": [0.1 + 0.2]}), pl.DataFrame({"X": [0.3]}))
+        >>> replay.testing.assert_same_rows(pl.DataFrame({"X": [1, 2]}), pl.DataFrame({"X": [1, 3]}))
+        Traceback (most recent call last):
+        AssertionError: Row 1 differs first, in 'X': got 2, expected 3...
+    """
     if list(actual.schema.items()) != list(expected.schema.items()):
         raise AssertionError(f"{context}The columns differ.\nGot {actual.schema}\nExpected {expected.schema}")
     shared = min(actual.height, expected.height)
@@ -94,8 +156,22 @@ def assert_step_invariant(
     """Replay `query(sim)` at several step sizes, and fail on the first row that depends on the step.
 
     Each run is compared with the same rows released in one cycle: at a few cycles on the way, and at the end.
-    `query` adds its tables to the simulation that it is given, and returns the tables to check. By default the
-    steps cut the data into 7 and 61 cycles.
+
+    Args:
+        query: Adds its tables to the simulation that it is given, and returns the table to check, or a list or dict of
+            tables.
+        steps: The steps to try, such as ["1s", "1m"]. By default they cut the data into 7 and 61 cycles.
+        rtol: The difference allowed between floats, as a share of the expected value.
+        atol: A further difference allowed, for values near zero.
+
+    Example:
+        >>> _, trades = replay.sample_market(quotes=0, trades=500)
+        >>> replay.testing.assert_step_invariant(lambda sim: sim.add_table(trades).update_by("Total=cum_sum(Size)"))
+        >>> def per_batch(batch):
+        ...     return batch.with_columns(Total=pl.col("Size").cum_sum())
+        >>> replay.testing.assert_step_invariant(lambda sim: sim.add_table(trades).map_batches(per_batch))
+        Traceback (most recent call last):
+        AssertionError: With steps of ...
     """
     if steps is not None and (isinstance(steps, str) or not isinstance(steps, Sized) or not len(steps)):
         raise SettingError(f"Give the steps as a list, as in steps=['1s', '1m'], not {steps!r}.")

@@ -38,7 +38,21 @@ def _mark(ax: Axes, name: str, duration: Duration | None, style: Literal["--", "
 def cycle_time(
     statistics: Statistics, ax: Axes | None = None, *, target: Duration | None = None, label: str | None = None
 ) -> Axes:
-    """How long each cycle took, against the `target`. `label` names the line, to set runs side by side."""
+    """How long each cycle took, against data time.
+
+    Args:
+        statistics: `sim.statistics`, as a pandas or polars frame, or the path of a Parquet or CSV file that holds it.
+        ax: The matplotlib Axes to draw on; by default a new one. It is returned.
+        target: The target cycle, such as "100ms", to draw as a line.
+        label: Names the line in the legend, to set several runs side by side on one Axes.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> quotes = sim.add_table(replay.sample_market(quotes=2000, trades=0)[0])
+        >>> ax = replay.plot.cycle_time(sim.run().statistics, target="100ms")
+        >>> ax.get_title("left")
+        'Cycle time'
+    """
     cycles, ax = Cycles.of(statistics), chart(ax, "Cycle time")
     if not cycles:
         return note(ax, _NO_CYCLES)
@@ -58,7 +72,22 @@ def step_size(
     max_step: Duration | None = None,
     label: str | None = None,
 ) -> Axes:
-    """The data time that each cycle covered, between its bounds."""
+    """The data time that each cycle covered.
+
+    Args:
+        statistics: `sim.statistics`, as a pandas or polars frame, or the path of a Parquet or CSV file that holds it.
+        ax: The matplotlib Axes to draw on; by default a new one. It is returned.
+        min_step: The shortest step, such as "1ms", to draw as a line.
+        max_step: The longest step, such as "1h", to draw as a line.
+        label: Names the line in the legend, to set several runs side by side on one Axes.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> quotes = sim.add_table(replay.sample_market(quotes=2000, trades=0)[0])
+        >>> ax = replay.plot.step_size(sim.run().statistics, max_step="1h")
+        >>> ax.get_title("left")
+        'Step size'
+    """
     cycles, ax = Cycles.of(statistics), chart(ax, "Step size")
     if not cycles:
         return note(ax, _NO_CYCLES)
@@ -71,7 +100,20 @@ def step_size(
 
 
 def throughput(statistics: Statistics, ax: Axes | None = None, *, label: str | None = None) -> Axes:
-    """The rows that each cycle processed, per second of its cycle time."""
+    """The rows that each cycle processed, per second of its cycle time.
+
+    Args:
+        statistics: `sim.statistics`, as a pandas or polars frame, or the path of a Parquet or CSV file that holds it.
+        ax: The matplotlib Axes to draw on; by default a new one. It is returned.
+        label: Names the line in the legend, to set several runs side by side on one Axes.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> quotes = sim.add_table(replay.sample_market(quotes=2000, trades=0)[0])
+        >>> ax = replay.plot.throughput(sim.run().statistics, label="before")
+        >>> ax.get_title("left")
+        'Rows per second'
+    """
     cycles, ax = Cycles.of(statistics), chart(ax, "Rows per second")
     if not cycles:
         return note(ax, _NO_CYCLES)
@@ -83,7 +125,19 @@ def throughput(statistics: Statistics, ax: Axes | None = None, *, label: str | N
 
 
 def ratio(statistics: Statistics, ax: Axes | None = None) -> Axes:
-    """Data time ÷ real time, in each cycle and so far. Below 1× the query falls behind a live feed."""
+    """Data time ÷ real time, in each cycle and so far. Below 1× the query falls behind a live feed.
+
+    Args:
+        statistics: `sim.statistics`, as a pandas or polars frame, or the path of a Parquet or CSV file that holds it.
+        ax: The matplotlib Axes to draw on; by default a new one. It is returned.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> quotes = sim.add_table(replay.sample_market(quotes=2000, trades=0)[0])
+        >>> ax = replay.plot.ratio(sim.run().statistics)
+        >>> ax.get_title("left")
+        'Data time ÷ real time'
+    """
     cycles, ax = Cycles.of(statistics), chart(ax, "Data time ÷ real time")
     if not cycles:
         return note(ax, _NO_CYCLES)
@@ -99,7 +153,20 @@ def ratio(statistics: Statistics, ax: Axes | None = None) -> Axes:
 
 
 def progress(statistics: Statistics, ax: Axes | None = None, *, names: Sequence[str] | None = None) -> Axes:
-    """The share of each table that has been released. `names` are the tables', in the order added."""
+    """The share of each table that has been released.
+
+    Args:
+        statistics: `sim.statistics`, as a pandas or polars frame, or the path of a Parquet or CSV file that holds it.
+        ax: The matplotlib Axes to draw on; by default a new one. It is returned.
+        names: A name for each table, in the order added; by default "table 1" and so on.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> quotes = sim.add_table(replay.sample_market(quotes=2000, trades=0)[0])
+        >>> ax = replay.plot.progress(sim.run().statistics, names=["quotes"])
+        >>> ax.get_title("left")
+        'Progress'
+    """
     cycles, ax = Cycles.of(statistics), chart(ax, "Progress")
     if not cycles:
         return note(ax, _NO_CYCLES)
@@ -119,7 +186,19 @@ def progress(statistics: Statistics, ax: Axes | None = None, *, names: Sequence[
 
 
 def eta(statistics: Statistics, ax: Axes | None = None) -> Axes:
-    """The estimate of the time left and, once the run is complete, the time that was really left."""
+    """The estimate of the time left and, once the run is complete, the time that was really left.
+
+    Args:
+        statistics: `sim.statistics`, as a pandas or polars frame, or the path of a Parquet or CSV file that holds it.
+        ax: The matplotlib Axes to draw on; by default a new one. It is returned.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> quotes = sim.add_table(replay.sample_market(quotes=2000, trades=0)[0])
+        >>> ax = replay.plot.eta(sim.run().statistics)
+        >>> ax.get_title("left")
+        'Time left'
+    """
     cycles, ax = Cycles.of(statistics), chart(ax, "Time left")
     if not cycles:
         return note(ax, _NO_CYCLES)
@@ -142,7 +221,19 @@ def eta(statistics: Statistics, ax: Axes | None = None) -> Axes:
 
 
 def cycle_cost(statistics: Statistics, ax: Axes | None = None) -> Axes:
-    """Cycle time against batch size, with the fitted cost at the run's own mix of tables."""
+    """Cycle time against batch size, with the fitted cost at the run's own mix of tables.
+
+    Args:
+        statistics: `sim.statistics`, as a pandas or polars frame, or the path of a Parquet or CSV file that holds it.
+        ax: The matplotlib Axes to draw on; by default a new one. It is returned.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> quotes = sim.add_table(replay.sample_market(quotes=2000, trades=0)[0])
+        >>> ax = replay.plot.cycle_cost(sim.run().statistics)
+        >>> ax.get_title("left")
+        'Cycle cost'
+    """
     cycles, ax = Cycles.of(statistics), chart(ax, "Cycle cost")
     if not cycles:
         return note(ax, _NO_CYCLES)
@@ -168,7 +259,21 @@ def cycle_cost(statistics: Statistics, ax: Axes | None = None) -> Axes:
 def lag(
     statistics: Statistics, ax: Axes | None = None, *, max_lag: Duration | None = None, label: str | None = None
 ) -> Axes:
-    """How late each cycle's oldest row was done, in a paced run."""
+    """How late each cycle's oldest row was done, in a run with `speed=`.
+
+    Args:
+        statistics: `sim.statistics`, as a pandas or polars frame, or the path of a Parquet or CSV file that holds it.
+        ax: The matplotlib Axes to draw on; by default a new one. It is returned.
+        max_lag: The lag allowed, such as "1s", to draw as a line.
+        label: Names the line in the legend, to set several runs side by side on one Axes.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation(speed=1_000_000)
+        >>> quotes = sim.add_table(replay.sample_market(quotes=2000, trades=0)[0])
+        >>> ax = replay.plot.lag(sim.run().statistics, max_lag="1s")
+        >>> ax.get_title("left")
+        'Lag'
+    """
     cycles, ax = Cycles.of(statistics), chart(ax, "Lag")
     if not cycles or cycles.frame["LagNanos"].is_null().all():
         return note(ax, "Lag is measured in paced runs: pass speed=" if cycles else _NO_CYCLES)
@@ -183,9 +288,20 @@ def lag(
 def arrival_rate(
     statistics: Statistics, ax: Axes | None = None, *, capacity: float | None = None, speed: float = 1
 ) -> Axes:
-    """Rows arriving per second at `speed`, averaged over each cycle, against the `capacity`.
+    """Rows arriving per second, averaged over each cycle, against what the query can take.
 
-    The capacity is in rows per second: by default the run's rows ÷ its total cycle time.
+    Args:
+        statistics: `sim.statistics`, as a pandas or polars frame, or the path of a Parquet or CSV file that holds it.
+        ax: The matplotlib Axes to draw on; by default a new one. It is returned.
+        capacity: The rows per second to draw as a line; by default the run's rows ÷ its total cycle time.
+        speed: The multiple of real time at which the rows arrive.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> quotes = sim.add_table(replay.sample_market(quotes=2000, trades=0)[0])
+        >>> ax = replay.plot.arrival_rate(sim.run().statistics, speed=10)
+        >>> ax.get_title("left")
+        'Arrival rate, rows per second'
     """
     speed = positive_number(speed, "speed")
     cycles, ax = Cycles.of(statistics), chart(ax, "Arrival rate, rows per second")
@@ -205,7 +321,21 @@ def arrival_rate(
 
 
 def time_by_operator(profile: "pd.DataFrame | pl.DataFrame", ax: Axes | None = None, *, most: int = 12) -> Axes:
-    """The time in each of the `most` slowest operators and subscribers. It takes `sim.profile()`."""
+    """The time spent in the slowest operators and subscribers, as bars.
+
+    Args:
+        profile: `sim.profile()`, as a pandas or polars frame.
+        ax: The matplotlib Axes to draw on; by default a new one. It is returned.
+        most: How many bars to draw at most.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> quotes = sim.add_table(replay.sample_market(quotes=2000, trades=0)[0])
+        >>> latest = quotes.last_by("Sym")
+        >>> ax = replay.plot.time_by_operator(sim.run().profile(), most=5)
+        >>> ax.get_title("left")
+        'Time by operator'
+    """
     for column in ("Label", "Nanos", "Share"):
         require_column(column, profile.columns, "This is not sim.profile(): it", SettingError)
     ax = chart(ax, "Time by operator")

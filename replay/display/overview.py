@@ -21,7 +21,23 @@ def overview(
     max_step: Duration | None = None,
     names: Sequence[str] | None = None,
 ) -> Figure:
-    """Cycle time, step size, rows per second, the ratio, progress and the ETA."""
+    """Six charts in one figure: cycle time, step size, rows per second, the ratio, progress and the ETA.
+
+    Args:
+        statistics: `sim.statistics`, as a pandas or polars frame, or the path of a Parquet or CSV file that holds it.
+        figure: An empty matplotlib Figure to draw on; by default a new one. It is returned.
+        target: The target cycle, such as "100ms", to draw as a line.
+        min_step: The shortest step, such as "1ms", to draw as a line.
+        max_step: The longest step, such as "1h", to draw as a line.
+        names: A name for each table, in the order added; by default "table 1" and so on.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> quotes = sim.add_table(replay.sample_market(quotes=2000, trades=0)[0])
+        >>> figure = replay.plot.overview(sim.run().statistics, target="100ms")
+        >>> len(figure.axes)
+        6
+    """
     cycles = Cycles.of(statistics)
     figure = ShownFigure(figsize=(11, 8), layout="constrained") if figure is None else figure
     axes = figure.subplots(3, 2).ravel()

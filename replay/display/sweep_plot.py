@@ -18,7 +18,18 @@ _COLUMNS = ("BatchRows", "RowsPerSecond", "TargetCycleNanos")
 
 
 def sweep(frame: "pd.DataFrame | pl.DataFrame", ax: Axes | None = None) -> Axes:
-    """Throughput against batch size, from `replay.sweep`. Each point is labelled with its target cycle."""
+    """Throughput against batch size. Each point is labelled with its target cycle.
+
+    Args:
+        frame: The result of `replay.sweep`.
+        ax: The matplotlib Axes to draw on; by default a new one. It is returned.
+
+    Example:
+        >>> quotes, _ = replay.sample_market(quotes=2000, trades=0)
+        >>> runs = replay.sweep(lambda sim: sim.add_table(quotes).last_by("Sym"), ["1ms", "10ms"])
+        >>> replay.plot.sweep(runs).get_xlabel()
+        'Rows per cycle'
+    """
     runs = to_polars(frame)
     runs = runs.select(require_column(name, runs.columns, "The sweep") for name in _COLUMNS)
     runs = runs.drop_nulls().sort("BatchRows", "TargetCycleNanos")
