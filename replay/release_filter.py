@@ -157,7 +157,8 @@ class AutoTuningIncrementalReleaseFilter:
         """Where the time went, as in `AutoTuningSimulation.profile`.
 
         Args:
-            detail: "total" for one row per operator and subscriber, or "cycle" for one per cycle of each.
+            detail: "total" for one row per operator and subscriber, "time" for each stretch of the run, or
+                "slowest" for each of the slowest cycles.
 
         Example:
             >>> release = replay.AutoTuningIncrementalReleaseFilter(pl.DataFrame({"N": range(1000)}))

@@ -26,15 +26,38 @@ class Snapshots:
 
     @property
     def name(self) -> str:
-        """A source's name, or the operation that made the table."""
+        """A source's name, or the operation that made the table.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+            >>> trades.last_by("Sym").name
+            'last_by(Sym)'
+        """
         return self._node.label
 
     @property
     def schema(self) -> pl.Schema:
+        """The columns' names and polars types, which are known before the run.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+            >>> trades.schema["Price"]
+            Float64
+        """
         return self._node.visible
 
     @property
     def columns(self) -> list[str]:
+        """The columns' names.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+            >>> trades.columns
+            ['Timestamp', 'Sym', 'Price', 'Size']
+        """
         return list(self.schema)
 
     def __len__(self) -> int:
@@ -65,25 +88,73 @@ class Snapshots:
         return table_html(self)
 
     def to_polars(self) -> pl.DataFrame:
+        """The rows as of the last finished cycle, as a polars frame. Safe from any thread.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+            >>> _ = sim.run()
+            >>> trades.to_polars().shape
+            (100, 4)
+        """
         return self._query.contents(self._history).frame(self._node)
 
     def to_pandas(self) -> "pd.DataFrame":
+        """The rows as of the last finished cycle, as a pandas frame. Safe from any thread.
+
+        Integer and boolean columns that hold nulls get pandas' nullable types.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+            >>> _ = sim.run()
+            >>> trades.to_pandas().shape
+            (100, 4)
+        """
         return to_pandas(self.to_polars())
 
     def to_arrow(self) -> pa.Table:
+        """The rows as of the last finished cycle, as a pyarrow table. Safe from any thread.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+            >>> _ = sim.run()
+            >>> trades.to_arrow().num_rows
+            100
+        """
         return to_arrow(self.to_polars())
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self.to_arrow().__arrow_c_stream__(requested_schema)
 
     def preview(self, rows: int = 10) -> pl.DataFrame:
-        """The newest rows, or the top ones of a sorted table."""
+        """The newest rows, or the top ones of a sorted or reversed table, as a polars frame.
+
+        Args:
+            rows: How many rows at most.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+            >>> _ = sim.run()
+            >>> trades.preview(3).equals(trades.to_polars().tail(3))
+            True
+        """
         with self._query.snapshots:
             contents = self._history.contents(max(rows, ARRANGED_FOR_PREVIEW))
         return contents.preview(self._node, rows)
 
     def explain(self) -> str:
-        """Each operator behind this table, with how its rows change and the path that it takes."""
+        """Each operator behind this table, with how its rows change and the path that it takes.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> trades = sim.add_table(replay.sample_market(quotes=0, trades=100)[1])
+            >>> trades.where("Size > 100").explain()
+            where(Size > 100)  [appends; row by row]
+              ...  [appends; ...]
+        """
         lines: list[str] = []
         seen: set[Node] = set()
         stack = [(self._node, 0)]
