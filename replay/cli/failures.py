@@ -70,7 +70,10 @@ def located(error: BaseException, file: Path) -> Failure:
     lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == str(file)]
     if isinstance(error, SyntaxError) and error.filename == str(file) and error.lineno:
         message, lines = f"{type(error).__name__}: {error.msg}", [error.lineno]
+    notes = getattr(error, "__notes__", [])
+    # The line takes the place of the note that says where the step was declared. Others say where rows were left.
+    message = " ".join([message, *(note for note in notes if not (lines and ", declared at " in note))])
     if not lines:
-        return Failure(" ".join([message, *getattr(error, "__notes__", [])]))
+        return Failure(message)
     linecache.checkcache(str(file))
     return Failure(f"{file}:{lines[-1]}: {linecache.getline(str(file), lines[-1]).strip()} -> {message}")

@@ -54,7 +54,7 @@ class DataClock:
         """The data time in stray gaps, which does not count as replayed."""
         self._tables, self._skip_gaps, self._stopwatch, self._logger = tables, skip_gaps, stopwatch, logger
         self._looks_for_gaps = skip_gaps or end - origin > _LONG_REPLAY_NS
-        self._base = origin
+        self._base, self._has_stretched = origin, False
         self._cycles = self._rows = self._cycle_nanos = 0
         self._last_began = 0
 
@@ -76,7 +76,7 @@ class DataClock:
                 base = upcoming
                 step = 0 if pacer else self.rule.step(base, self.end - base)
             elif may_stretch and pacer is None and upcoming > base + max(step, self.rule.bounds.longest):
-                step = upcoming - base
+                step, self._has_stretched = upcoming - base, True
         stop_at = self.stop_at
         self._base, self.planned = (base, base + step) if base + step < stop_at else (min(base, stop_at), stop_at)
 
@@ -141,6 +141,8 @@ class DataClock:
             nanos = max(span / self.pacer.speed, row_nanos + waits)
         else:
             cycles = self.rule.cycles_left(span, row_nanos, rows_left, self._rows / self._cycles)
+            if self._has_stretched:  # the rule counts the empty cycles too
+                cycles = min(cycles, rows_left * self._cycles / (self._rows or 1))
             nanos = row_nanos + waits + parts[0] * (cycles if cycles > 1 else 1)
             if between > 0:  # planning, spilling and drawing grow with the rows or with the cycles
                 by_cycles, by_rows = cycles / self._cycles, rows_left / (self._rows or 1)

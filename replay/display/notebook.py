@@ -1,17 +1,21 @@
 """What a panel needs of IPython: which cell shows it, when that cell is run again, and what cells are called."""
 
+import os
 import re
 import sys
+import sysconfig
 import traceback
 import weakref
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any, Protocol
 
 from replay.run import process
 from replay.simulation import AutoTuningSimulation
 
 _CELL_FILE = re.compile(r"(?:[A-Za-z]:)?[^\s:]*ipykernel_\d+[/\\]\d+\.py")
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), f"{Path(__file__).parents[1]}{os.sep}")
 _OUTPUT_HISTORY = re.compile(r"_+|_\d+|_oh|Out")
 
 
@@ -30,13 +34,10 @@ def _cell_name(file: str) -> str | None:
 
 
 def failure_text(failure: BaseException) -> str:
-    """The error, the line of the user's code that raised it, and its notes, with cells for the kernel's files."""
-    error, *notes = "".join(traceback.format_exception_only(failure)).strip().split("\n")
-    frames = traceback.extract_tb(failure.__traceback__)
-    in_cells = [frame for frame in frames if _cell_name(frame.filename)]
-    for frame in in_cells[-1:]:
-        notes.insert(0, f"Raised at {frame.filename}:{frame.lineno}: {frame.line}")
-    text = "\n".join([error, *notes])
+    """The error, its notes, and the user's line that raised it, with cells in place of the kernel's files."""
+    lines = "".join(traceback.format_exception_only(failure)).strip().split("\n")
+    own = [frame for frame in traceback.extract_tb(failure.__traceback__) if not frame.filename.startswith(_LIBRARIES)]
+    text = "\n".join([*lines, *(f"Raised at {each.filename}:{each.lineno}: {each.line}" for each in own[-1:])])
     return re.sub(
         rf"({_CELL_FILE.pattern}):(\d+)", lambda place: f"{_cell_name(place[1]) or place[1]}, line {place[2]}", text
     )

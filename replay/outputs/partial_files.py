@@ -57,7 +57,8 @@ def _lock(descriptor: int) -> None:
 
 def clear_leftovers(folder: Path) -> None:
     """Remove the partial files of processes that were killed."""
-    for path in folder.glob(f".*{_SUFFIX}"):
+    own = {Path(file.name) for file in list(_open_files)}  # on NFS, a lock does not keep out its own process
+    for path in set(folder.glob(f".*{_SUFFIX}")) - own:
         with suppress(OSError):
             if path.is_file() and path.stat().st_size:  # an empty one may be about to get its lock
                 with path.open("r+b") as file:

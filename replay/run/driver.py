@@ -21,10 +21,12 @@ from replay.errors import StateError
 from replay.run import process
 from replay.run.interrupts import on_main_thread
 from replay.run.loop import Loop
-from replay.run.states import HELD, TRANSITIONS, WORKING, Event, State
+from replay.run.states import IDLE, TRANSITIONS, WORKING, Event, State
 from replay.run.turns import POLL_SECONDS, Turns
 
 _LONGEST_SLEEP_NS = 20_000_000
+_TIMED = frozenset({State.RUNNING, State.ITERATING})
+"""Where the time between two cycles is the run's own."""
 
 
 class Observer(Protocol):
@@ -90,7 +92,7 @@ class Driver:
         """Run one cycle on this thread, and say whether there was one."""
         with self._interrupts, self._turns.between_cycles():
             has_stepped = self._step(leave_open=False)
-            self._conclude(leave=self.state is State.STEPPING)
+            self._conclude()
             return has_stepped
 
     def cycles(self, body: Profiled) -> Generator[None, None, None]:
@@ -201,17 +203,17 @@ class Driver:
 
     def _conclude(self, *, leave: bool = False) -> None:
         """After a cycle or a control: end the run if it is over, and tell the displays."""
-        loop, is_stopped = self.loop, self.state is State.STOPPING
-        if self.state is not State.RUNNING and self.state is not State.ITERATING:
+        loop, state = self.loop, self.state
+        if state not in _TIMED:
             loop.stopwatch.stop()
-        if Event.FINISH not in TRANSITIONS[self.state]:
+        if state in IDLE:
             return
         if loop.is_finished:
             self._end(Event.FINISH, may_replace=True)
-        elif self.state is State.STEPPING:
+        elif state is State.STEPPING:
             self._fire(Event.LEAVE)  # with its files unfinished, as finishing them copies all that they hold
             self._announce()
-        elif is_stopped or leave:
+        elif (is_stopped := state is State.STOPPING) or leave:
             self._end(Event.LEAVE, may_replace=is_stopped)
         else:
             self._announce()
@@ -387,7 +389,7 @@ class Driver:
                     loop.stopwatch.start()
                     self._guarded(loop.deliver)
                     return True
-                if self.state not in WORKING and self.state not in HELD:
+                if self.state in IDLE:
                     return False
                 return self._step(leave_open=True)
 

@@ -38,11 +38,14 @@ class NativeHandler:
             self._sigaction(signal.SIGINT, None, action)
             self._saved = python_handler, action
 
-    def restore(self) -> None:
-        """Put it back, unless a run still keeps it away or the program has set a handler of its own since."""
+    def restore(self, python_handler: object = None) -> None:
+        """Put it back, unless a run still keeps it away or the program has set a handler of its own since.
+
+        `python_handler` is the one that Python has now, if the caller knows it. Asking takes microseconds.
+        """
         if self.kept_away_by or (saved := self._saved) is None:
             return
-        if signal.getsignal(signal.SIGINT) == saved[0]:
+        if (python_handler or signal.getsignal(signal.SIGINT)) == saved[0]:
             if sys.platform == "win32":
                 self._set(signal.SIGINT, saved[1])
             else:
@@ -90,7 +93,7 @@ class Interrupts:
                 signal.signal(signal.SIGINT, previous)
             finally:
                 was_pending, self._is_held = self._is_held, False
-                NATIVE_HANDLER.restore()
+                NATIVE_HANDLER.restore(previous)
             if was_pending and not isinstance(error, KeyboardInterrupt):
                 previous(signal.SIGINT, None)
 

@@ -19,6 +19,8 @@ class State(Enum):
     FAILED = auto()
     COMPLETE = auto()
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, which a tiny step would notice
+
     @property
     def shown(self) -> str:
         """What `sim.state` calls it."""
@@ -37,9 +39,12 @@ class Event(Enum):
     FAIL = auto()
     FINISH = auto()
 
+    __hash__ = object.__hash__
+
 
 WORKING = frozenset({State.RUNNING, State.ITERATING, State.STEPPING, State.STOPPING})
 HELD = frozenset({State.PAUSED, State.ITERATION_PAUSED})
+IDLE = frozenset(State) - WORKING - HELD
 
 _BEGINNINGS = {Event.RUN: State.RUNNING, Event.ITERATE: State.ITERATING, Event.STEP: State.STEPPING}
 _ENDINGS = {

@@ -214,3 +214,13 @@ def test_on_windows_a_glob_stays_one_table_and_an_invalid_argument_is_a_closed_p
     monkeypatch.setattr(failures, "sys", SimpleNamespace(platform="win32"))
     assert failures.is_closed_pipe(OSError(errno.EINVAL, "Invalid argument"))
     assert not failures.is_closed_pipe(OSError(errno.EINVAL, "Invalid argument", "a?.csv"))
+
+
+def test_a_failed_query_says_where_its_rows_are():
+    evenly(2).write_parquet("t.parquet")
+    Path("out.csv").write_text("earlier")
+    Path("query.py").write_text(
+        "def query(sim): sim.add_table('t.parquet').write_csv('out.csv').subscribe(lambda _: 1/0)"
+    )
+    assert_fails(cli("run query.py"), 1, "query.py:1", "out.csv.unfinished")
+    assert Path("out.csv").read_text() == "earlier"

@@ -1,4 +1,5 @@
 import gc
+import re
 import threading
 import weakref
 
@@ -88,6 +89,7 @@ def test_failures_of_the_run_and_of_a_step_are_shown_as_text():
         sim.wait()
     assert shown(panel, "ValueError: &lt;b&gt;7000&lt;/b&gt;")
     assert ">failed<" in panel.body.value
+    assert re.search(r"Raised at \S+test_panel.py:\d+: raise ValueError", panel.body.value)
     panel.step_button.click()
     assert "ValueError: &lt;b&gt;7001&lt;/b&gt;" in panel.body.value
 

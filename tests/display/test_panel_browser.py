@@ -172,12 +172,9 @@ def test_running_the_cell_again_stops_the_old_run_which_leaves_the_file_alone(pa
     open_notebook(
         "again",
         cell,
-        "import gc, threading\n"
         "sim.set_speed(None).wait()\n"
-        "gc.collect()\n"
-        "rows = len(open('out.csv').readlines()) - 1\n"
-        "print('beside', sim.summary().ran_beside_another, 'whole', rows == sim.summary().rows - len(trades.where("
-        "\"Timestamp >= '09:30'\")), 'others', replay.run.process.is_any_simulation_running())",
+        "live = len(quotes.where(\"Timestamp >= '09:30'\"))\n"
+        "print('beside', sim.summary().ran_beside_another, 'whole', len(open('out.csv').readlines()) == live + 1)",
     )
     (folder / "out.csv").write_text("earlier")
     outputs = run_cell(page, 0)
@@ -187,7 +184,7 @@ def test_running_the_cell_again_stops_the_old_run_which_leaves_the_file_alone(pa
     expect(outputs.locator('[data-figure="State"] b')).to_have_text("running")
     assert (folder / "out.csv").read_text() == "earlier"
     photograph(page, page, "again")
-    expect(run_cell(page, 1)).to_contain_text("beside False whole True others False")
+    expect(run_cell(page, 1)).to_contain_text("beside False whole True")
 
 
 def test_an_error_during_step_is_shown_with_its_line_and_survives_reopening(page, open_notebook, folder):

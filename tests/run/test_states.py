@@ -237,3 +237,9 @@ def test_years_of_daily_rows_take_no_empty_cycles_unless_the_longest_step_was_se
     bounded = replay.AutoTuningSimulation(tuning=tuning, timer=timer, max_step="12h")
     bounded.add_table(days)
     assert bounded.run().statistics["NextCycleDataStepNanos"].max() == 12 * 3600 * SECOND
+
+
+def test_the_eta_of_daily_rows_counts_no_empty_cycles():
+    sim = replay.AutoTuningSimulation(timer=replay.testing.ManualTimer())
+    sim.add_table(at(*range(0, 400 * 86_400, 86_400))).subscribe(lambda _: sim.view.timer.advance(10**6))
+    assert sim.run().statistics["ETANanos"][199] == pytest.approx(200 * 10**6, rel=0.05)
