@@ -3,7 +3,19 @@
 import importlib
 import sys
 
-SECTIONS = ("asof", "operators", "wide", "scaling", "overheads", "streaming", "memory", "tuning", "capacity", "cli")
+SECTIONS = (
+    "asof",
+    "operators",
+    "wide",
+    "scaling",
+    "overheads",
+    "streaming",
+    "readers",
+    "memory",
+    "tuning",
+    "capacity",
+    "cli",
+)
 
 if __name__ == "__main__":
     if sys.argv[1:2] and sys.argv[1] not in SECTIONS:

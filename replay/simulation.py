@@ -29,7 +29,7 @@ from replay.run.states import State
 from replay.sources.feed import Feed
 from replay.sources.opening import OnNull, Source, open_recording, require_plain_names
 from replay.sources.recording import Recording, require_one_clock
-from replay.sources.rereading import Rereader
+from replay.sources.timestamps.readers import PastMidnight
 from replay.sources.volume import Copier, VolumeFeed, with_new_keys
 from replay.table import Table
 from replay.table.outputs import PathName
@@ -129,6 +129,7 @@ class AutoTuningSimulation(Controls):
         format: str | None = None,
         tz: str | datetime.tzinfo | None = None,
         date: str | datetime.date | None = None,
+        past_midnight: PastMidnight = "raise",
         on_null: OnNull = "raise",
         ambiguous: Ambiguous = "raise",
         nonexistent: Nonexistent = "raise",
@@ -140,17 +141,32 @@ class AutoTuningSimulation(Controls):
 
         Args:
             source: A pandas, polars or Arrow object, a DuckDB relation, or a path, glob, folder or list of paths.
+                A placeholder, as in `"ticks/{Sym}/{date}.csv"`, matches like `*` and becomes a column, except
+                that `{date}` is each file's `date`.
             ts_column: The time column, or a pair of date and time columns.
             name: What messages and plots call the table.
             unit: The unit of numeric times: "s", "ms", "us" or "ns".
-            format: The `strftime` spelling of text times, where they admit more than one reading.
-            tz: The zone of times that have none.
+            format: The `strptime` format of the times, or of their dates alone. `%f` reaches to nanoseconds.
+            tz: The IANA zone of times that have none. Other times are shown in it.
             date: The day that times of day belong to.
-            on_null: "drop" leaves out the rows with no time, and logs how many.
-            ambiguous, nonexistent: What to do with local times that daylight saving repeats or skips.
+            past_midnight: For times of day that pass midnight or start again after it: "raise", "next_day" if
+                they run on into the next day, or "same_day" if the rows are only out of order.
+            on_null: For rows with no time: "raise", or "drop" to leave them out and count them.
+            ambiguous: For a local time that daylight saving repeats: "raise", "earliest" or "latest".
+            nonexistent: For a local time that daylight saving skips: "raise", "shift" or "null".
             columns: Read only these columns, and the time.
-            reader_options: Options for DuckDB's CSV or JSON reader.
+            reader_options: For CSV, any of `encoding`, `header`, `names`, `types`, `decimal_separator`,
+                `nullstr`, `null_padding`, `ignore_errors`, `delim`, `quote`, `escape`, `skip` and `comment`.
+                For JSON Lines, `encoding`.
             volume: This table's own volume, in place of the simulation's; 1 keeps it as it was recorded.
+
+        Example:
+            >>> pl.DataFrame({"Time": [34200250], "Price": [10.5]}).write_csv("IBM_20240301.csv")
+            >>> sim = replay.AutoTuningSimulation()
+            >>> trades = sim.add_table("{Sym}_{date}.csv", "Time", unit="ms")
+            >>> _ = sim.run()
+            >>> trades.to_polars().row(0)
+            (datetime.datetime(2024, 3, 1, 9, 30, 0, 250000), 10.5, 'IBM')
         """
         self._require_unstarted()
         volume = None if volume is None else checked_volume(volume)
@@ -163,6 +179,7 @@ class AutoTuningSimulation(Controls):
             format=format,
             tz=tz,
             date=date,
+            past_midnight=past_midnight,
             on_null=on_null,
             ambiguous=ambiguous,
             nonexistent=nonexistent,
@@ -200,15 +217,16 @@ class AutoTuningSimulation(Controls):
             require_plain_names(recording.schema)
             table = self._at_volume(Feed(recording, loop.timer.monotonic_ns), own_volume)
             self._query.add_source_paths(recording.paths)
+            self._query.source_checks.append(recording.require_unchanged)
             if not loop.feeds or (recording.rows and not any(feed.recording.rows for feed in loop.feeds)):
                 loop.log.zone = recording.zone
             self._statistics = self._statistics.in_zone(loop.log.zone, self._query.statistics.graph.nodes)
             loop.add(table)
             node = SourceNode(recording.name, table.recording.schema, recording.time_column, table.release)
             history = self._query.add(node, [])
-        history.is_shared, history.reread = table.recording.in_memory, Rereader(table.recording)
-        if recording.dropped_rows:
-            self.logger.warning("Dropped %d rows of %r with a null time.", recording.dropped_rows, recording.name)
+        history.is_shared, history.reread = table.recording.in_memory, table.recording.head
+        for loss in recording.losses:
+            self.logger.warning("%s", loss)
         return Table(self._query, node, history)
 
     def _show_progress(self) -> None:

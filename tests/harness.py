@@ -399,7 +399,7 @@ def _check_deliveries(result, batches):
         assert set(wanted) <= set(got) | set(history), f"{result}: a subscriber missed rows"
 
 
-@mock.patch.object(feed, "_SMALLEST_BLOCK_ROWS", 1)  # so that each chunk is a block, as in a large file
+@mock.patch.object(feed, "_SMALLEST_FRAME_ROWS", 1)  # so that each chunk is a block, as in a large file
 @mock.patch.object(dictionary, "_CROWDED_FROM_CODES", 3)  # so that these few keys are freed and reused
 @mock.patch.object(indexed_join, "_PRUNED_FROM_ROWS", 0)
 @mock.patch.object(deadlines, "_SWEPT_FROM_IDS", 0)

@@ -105,8 +105,8 @@ def _open(
         recording = open_recording(file, fallback_name=file, window=window, **_source_options(given))
         require_one_clock(recordings, recording)
         recordings.append(recording)
-        if recording.dropped_rows:
-            click.echo(f"Dropped {recording.dropped_rows:,} rows of {file} with a null time.", err=True)
+        for loss in recording.losses:
+            click.echo(loss, err=True)
     uses = Counter(each.name for each in recordings)
     tags = [each.name if uses[each.name] == 1 else file for each, file in zip(recordings, files, strict=True)]
     if len(set(tags)) < len(tags) or (per_file["name"] and len(uses) < len(tags)):

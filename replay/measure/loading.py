@@ -8,7 +8,7 @@ import polars as pl
 
 from replay.errors import SourceError, require_column
 from replay.outputs.formats import to_polars
-from replay.sources.in_memory import is_instance
+from replay.sources.formats.frames import is_instance
 
 _REQUIRED = ("Timestamp", "DataTimestamp", "CycleNanos", "RowsReleased", "CycleRows")
 _TIMES = ("Timestamp", "DataTimestamp", "CompletionTarget")

@@ -36,6 +36,10 @@ class Summary:
     """Of a paced run, over its rows: from when each was due until it was done."""
     dropped_rows: dict[str, int]
     """Per table, the rows left out for their null times."""
+    skipped_rows: dict[str, int]
+    """Per table, the rows of text files that `ignore_errors` left out."""
+    backward_steps: dict[str, int]
+    """Per table that had to be sorted, the rows that were earlier than the row before them."""
     held_back_rows: int
     """Rows that subscribers, sinks and functions have not got, since `end` came before they were final."""
     notes: tuple[str, ...]
@@ -108,9 +112,7 @@ def summarise(
     median, p95, p99, slowest = map(round, np.percentile(nanos, [50, 95, 99, 100]) if last else [0] * 4)
     recordings = [feed.recording for feed in feeds]
     dropped = {each.name: each.dropped_rows for each in recordings if each.dropped_rows}
-    notes = [
-        f"Dropped {count:,} row{'s' * (count > 1)} of {name!r} with a null time." for name, count in dropped.items()
-    ]
+    notes = [note for each in recordings for note in each.notes]
     notes += [
         f"No rows from {format_instant(before, zone)} to {format_instant(after, zone)}: look for stray timestamps."
         " The clock did not step through this gap, and the ratio leaves it out."
@@ -141,6 +143,8 @@ def summarise(
         lag_nanos_p50=lag_p50,
         lag_nanos_p99=lag_p99,
         dropped_rows=dropped,
+        skipped_rows={each.name: each.skipped_rows for each in recordings if each.skipped_rows},
+        backward_steps={each.name: steps for each in recordings if (steps := each.backward_steps())},
         held_back_rows=held_back,
         notes=tuple(notes),
     )

@@ -121,6 +121,8 @@ class Query:
         """False in a trial, whose sinks do their work and leave nothing."""
         self.copy_lookup: Callable[[pl.DataFrame, Sequence[str]], pl.DataFrame] = lambda frame, keys: frame
         """Gives a frame that is looked up by these keys the rows that `new_keys` calls for."""
+        self.source_checks: list[Callable[[], None]] = []
+        """Each raises if memory that a source shares with the user, and so with results, has been written to."""
         self._source_paths: set[Path] = set()
         self.held_tables: weakref.WeakSet[History] = weakref.WeakSet()
         """The histories of the tables that somebody still holds."""
@@ -195,6 +197,8 @@ class Query:
         self._source_paths |= resolved
 
     def contents(self, history: History) -> Contents:
+        for check in self.source_checks:
+            check()
         with self.snapshots:
             return history.contents()
 

@@ -3,27 +3,35 @@
 import datetime
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias, cast
+from typing import Any, Literal, Protocol, TypeAlias
 
 import polars as pl
 
 from replay.errors import SettingError, SourceError
-from replay.sources.external_sort import sort_externally
-from replay.sources.in_memory import time_index_name
+from replay.sources.formats.choice import open_inputs
+from replay.sources.formats.frames import overwrite_check, time_index_name
+from replay.sources.formats.queries import files_behind, is_query
+from replay.sources.inputs import Input, Request, locating
 from replay.sources.layout import Layout
-from replay.sources.ordering import Piece, bounds_ns, merge_pieces, most_rows_overlapping
-from replay.sources.parts import Request, frame_rows, locating
-from replay.sources.paths import Listing, PathName, list_files, names_files
-from replay.sources.pieces import Bounds, Cutter
+from replay.sources.paths import Listing, PathName, list_files, require_one_day
 from replay.sources.recording import Recording
-from replay.sources.scanning import Scan, scan_files, scan_object
-from replay.sources.time_column import DEFAULT_TIME_COLUMN
-from replay.times.column import TimeOptions, parse_day, time_reader
+from replay.sources.segments import TimedInput, Window
+from replay.sources.sorting.merge import Segment, merge_segments, most_rows_overlapping
+from replay.sources.sorting.on_disk import cut_on_disk
+from replay.sources.spool import Spool
+from replay.sources.timestamps.dates import parse_day
+from replay.sources.timestamps.finding import DEFAULT_TIME_COLUMN
+from replay.sources.timestamps.readers import PastMidnight, TimeOptions, time_readers
+from replay.sources.timestamps.strptime import Format
+from replay.times.faults import ColumnFault
 from replay.times.zones import Ambiguous, Nonexistent, Zone, require_choice
 
-# Pieces that overlap by more frames than this are sorted on disk instead of merged in memory.
+# Segments that overlap by more frames than this are sorted on disk instead of merged in memory.
 _MOST_FRAMES_HELD = 6
+_FRAMES_SORTED_AT_ONCE = 3
 
 
 class ArrowStream(Protocol):
@@ -50,12 +58,13 @@ def open_recording(
     format: str | None = None,
     tz: str | datetime.tzinfo | None = None,
     date: str | datetime.date | None = None,
+    past_midnight: PastMidnight = "raise",
     on_null: OnNull = "raise",
     ambiguous: Ambiguous = "raise",
     nonexistent: Nonexistent = "raise",
     columns: str | Sequence[str] | None = None,
     reader_options: Mapping[str, object] | None = None,
-    window: Callable[[str | None], Bounds] = lambda zone: (None, None),
+    window: Callable[[str | None], Window] = lambda zone: (None, None),
 ) -> Recording:
     """Check a source, and learn its schema, row count and first and last times.
 
@@ -63,76 +72,129 @@ def open_recording(
     """
     require_choice("on_null", on_null, ("raise", "drop"))
     zone = None if tz is None else Zone(str(tz), ambiguous, nonexistent)
-    options = TimeOptions(unit, format, zone, parse_day(date))
+    unit, format = ("s", None) if format == "%s" else (unit, format)
+    options = TimeOptions(unit, None if format is None else Format(format), zone, parse_day(date), past_midnight)
     if ts_column == DEFAULT_TIME_COLUMN:
         ts_column = time_index_name(source, DEFAULT_TIME_COLUMN) or ts_column
-    request = Request(_time_columns(ts_column), _columns(columns), reader_options or {})
+    request = Request(_time_columns(ts_column), _columns(columns), reader_options or {}, zone, format is not None)
     with _naming(name or fallback_name):
-        listing = _listing(source)
+        listing = list_files(source)
     name = name or (listing and listing.name) or fallback_name
     with _naming(name):
-        scan = _scan(source, listing, request)
-        layout = Layout(scan.parts, request)
-        require_plain_names(layout.time_inputs)
-        stored = pl.Schema({column: layout.schema[column] for column in layout.time_inputs})
-        with locating(layout.time_inputs, layout.parts[0].path if len(layout.parts) == 1 else None):
-            reader = time_reader(stored, options, layout.survey)
-        cutter = Cutter(layout, reader, window(reader.dtype.time_zone))
-        schema = layout.with_times(layout.schema.to_frame(), pl.Series(dtype=reader.dtype)).schema
-        rows_per_frame = frame_rows(schema, max(part.row_bytes for part in layout.parts))
-        if scan.in_memory:
-            frame = cutter.read_once(layout.parts[0], range(1))
-            times = frame[layout.time_column]
-            pieces = [Piece(len(times), *bounds_ns(times), lambda: frame)] if len(times) else []
-        else:
-            pieces = cutter.pieces(rows_per_frame)
-        if cutter.null_rows and on_null == "raise":
-            raise SourceError(
-                f"Column {' + '.join(map(repr, stored))} has {cutter.null_rows:,} null "
-                f"time{'s' * (cutter.null_rows > 1)}. The first is in {cutter.first_null}. "
-                "Pass on_null='drop' to leave such rows out."
-            )
+        if listing and options.day:
+            require_one_day(listing)
+        record = partial(_record, source, listing, name, options, on_null, window)
+        try:
+            return record(request)
+        except SourceError as error:
+            # Text files parse ISO times as they go. To quote one as it is written, they must be read again.
+            if not (listing and isinstance(error.__context__, ColumnFault)):
+                raise
+        return record(replace(request, keeps_time_text=True))
 
-    # `frames` must not hold the scan, which keeps an unsorted frame alive beside the sorted one.
-    time_column, in_memory = layout.time_column, scan.in_memory
 
-    def frames() -> Iterator[pl.DataFrame]:
-        with _naming(name):
-            if in_memory:
-                yield _named(frame)
-            elif most_rows_overlapping(pieces) <= _MOST_FRAMES_HELD * rows_per_frame:
-                yield from map(_named, merge_pieces(pieces, time_column, rows_per_frame))
-            else:
-                unsorted = (piece.read() for piece in pieces)
-                yield from map(_named, sort_externally(unsorted, schema, time_column, rows_per_frame))
-
+def _record(
+    source: Source,
+    listing: Listing | None,
+    name: str,
+    options: TimeOptions,
+    on_null: OnNull,
+    window: Callable[[str | None], Window],
+    request: Request,
+) -> Recording:
+    inputs = open_inputs(source, listing, request)
+    layout = Layout(inputs, request)
+    timed, dtype = _with_times(layout, options, window)
+    in_memory = listing is None and not is_query(source)
+    owners = {segment: each for each in timed for segment in (each.whole() if in_memory else each.segments())}
+    segments = list(owners)
+    null_rows = sum(each.null_rows for each in timed)
+    if null_rows and on_null == "raise":
+        raise SourceError(
+            f"Column {' + '.join(map(repr, layout.stored_times))} has {null_rows:,} null time{'s' * (null_rows > 1)}. "
+            f"The first is in {next(each.first_null for each in timed if each.null_rows)}. "
+            "Pass on_null='drop' to leave such rows out."
+        )
+    held = segments[0].read(range(1)) if inputs[0].is_shared and segments else None
+    first_ns, last_ns = _true_bounds(
+        segments, lambda each: (each.first_ns, each.last_ns) if in_memory else owners[each].true_bounds(each)
+    )
+    # A frame that had to be sorted must not be kept alive beside the sorted one.
+    steps = partial(int, timed[0].backward_steps()) if in_memory else partial(_backward_steps, timed)
     return Recording(
         name=name,
-        schema=_named(schema.to_frame()).schema,
-        time_column=time_column,
-        frames=frames,
-        rows=sum(piece.rows for piece in pieces),
-        first_ns=min((piece.first_ns for piece in pieces), default=None),
-        last_ns=max((piece.last_ns for piece in pieces), default=None),
+        schema=_named(layout.with_times(layout.schema.to_frame(), pl.Series(dtype=dtype))).schema,
+        time_column=layout.time_column,
+        frames=partial(_frames, name, segments, layout.time_column, None if in_memory else layout.frame_rows),
+        rows=sum(segment.rows for segment in segments),
+        first_ns=first_ns,
+        last_ns=last_ns,
         in_memory=in_memory,
-        dropped_rows=cutter.null_rows,
-        passes_end=cutter.passes_end,
-        paths=scan.paths,
+        dropped_rows=null_rows,
+        skipped_rows=sum(file.skipped_rows for file in inputs),
+        backward_steps=steps,
+        require_unchanged=overwrite_check(name, held),
+        passes_end=any(each.passes_end for each in timed),
+        paths=tuple(listing.files if listing else files_behind(source)),
     )
+
+
+def _with_times(
+    layout: Layout, options: TimeOptions, window: Callable[[str | None], Window]
+) -> tuple[list[TimedInput], pl.Datetime]:
+    require_plain_names(layout.stored_times)
+    first: Input = layout.inputs[0]
+    stored = pl.Schema({column: layout.schema[column] for column in layout.stored_times})
+    with locating(stored, first.path if len(layout.inputs) == 1 else None):
+        reader_for = time_readers(stored, options, partial(layout.survey, layout.inputs), first.day is not None)
+    readers = {}
+    for file in layout.inputs:
+        with locating(stored, file.path):
+            readers[file] = reader_for(partial(layout.survey, [file]), file.day or options.day)
+    dtype, spool = readers[first].dtype, Spool()
+    bounds = window(dtype.time_zone)
+    return [TimedInput(file, layout, reader, bounds, spool) for file, reader in readers.items()], dtype
+
+
+def _true_bounds(segments: list[Segment], bounds_of: Callable[[Segment], tuple[int, int]]) -> Window:
+    """The first and last times. Only the segments whose bounds reach further than the times found are read."""
+    first_ns = last_ns = None
+    for segment in sorted(segments, key=lambda each: each.first_ns):
+        if first_ns is None or segment.first_ns < first_ns:
+            first_ns = min(bounds_of(segment)[0], segment.last_ns if first_ns is None else first_ns)
+    for segment in sorted(segments, key=lambda each: -each.last_ns):
+        if last_ns is None or segment.last_ns > last_ns:
+            last_ns = max(bounds_of(segment)[1], segment.first_ns if last_ns is None else last_ns)
+    return first_ns, last_ns
+
+
+def _backward_steps(timed: list[TimedInput]) -> int:
+    return sum(each.backward_steps() for each in timed)
+
+
+def _frames(name: str, segments: list[Segment], time_column: str, frame_rows: int | None) -> Iterator[pl.DataFrame]:
+    """The rows in time order. Without `frame_rows`, each segment is handed over as it is."""
+    with _naming(name):
+        if frame_rows is None:
+            yield from (_named(segment.read(segment.span)) for segment in segments)
+            return
+        if most_rows_overlapping(segments) > _MOST_FRAMES_HELD * frame_rows:
+            segments = cut_on_disk(segments, time_column, _FRAMES_SORTED_AT_ONCE * frame_rows)
+        yield from map(_named, merge_segments(segments, time_column, frame_rows))
 
 
 def read_whole(source: Source, columns: str | Sequence[str] | None = None) -> pl.DataFrame:
     """All the rows of a source, in its own order, as a frame that its owner cannot change."""
     request = Request((), _columns(columns), {})
-    layout = Layout(_scan(source, _listing(source), request).parts, request)
-    frames = [layout.read(part, range(len(part.group_rows))) for part in layout.parts if any(part.group_rows)]
+    layout = Layout(open_inputs(source, list_files(source), request), request)
+    frames = [layout.read(file, range(len(file.segment_rows))) for file in layout.inputs if any(file.segment_rows)]
     require_plain_names(layout.schema)
     return _named(pl.concat(frames) if frames else layout.schema.to_frame())
 
 
 def paths_of(source: Source) -> list[Path]:
-    """The files that a source names, if any."""
-    return listing.files if (listing := _listing(source)) else []
+    """The files that a source reads, if any."""
+    return listing.files if (listing := list_files(source)) else files_behind(source)
 
 
 def require_plain_names(names: Iterable[str]) -> None:
@@ -146,14 +208,6 @@ def require_plain_names(names: Iterable[str]) -> None:
 def _named(frame: pl.DataFrame) -> pl.DataFrame:
     """polars keeps an empty name in some calls and not in others, so it gets the one that polars would give."""
     return frame.rename({"": f"column_{frame.columns.index('')}"}) if "" in frame.columns else frame
-
-
-def _listing(source: Source) -> Listing | None:
-    return list_files(cast("PathName | Sequence[PathName]", source)) if names_files(source) else None
-
-
-def _scan(source: Source, listing: Listing | None, request: Request) -> Scan:
-    return scan_files(listing, request) if listing else scan_object(source, request)
 
 
 def _time_columns(ts_column: object) -> tuple[str, ...]:

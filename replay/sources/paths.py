@@ -1,17 +1,20 @@
-"""From a path, glob, folder or list to files, their formats and their partition values."""
+"""From a path, pattern, folder or list to files, their formats and the values that their paths hold."""
 
+import datetime
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import unquote
 
 import polars as pl
 
-from replay.errors import SourceError, suggestion
+from replay.errors import SettingError, SourceError, suggestion
+from replay.sources.inputs import reading
+from replay.sources.timestamps.dates import readings
 
 PathName = str | os.PathLike[str]
 Format = Literal["parquet", "arrow", "csv", "json"]
@@ -22,9 +25,21 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tsv", ".psv", ".txt", ".dat"), "csv"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
 }
-COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".zip")
+_MAGIC: dict[bytes, Format] = {b"PAR1": "parquet", b"ARRO": "arrow"}
+_COMPRESSED = (".gz", ".gzip", ".zst", ".bz2", ".xz", ".zip")
+_NOT_DATA = re.compile(
+    r"(?i)(readme|licen[cs]e)(\..*)?|thumbs\.db|.*\.(md|pdf|html|png|py|ipynb|log|ini|ya?ml|toml|crc|checksum|md5|sha\d*)"
+)
+# These tables keep deleted rows in their files, and say elsewhere which still count.
+_TABLE_LOGS = {
+    "_delta_log": "a Delta Lake table. Pass polars.scan_delta({!r})",
+    "metadata/*.metadata.json": "an Iceberg table. Pass polars.scan_iceberg of the newest metadata file in {!r}",
+    ".hoodie": "a Hudi table. Pass the frame that a reader of Hudi makes of {!r}",
+}
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _WILDCARD = re.compile(r"[*?[]")
+_PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)\}")
+_DATE = r"(?<!\d)(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?!\d)"
 
 
 @dataclass(frozen=True)
@@ -33,25 +48,44 @@ class Listing:
 
     name: str | None
     files: list[Path]
-    partitions: pl.DataFrame
-    """A row per file, of the values in its `key=value` folders."""
+    columns: pl.DataFrame
+    """A row per file, of the values of its placeholders and `key=value` folders."""
+    days: list[datetime.date | None]
+    """Each file's `{date}`."""
 
 
-def names_files(source: object) -> bool:
-    entries = source if isinstance(source, list | tuple) else [source]
-    return all(isinstance(entry, str | os.PathLike) for entry in entries)
-
-
-def list_files(source: PathName | Sequence[PathName]) -> Listing:
-    entries = [source] if isinstance(source, str | os.PathLike) else list(source)
+def list_files(source: object) -> Listing | None:
+    """None for a source that is not a path or a list of paths."""
+    entries: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
+    if not all(isinstance(entry, str | os.PathLike) for entry in entries):
+        return None
     if not entries:
         raise SourceError("The list of files is empty.")
     given = [_local(entry) for entry in entries]
-    files = [file for entry in given for file in _expand(entry)]
+    found = [match for entry in given for match in _matches(entry)]
     # Absolute, so that a later change of working directory cannot lose them.
-    absolute = [Path(os.path.abspath(file)) for file in files]
-    is_one_file = len(given) == 1 and given[0].is_file()
-    return Listing(_name(given), absolute, pl.DataFrame() if is_one_file else _partitions(absolute))
+    files = [Path(os.path.abspath(file)) for file, _ in found]
+    if len({"date" in values for _, values in found}) > 1:
+        raise SourceError("Only some of the paths have {date}. Give it to all of them.")
+    days = [_day(file, values.pop("date")) if "date" in values else None for file, values in found]
+    folders = [{}] if len(given) == 1 and given[0].is_file() else _partitions(files)
+    rows = [keys | values for keys, (_, values) in zip(folders, found, strict=True)]
+    return Listing(_name(given), files, _typed_columns(rows), days)
+
+
+def require_one_day(listing: Listing) -> None:
+    """Refuse `date=` for files whose paths say that they are of different days."""
+    if any(listing.days):
+        raise SettingError("The path has {date}, which gives each file its day. Leave out date=.")
+    texts = list(map(str, listing.files))
+    dates = [re.findall(_DATE, text)[-1:] for text in texts]
+    if all(dates) and len({re.sub(r"\D", "", date) for [date] in dates}) > 1:
+        templates = [re.split(r"([/\\]|\{date\})", t.replace(d, "{date}")) for t, [d] in zip(texts, dates, strict=True)]
+        pattern = "".join(steps[0] if len(set(steps)) == 1 else "*" for steps in zip(*templates, strict=False))
+        raise SourceError(
+            f"date= puts all the files on one day, but their paths have dates from {min(dates)[0]} to "
+            f"{max(dates)[0]}. Leave out date=, and pass source={pattern!r}."
+        )
 
 
 def format_of(path: Path) -> Format:
@@ -62,15 +96,52 @@ def format_of(path: Path) -> Format:
 
 
 def _known_format(path: Path) -> Format | None:
-    if path.suffix.lower() in COMPRESSED:
-        return _FORMATS.get(Path(path.stem).suffix.lower(), "csv")
-    return _FORMATS.get(path.suffix.lower())
+    """By the name, or else by the first bytes: Hive's files have no suffix, and a `.parquet.gz` is plain Parquet."""
+    suffix = path.suffix.lower()
+    if suffix in _FORMATS:
+        return _FORMATS[suffix]
+    with reading(path), path.open("rb") as file:
+        by_name = _FORMATS.get(Path(path.stem).suffix.lower(), "csv") if suffix in _COMPRESSED else None
+        return _MAGIC.get(file.read(4), by_name)
 
 
 def _local(entry: PathName) -> Path:
     if re.match(r"\w\w+://", os.fspath(entry)):
         raise SourceError(f"{entry} is not a local path. Download it first, or pass a LazyFrame that scans it.")
     return Path(entry).expanduser()
+
+
+def _matches(entry: Path) -> list[tuple[Path, dict[str, str]]]:
+    """The files of one entry, each with the values of the entry's placeholders."""
+    if entry.exists() or not _PLACEHOLDER.search(str(entry)):
+        return [(file, {}) for file in _expand(entry)]
+    pattern, named = "", set()
+    for token in re.findall(r"\{\w+\}|\*\*/|\[[^/]+?\]|.", entry.as_posix()):
+        if (placeholder := _PLACEHOLDER.fullmatch(token)) is None:
+            wildcards = {"**/": "(?:.*/)?", "*": "[^/]*?", "?": "[^/]"}
+            pattern += wildcards.get(token, "[^/]" if token.endswith("]") and len(token) > 1 else re.escape(token))
+        elif (key := placeholder[1]) in named:
+            pattern += f"(?P={key})"
+        else:
+            # The shape of a date settles where it starts in a name such as BRK_B_20240301.
+            pattern += f"(?P<date>{_DATE}|\0)" if key == "date" else f"(?P<{key}>[^/]*?)"
+            named.add(key)
+    files = _expand(Path(re.sub(f"({_PLACEHOLDER.pattern})+", "*", str(entry))))
+    found = []
+    for file in files:
+        spellings = (pattern, pattern.replace("\0", "[^/]*?"))
+        if match := next(filter(None, (re.fullmatch(f"{each}(/.*)?", file.as_posix()) for each in spellings)), None):
+            found.append((file, match.groupdict()))
+    if not found:
+        raise SourceError(f"No file matches {entry}.")
+    return found
+
+
+def _day(file: Path, text: str) -> datetime.date:
+    days = set(readings(text.replace("_", "-")).values())
+    if len(days) != 1:
+        raise SourceError(f"{{date}} is {text!r} in {file}, which is not one clear date. Name it like 2024-03-01.")
+    return days.pop()
 
 
 def _expand(entry: Path) -> list[Path]:
@@ -82,31 +153,44 @@ def _expand(entry: Path) -> list[Path]:
         neighbours = os.listdir(entry.parent) if entry.parent.is_dir() else []
         raise SourceError(f"There is no file or folder {entry}.{suggestion(entry.name, neighbours)}")
     matches = [Path(match) for match in glob.glob(str(entry), recursive=True)]
-    matches = [match for match in matches if _known_format(match) or not match.name.startswith("_")]
+    matches = [match for match in matches if match.suffix in _FORMATS or not match.name.startswith("_")]
     files = {file for match in matches for file in (_folder_files(match) if match.is_dir() else [match])}
     if not files:
         raise SourceError(f"No file matches {entry}.")
+    _refuse_table_logs(files)
     return sorted(files, key=_natural_order)
 
 
 def _folder_files(folder: Path) -> list[Path]:
     files = [
-        file
-        for file in (folder / match for match in glob.glob("**/*", root_dir=folder, recursive=True))
+        folder / match
+        for match in glob.glob("**/*", root_dir=folder, recursive=True)
         # Writers of partitioned folders keep their bookkeeping under names that start with "_".
-        if _known_format(file)
-        and file.is_file()
-        and not any(step.startswith("_") and "=" not in step for step in file.relative_to(folder).parts)
+        if not any(step.startswith("_") and "=" not in step for step in Path(match).parts)
+        and (folder / match).is_file()
+        and not _NOT_DATA.fullmatch(Path(match).name)
     ]
-    formats = sorted({format_of(file) for file in files})
-    if not formats:
+    _refuse_table_logs(files)
+    formats = {file: _known_format(file) for file in sorted(files, key=_natural_order)}
+    first = next((file for file, format in formats.items() if format), None)
+    if first is None:
         raise SourceError(f"The folder {folder} has no Parquet, Arrow, CSV or JSON Lines files.")
-    if len(formats) > 1:
+    if others := [str(file.relative_to(folder)) for file, format in formats.items() if format != formats[first]]:
         raise SourceError(
-            f"The folder {folder} mixes {' and '.join(formats)} files. "
-            f"Choose with a glob such as '{folder / '**' / ('*' + files[0].suffix)}'."
+            f"The folder {folder} mixes {formats[first]} files with others: {', '.join(others[:10])}"
+            f"{', ...' * (len(others) > 10)}. To leave those out, pass "
+            f"source={str(Path(glob.escape(str(folder)), '**', '*' + first.suffix))!r}."
         )
-    return sorted(files, key=_natural_order)
+    return list(formats)
+
+
+def _refuse_table_logs(files: Iterable[Path]) -> None:
+    for folder in {
+        folder for parent in {file.absolute().parent for file in files} for folder in (parent, *parent.parents)
+    }:
+        for log, advice in _TABLE_LOGS.items():
+            if glob.glob(log, root_dir=folder):
+                raise SourceError(f"The files may hold deleted rows, as {folder} is {advice.format(str(folder))}.")
 
 
 def _natural_order(path: Path) -> tuple[list[str | int], str]:
@@ -120,21 +204,23 @@ def _name(given: list[Path]) -> str | None:
         return None
     path = Path(os.path.abspath(given[0]))
     if path.is_file():
-        return Path(path.stem).stem if path.suffix.lower() in COMPRESSED else path.stem
+        return Path(path.stem).stem if path.suffix.lower() in _COMPRESSED else path.stem
     return next(step.name or None for step in (path, *path.parents) if step.is_dir())
 
 
-def _partitions(files: list[Path]) -> pl.DataFrame:
+def _partitions(files: list[Path]) -> list[dict[str, str]]:
     # A folder further up, with a plain one between it and the data, is no partition.
     root = Path(os.path.commonpath([file.parent for file in files]))
     while "=" in root.name:
         root = root.parent
     folders = [file.parent.relative_to(root).parts for file in files]
-    rows = [dict(step.split("=", 1) for step in steps if "=" in step) for steps in folders]
+    return [dict(map(unquote, step.split("=", 1)) for step in steps if "=" in step) for steps in folders]  # type: ignore[misc]
+
+
+def _typed_columns(rows: list[dict[str, str]]) -> pl.DataFrame:
     columns = []
     for key in dict.fromkeys(key for row in rows for key in row):
-        texts = [row.get(key, _HIVE_NULL) for row in rows]
-        values = pl.Series(unquote(key), [None if t == _HIVE_NULL else unquote(t) for t in texts], pl.String)
+        values = pl.Series(key, [row.get(key) for row in rows], pl.String).replace(_HIVE_NULL, None)
         integers = values.cast(pl.Int64, strict=False)
         columns.append(integers if integers.cast(pl.String).equals(values) else values)
     return pl.DataFrame(columns)

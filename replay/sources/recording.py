@@ -30,6 +30,12 @@ class Recording:
     """Whether `frames` only hands over one frame that is held anyway."""
     dropped_rows: int = 0
     """Rows left out for their null times."""
+    skipped_rows: int = 0
+    """Rows of text files that `ignore_errors` left out."""
+    backward_steps: Callable[[], int] = int
+    """How many of the rows read so far were earlier than the row before them in their file or frame."""
+    require_unchanged: Callable[[], None] = lambda: None
+    """Raises if memory that the rows share with the user has been written to."""
     passes_end: bool = False
     """Whether the source goes on after the window's end."""
     paths: tuple[Path, ...] = ()
@@ -38,6 +44,32 @@ class Recording:
     @property
     def zone(self) -> str | None:
         return self.schema[self.time_column].time_zone  # type: ignore[attr-defined,no-any-return]
+
+    @property
+    def losses(self) -> tuple[str, ...]:
+        """A sentence for each kind of row that was left out."""
+        kinds = ("Dropped", self.dropped_rows, "a null time"), ("Skipped", self.skipped_rows, "too few or many values")
+        return tuple(f"{verb} {_rows(count)} of {self.name!r} with {why}." for verb, count, why in kinds if count)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """All that was done to the rows which the user may not expect."""
+        steps = self.backward_steps()
+        order = f"The times of {self.name!r} step backwards at {_rows(steps)}, so it was sorted."
+        return (*self.losses, order) if steps else self.losses
+
+    def head(self, rows: int) -> pl.DataFrame:
+        """The first rows, read again. For a file, that is cheaper than spilling a copy of its history."""
+        frames = []
+        for frame in self.frames():
+            frames.append(frame.head(rows))
+            if (rows := rows - frame.height) <= 0:
+                break
+        return pl.concat(frames, rechunk=False)
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count > 1)}"
 
 
 def require_one_clock(earlier: Iterable[Recording], recording: Recording) -> None:

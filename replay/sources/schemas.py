@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import polars as pl
 
 from replay.errors import SourceError
-from replay.sources.parts import Part, place
+from replay.sources.inputs import Input, place, reading
 from replay.times.ticks import common_datetime
 
 _TEXTS = (pl.String, pl.Categorical, pl.Enum)
 
 
-def shared_schema(parts: Sequence[Part], columns: Sequence[str]) -> pl.Schema:
-    """The types that `columns` would have if the parts were one file."""
-    return pl.Schema({column: _shared_type(parts, column) for column in columns})
+def shared_schema(inputs: Sequence[Input], columns: Sequence[str]) -> pl.Schema:
+    """The types that `columns` would have if the inputs were one file."""
+    return pl.Schema({column: _shared_type(inputs, column) for column in columns})
 
 
 def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
@@ -28,35 +28,35 @@ def _cast(column: pl.Series, dtype: pl.DataType) -> pl.Series:
     return column.cast(dtype)
 
 
-def _shared_type(parts: Sequence[Part], column: str) -> pl.DataType:
-    holder = next(part for part in parts if column in part.schema)
-    for part in parts:
-        if column not in part.schema:
+def _shared_type(inputs: Sequence[Input], column: str) -> pl.DataType:
+    holder = next(file for file in inputs if column in file.schema)
+    for file in inputs:
+        if column not in file.schema:
             raise SourceError(
-                f"{part.path} has no column {column!r}, which {holder.path} has. "
+                f"{file.path} has no column {column!r}, which {holder.path} has. "
                 "Name the columns that all the files share with columns=."
             )
-    dtype = _widest([part.schema[column] for part in parts])
+    dtype = _widest([file.schema[column] for file in inputs])
     if dtype is not None:
         return dtype
     # A writer has to make up a type for a column that holds nothing.
-    filled = [part for part in parts if _has_values(part, column)] or [holder]
+    filled = [file for file in inputs if _has_values(file, column)] or [holder]
     dtype = filled[0].schema[column]
-    for part in filled:
-        wider = _widest([dtype, part.schema[column]])
+    for file in filled:
+        wider = _widest([dtype, file.schema[column]])
         if wider is None:
             raise SourceError(
                 f"Column {column!r}{place(filled[0].path)} is {filled[0].schema[column]}, but that"
-                f"{place(part.path)} is {part.schema[column]}. Write the files with one type, "
+                f"{place(file.path)} is {file.schema[column]}. Write the files with one type, "
                 "or leave the column out with columns=."
             )
         dtype = wider
     return dtype
 
 
-def _has_values(part: Part, column: str) -> bool:
-    groups = range(len(part.group_rows))
-    return any(part.read(range(group, group + 1), [column])[column].count() for group in groups)
+def _has_values(file: Input, column: str) -> bool:
+    with reading(file.path):
+        return any(file.read(range(at, at + 1), [column])[column].count() for at in range(len(file.segment_rows)))
 
 
 def _widest(dtypes: list[pl.DataType]) -> pl.DataType | None:

@@ -6,19 +6,18 @@ OUT_OF_RANGE = "lies outside the nanosecond range, 1677 to 2262. Correct or remo
 
 
 class ColumnFault(Exception):
-    """A column cannot be read. `row` counts within the batch; whoever read the batch adds the file."""
+    """A column cannot be read. `row` counts within the frame; whoever read the frame adds the file."""
 
-    def __init__(self, problem: str, row: int | None = None) -> None:
+    def __init__(self, problem: str, row: int | None = None, value: str | None = None) -> None:
         super().__init__(problem)
-        self.problem = problem
-        self.row = row
+        self.problem, self.row, self.value = problem, row, value
 
 
 def refuse(faulty: pl.Series, values: pl.Series, problem: str) -> None:
     """Raise for the first of `values` that `faulty` marks. `problem` continues a sentence about it."""
     if faulty.any():
         row = int(faulty.arg_true()[0])
-        raise ColumnFault(f"{str(values[row])!r} {problem}", row)
+        raise ColumnFault(problem, row, str(values[row]))
 
 
 def refuse_lost(parsed: pl.Series, values: pl.Series, problem: str) -> None:

@@ -3,6 +3,7 @@ import gzip
 import lzma
 import zipfile
 from datetime import UTC, datetime
+from random import Random
 
 import polars as pl
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from replay.errors import SettingError, SourceError
-from replay.sources import csv_files
+from replay.sources.formats import text
 from replay.sources.opening import open_recording, read_whole
 
 HEADER = "Timestamp,Sym,Account,Price,Size\n"
@@ -118,7 +119,7 @@ def test_a_zip_of_one_file(tmp_path):
         (CLEAN.encode("utf-16"), "encoding", {"encoding": "utf-16"}),
         (CLEAN.encode("cp1252"), "encoding", {"encoding": "cp1252"}),
         (ROWS, "no header", {"header": False, "names": EXPECTED.columns}),
-        (CLEAN.replace(",", "~"), "delim", {"sep": "~"}),
+        (CLEAN.replace(",", "~"), "delim", {"delim": "~"}),
         (CLEAN.replace("25,\n", "25\n"), "row 1 .*null_padding", {"null_padding": True}),
         (CLEAN + "2020-06-01,A,1,1,5,1\n", "row 3 .*ignore_errors", {"ignore_errors": True}),
         (CLEAN.replace("25,\n", "25,?\n"), r"'Size' holds numbers, but '\?'.*row 1 ", {"nullstr": "?"}),
@@ -182,7 +183,7 @@ def test_a_mark_that_reads_both_ways_is_not_guessed(saved, value, with_point, wi
 
 
 def test_late_values_count(saved, monkeypatch):
-    monkeypatch.setattr(csv_files, "_BATCH_VALUES", 60_000)
+    monkeypatch.setattr(text, "_BLOCK_BYTES", 60_000)
     integers = ["1"] * 30_000
     assert replayed(saved(one_column([*integers, "2.5"])))["Value"][-1] == 2.5
     assert replayed(saved(one_column([*integers, '"2"'])))["Value"][-1] == 2
@@ -214,7 +215,7 @@ def test_types_can_be_given(saved):
     frame = replayed(saved(CLEAN), reader_options={"types": types})
     assert frame.dtypes[2:] == [pl.Int32, pl.Decimal(9, 2), pl.String]
     assert frame["Account"].to_list() == [7, 12, 13]
-    with pytest.raises(SourceError, match=r"'Price'.*row 0 .*'10.5' is not of the type"):
+    with pytest.raises(SourceError, match=r"row 0 .*'10.5' in column 'Price' is not of the type"):
         replayed(saved(CLEAN), reader_options={"types": {"Price": "BIGINT"}})
 
 
@@ -236,3 +237,62 @@ def test_a_header_alone_is_an_empty_table(saved):
 
 def test_a_table_without_times_under_a_title(saved):
     assert read_whole(saved("Sectors\nSym,Sector\nNA,Banks\n")).to_dicts() == [{"Sym": "NA", "Sector": "Banks"}]
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (['"12,37",10.25', '"2,10",1'], ["12,37", "2,10"]),
+        (["1234E5,1", "123400000,1"], ["1234E5", "123400000"]),
+        (["0x1F,1", "12,1"], ["0x1F", "12"]),
+        (['"12",1', '"13",1'], ["12", "13"]),
+        (['" padded ",1', " bare ,1", '"",1', ",1"], [" padded ", "bare", "", None]),
+        (['"a\r\nb",1', '5" pipe,1', '"""",1'], ["a\r\nb", '5" pipe', '"']),
+        (['"a \\"b\\", c",1'], ['a "b", c']),
+        ([' "a, b", 1'], ["a, b"]),
+    ],
+)
+def test_text_is_as_written(saved, lines, expected):
+    path = saved("Timestamp,Value,Price\n" + "".join(f"2020-06-01,{line}\n" for line in lines))
+    assert replayed(path)["Value"].to_list() == expected
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_blocks_may_end_anywhere(saved, monkeypatch, seed):
+    random = Random(seed)
+    notes = ["".join(random.choices('a,"\n #', k=random.randrange(1, 6))) + "x" for _ in range(60)]
+    frame = pl.DataFrame({"Note": notes, "N": [*range(59), 0.5]}, strict=False)
+    lines = ['"{}",{:g}{}\n'.format(note.replace('"', '""'), n, "," * random.randrange(3)) for note, n in frame.rows()]
+    monkeypatch.setattr(text, "_BLOCK_BYTES", random.randrange(30, 200))
+    assert_frame_equal(read_whole(saved("Note,N\n" + "".join(lines))), frame)
+
+
+def test_hash_marks(saved):
+    assert read_whole(saved("Channel,Topic\n#random,\n# a comment,\n#N/A,x\n")).rows() == [
+        ("#random", None),
+        ("#N/A", "x"),
+    ]
+    spaced = "# made by hand\n# Timestamp is UTC\nTimestamp Sym Price\n1591003800 A 1.5\n# a b\n1591003801 B 2\n"
+    for options in {}, {"delim": " "}:
+        assert replayed(saved(spaced), reader_options=options).drop("Timestamp").rows() == [("A", 1.5), ("B", 2)]
+    influx = "#group,false,false\n#datatype,dateTime:RFC3339,double\n#default,,\n"
+    influx += ",_time,_value\n,2020-06-01T09:30:00Z,1.5\n\n"
+    assert replayed(saved(influx * 2), "_time")["_value"].to_list() == [1.5, 1.5]
+
+
+def test_empty_words_for_null_and_thousands_of_columns(saved):
+    path = saved(one_column(["1", "?", ""]))
+    assert replayed(path, reader_options={"nullstr": ["?", ""]})["Value"].to_list() == [1, None, None]
+    wide = "Timestamp," + ",".join(f"c{n}" for n in range(3000)) + "\n2020-06-01," + ",".join(map(str, range(3000)))
+    assert replayed(saved(wide)).row(0)[1:] == tuple(range(3000))
+
+
+def test_skipping_every_row_is_an_error(saved):
+    with pytest.raises(SourceError, match="None of the 3 rows"):
+        replayed(saved(ROWS), reader_options={"names": ["Timestamp", "Sym"], "ignore_errors": True})
+
+
+@pytest.mark.parametrize("option", ["filename", "sep", "dateformat"])
+def test_other_options_are_refused_by_name(saved, option):
+    with pytest.raises(SettingError, match=f"'{option}' is not a reader option"):
+        replayed(saved(CLEAN), reader_options={option: True})

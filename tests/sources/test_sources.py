@@ -3,7 +3,6 @@ import gzip
 import json
 import subprocess
 import sys
-import tempfile
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 
@@ -11,6 +10,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
+import psutil
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
@@ -18,7 +18,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from replay.errors import SourceError
-from replay.sources import json_lines, opening, parts, scratch
+from replay.sources import inputs, opening, spool
+from replay.sources.formats import frames, text
 from replay.sources.opening import open_recording, read_whole
 
 NEW_YORK = "America/New_York"
@@ -72,15 +73,7 @@ def every_type():
 
 @pytest.fixture
 def small_frames(monkeypatch):
-    monkeypatch.setattr(parts, "_MOST_FRAME_ROWS", 16)
-
-
-@pytest.fixture
-def temporary_folder(tmp_path, monkeypatch):
-    folder = tmp_path / "temporary"
-    folder.mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    return folder
+    monkeypatch.setattr(inputs, "_MOST_FRAME_ROWS", 16)
 
 
 def written(frame, path, **options):
@@ -162,7 +155,8 @@ def test_frames_and_the_replay_do_not_change_each_other():
     assert whole["Row"].to_list() == [0, 1]
 
 
-def test_a_sorted_polars_frame_is_not_copied():
+def test_a_sorted_polars_frame_is_not_copied(monkeypatch):
+    monkeypatch.setattr(frames, "_COPIED_BYTES", 0)
     frame = pl.concat([ticks([1, 2]), ticks([2, 3])], rechunk=False)
     [kept] = opened(frame).frames()
     for name in frame.columns:
@@ -202,26 +196,22 @@ def test_any_split_into_files_replays_as_one_stable_sort(seed, tmp_path, small_f
         assert_frame_equal(replayed(source, on_null="drop", window=lambda _: (start, end)), expected)
 
 
-def test_the_external_sort_keeps_every_type_and_cleans_up(tmp_path, temporary_folder, monkeypatch):
+def test_the_external_sort_keeps_every_type(monkeypatch):
     monkeypatch.setattr(opening, "_MOST_FRAMES_HELD", 0)
-    frame = every_type()
-    assert_frame_equal(replayed(frame.lazy()), stably_sorted(frame))
-    unfinished = opened(frame.lazy()).frames()
-    next(unfinished)
-    assert any(temporary_folder.iterdir())
-    unfinished.close()
-    assert not any(temporary_folder.iterdir())
+    assert_frame_equal(replayed(every_type().lazy()), stably_sorted(every_type()))
 
 
-def test_spooled_rows_go_with_the_recording(temporary_folder, monkeypatch):
-    monkeypatch.setattr(scratch, "_MEMORY_BYTES", 0)
-    monkeypatch.setattr(scratch, "_UNCOMPRESSED_BYTES", 1000)
+@pytest.mark.skipif(sys.platform == "win32", reason="counts open files")
+def test_spooled_rows_go_with_the_recording(monkeypatch):
+    monkeypatch.setattr(spool, "_MEMORY_BYTES", 0)
+    monkeypatch.setattr(spool, "_UNCOMPRESSED_BYTES", 1000)
     recording = opened(every_type().lazy())
     assert_frame_equal(pl.concat(recording.frames()), stably_sorted(every_type()))
-    assert any(temporary_folder.iterdir())
+    gc.collect()
+    open_files = psutil.Process().num_fds()
     del recording
     gc.collect()
-    assert not any(temporary_folder.iterdir())
+    assert psutil.Process().num_fds() == open_files - 1
 
 
 @pytest.mark.parametrize("row_group_size", [1, 1000])
@@ -363,9 +353,9 @@ def test_json_lines(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"Timestamp": "2020-06-01", "P": 1}\n{"Timestamp": "2020-', "Line 2 .*truncated"),
-        ('{"Timestamp": "2020-06-01", "P": 1}\n{"Timestamp": "2020-06-01", "P": "n/a"}', "'P' .* mixes"),
-        ('{"Timestamp": "2020-06-01", "P": Infinity}', "Line 1 .*finite"),
+        ('{"Timestamp": "2020-06-01", "P": 1}\n{"Timestamp": "2020-', "row 1 .*truncated"),
+        ('{"Timestamp": "2020-06-01", "P": 1}\n{"Timestamp": "2020-06-01", "P": "n/a"}', "'P' mixes"),
+        ('{"Timestamp": "2020-06-01", "P": Infinity}', "row 0 .*finite"),
         ('[{"Timestamp": "2020-06-01"}]', "JSON array"),
     ],
 )
@@ -378,7 +368,7 @@ def test_broken_json_lines(tmp_path, text, message):
 
 @pytest.mark.parametrize("columns", [None, ["Price", "Book", "Late"]])
 def test_json_lines_are_typed_by_their_last_blocks_too(tmp_path, monkeypatch, columns):
-    monkeypatch.setattr(json_lines, "_BLOCK_CHARACTERS", 1)
+    monkeypatch.setattr(text, "_BLOCK_BYTES", 1)
     early = {"Timestamp": "2020-06-01", "Price": 1, "Book": {"Bid": 1}, "Late": None, "Other": 1}
     changes = [{}, {}, {"Price": 2.5}, {"Book": {"Ask": 2}}, {"Late": "x"}, {"New": True}, {}]
     (tmp_path / "t.jsonl").write_text("\n".join(json.dumps(early | change) for change in changes))
@@ -387,7 +377,7 @@ def test_json_lines_are_typed_by_their_last_blocks_too(tmp_path, monkeypatch, co
     assert_frame_equal(found, expected.select(columns or expected.columns))
 
     (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, [early, early, early | {"Price": "n/a"}])))
-    with pytest.raises(SourceError, match=r"'Price' .* mixes"):
+    with pytest.raises(SourceError, match=r"'Price' mixes"):
         opened(tmp_path / "t.jsonl", columns=columns)
 
 
@@ -440,3 +430,78 @@ def test_the_real_weather_dates_read_either_way(shared_data):
 def test_the_real_equities_replay(shared_data, table):
     folder = shared_data / "us-equities" / table
     assert replayed(folder).equals(pl.read_parquet(folder))
+
+
+@pytest.mark.parametrize("offset", ["-05:00", "+05:30", "+05:45", "-03:30", "+00:00"])
+def test_times_at_a_fixed_offset_keep_their_local_time(tmp_path, offset):
+    frame = pd.DataFrame({"Timestamp": pd.to_datetime([f"2024-03-01 09:30{offset}"])})
+    frame.to_parquet(tmp_path / "t.parquet")
+    frame.to_feather(tmp_path / "t.feather")
+    for source in frame, pa.table(frame), tmp_path / "t.parquet", tmp_path / "t.feather":
+        times = replayed(source)["Timestamp"]
+        assert (times.dt.time().item(), times.dt.epoch("ns").item()) == (time(9, 30), frame["Timestamp"][0].value)
+
+
+def test_placeholders_become_columns_and_days(tmp_path):
+    for name in "7/BRK_B_20240304.csv", "12/A_2024-03-01.csv":
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("Timestamp\n09:30\n")
+    assert replayed(tmp_path / "{Venue}" / "{Sym}_{date}.csv").rows() == [
+        (datetime(2024, 3, 1, 9, 30), 12, "A"),
+        (datetime(2024, 3, 4, 9, 30), 7, "BRK_B"),
+    ]
+    with pytest.raises(SourceError, match="not one clear date"):
+        opened(tmp_path / "*" / "{date}.csv")
+
+
+def test_a_folder_is_read_whatever_its_parquet_files_are_called(tmp_path):
+    for row, name in enumerate(["a.parquet", "b.parquet.gzip", "000000_0"]):
+        written(ticks([row]), tmp_path / name)
+    assert len(replayed(tmp_path)) == 3
+    (tmp_path / "_delta_log").mkdir()
+    for source in tmp_path, tmp_path / "*.parquet":
+        with pytest.raises(SourceError, match="scan_delta"):
+            opened(source)
+
+
+def test_legacy_times_are_utc_and_never_clipped(tmp_path):
+    def spark(*times):
+        return written(pl.DataFrame({"Timestamp": times}), tmp_path / "t.parquet", flavor="spark", store_schema=False)
+
+    assert replayed(spark(datetime(2024, 3, 1, 14, 30)), tz=NEW_YORK)["Timestamp"].dt.time().item() == time(9, 30)
+    with pytest.raises(SourceError, match=r"row 1 .*9999.*nanosecond range"):
+        opened(spark(datetime(2024, 3, 1), datetime(9999, 12, 31)))
+
+
+def test_ordered_categories_keep_their_order(tmp_path):
+    frame = (
+        ticks([0, 1, 2]).to_pandas().assign(Grade=pd.Categorical(["b", "a", "z"], ["z", "b", "q", "a"], ordered=True))
+    )
+    frame.to_parquet(tmp_path / "t.parquet", row_group_size=2)
+    frame.to_feather(tmp_path / "t.feather", chunksize=2)
+    assert replayed(frame)["Grade"].dtype == pl.Enum(["z", "b", "q", "a"])
+    for path in tmp_path.iterdir():
+        assert_frame_equal(replayed(path), replayed(frame))
+
+
+@pytest.mark.parametrize("statistics", [True, False])
+def test_many_small_row_groups_are_read_together(tmp_path, monkeypatch, statistics):
+    frame = ticks(range(300)).with_columns(pl.col("Timestamp").to_physical().cast(pl.UInt64))
+    path = written(frame, tmp_path / "t.parquet", row_group_size=1, write_statistics=statistics)
+    scans, scan = [], pl.scan_parquet
+    monkeypatch.setattr(pl, "scan_parquet", lambda *given, **named: scans.append(1) or scan(*given, **named))
+    assert_frame_equal(replayed(path), ticks(range(300)))
+    assert len(scans) < 12
+
+
+def test_statistics_may_be_wider_than_the_values(tmp_path, small_frames):
+    path = written(ticks(range(100, 164)), tmp_path / "t.parquet", row_group_size=16)
+    content = path.read_bytes()
+    footer = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    tail = content[footer:]
+    for true, wide in (100, 0), (116, -50), (163, 900):
+        tail = tail.replace((START_NS + true).to_bytes(8, "little"), (START_NS + wide).to_bytes(8, "little"))
+    assert tail != content[footer:]
+    path.write_bytes(content[:footer] + tail)
+    assert_frame_equal(replayed(path), ticks(range(100, 164)))
+    assert not opened(path, window=lambda _: (None, START_NS + 500)).passes_end

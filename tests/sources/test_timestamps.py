@@ -188,7 +188,6 @@ def test_format_for_separate_columns(format):
         (["2020-06-01", "soon"], {"on_null": "drop"}, "'soon' is not a date"),
         ([20200601, 20201301], {}, "'20201301' is not a date"),
         (["2020-06-01"], {"format": "%d/%m/%Y %H:%M"}, "does not match format="),
-        (["2020 9 PM"], {"format": "%Y %I %p"}, "cannot be used"),
         ([1, 2, 3], {}, "unit='s' for 1970-01-01 00:00:01 or unit='ms'"),
         ([1591003800, 1591003800000], {}, "mix units"),
         ([43983.39], {}, "spreadsheet's day numbers"),
@@ -199,7 +198,7 @@ def test_format_for_separate_columns(format):
         ([time(9, 30)], {}, "date="),
         ([93000], {"date": "2020-06-01"}, "format='%H%M%S'"),
         (["083000"], {"date": "2020-06-01"}, "format='%H%M%S'"),
-        ([1591003800], {"date": "2020-06-01", "unit": "s"}, "not a time of day"),
+        ([1591003800], {"date": "2020-06-01", "unit": "s"}, "past the end of the day.*date=None"),
         ([datetime(2020, 6, 1)], {"date": "2020-06-01"}, "Leave out date="),
         ([True], {}, "Boolean are not times"),
         (["2020-06-01", "2300-01-01"], {}, "row 1 .*nanosecond range"),
@@ -215,6 +214,42 @@ def test_format_for_separate_columns(format):
 def test_what_cannot_be_read_in_one_way_says_why(values, options, message):
     with pytest.raises(SourceError, match=f"Table 'ticks': Column 'Timestamp'.*{message}"):
         read(values, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "format"),
+    [
+        ("2020 9 PM", "%Y %I %p"),
+        ("2020-06-01 09:30:00,120", "%Y-%m-%d %H:%M:%S,%f"),
+        ("20200601 093000120", "%Y%m%d %H%M%S%f"),
+        ("20200601093000123456", "%Y%m%d%H%M%S%f"),
+        ("2020-06-01 09:30:00:5", "%Y-%m-%d %H:%M:%S:%f"),
+        ("01/06/69 12:05", "%d/%m/%y %I:%M"),
+        ("Mon  1 JUNE 2020 9h30", "%a %d %B %Y %Hh%M"),
+        ("2020-23-1 (100%)", "%G-%V-%u (100%%)"),
+        ("2020-06", "%Y-%m"),
+        ("2020-06-01 09:30Z", "%Y-%m-%d %H:%M%z"),
+        ("2020-06-01 09:30 -04:00", "%Y-%m-%d %H:%M %z"),
+        ("Mon Jun  1 09:30:00 2020", "%c"),
+    ],
+)
+def test_formats_mean_what_they_do_in_python(text, format):
+    assert read([text], format=format).item() == datetime.strptime(text, format)
+
+
+@pytest.mark.parametrize(
+    ("values", "format", "expected"),
+    [
+        (["09:30:00,120"], "%H:%M:%S,%f", ["09:30:00.12"]),
+        (["093000120"], "%H%M%S%f", ["09:30:00.12"]),
+        ([13000120, 93000120], "%H%M%S%f", ["01:30:00.12", "09:30:00.12"]),
+        ([93000400000123, 160000000000001], "%H%M%S%f", ["09:30:00.400000123", "16:00:00.000000001"]),
+        ([5, 93000], "%H%M%S", ["00:00:05", "09:30"]),
+        (["93000.5"], "%H%M%S.%f", ["09:30:00.5"]),
+    ],
+)
+def test_fractions_reach_nanoseconds_and_lost_zeros_are_restored(values, format, expected):
+    assert nanos_of(read(values, format=format, date="2020-06-01")) == nanos(*(f"2020-06-01T{at}" for at in expected))
 
 
 @pytest.mark.parametrize(
@@ -246,5 +281,5 @@ def test_a_skipped_local_time_needs_a_choice():
 
 def test_the_time_column_is_found_in_any_case_or_likely_ones_are_listed():
     assert recorded({"TIMESTAMP": [1591003800]}).name == "TIMESTAMP"
-    with pytest.raises(SourceError, match="Likely time columns: 'recv_ts', 'when'"):
+    with pytest.raises(SourceError, match="ts_column='recv_ts' or ts_column='when'"):
         recorded({"Sym": ["A"], "recv_ts": [1], "when": ["2020-06-01 09:30"]})

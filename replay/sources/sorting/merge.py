@@ -1,4 +1,4 @@
-"""Putting pieces of a recording into time order, holding only those that overlap."""
+"""Putting segments of a recording into time order, holding only those that overlap."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,14 +9,16 @@ from replay.times.ticks import nanos_per_tick
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Consecutive rows of a source. A list of pieces is in the source's order, which decides ties."""
+class Segment:
+    """Consecutive rows of a source. A list of segments is in the source's order, which decides ties."""
 
+    read: Callable[[range], pl.DataFrame]
+    """Given `span`, reads the rows, stably sorted by time."""
+    span: range
     rows: int
     first_ns: int
     last_ns: int
-    read: Callable[[], pl.DataFrame]
-    """Reads the rows, stably sorted by time."""
+    """No row lies outside these times, though none need lie on them."""
 
 
 def in_time_order(frame: pl.DataFrame, time_column: str) -> pl.DataFrame:
@@ -37,10 +39,10 @@ def bounds_ns(times: pl.Series) -> tuple[int, int]:
     return ticks[0] * nanos_per_tick(times.dtype), ticks[-1] * nanos_per_tick(times.dtype)
 
 
-def most_rows_overlapping(pieces: Sequence[Piece]) -> int:
-    """The most rows that `merge_pieces` must hold because their pieces overlap in time."""
-    events = [(piece.first_ns, index, False, piece.rows) for index, piece in enumerate(pieces)]
-    events += [(piece.last_ns, index, True, -piece.rows) for index, piece in enumerate(pieces)]
+def most_rows_overlapping(segments: Sequence[Segment]) -> int:
+    """The most rows that `merge_segments` must hold because their segments overlap in time."""
+    events = [(segment.first_ns, index, False, segment.rows) for index, segment in enumerate(segments)]
+    events += [(segment.last_ns, index, True, -segment.rows) for index, segment in enumerate(segments)]
     held = most = 0
     for *_, change in sorted(events):
         held += change
@@ -48,14 +50,14 @@ def most_rows_overlapping(pieces: Sequence[Piece]) -> int:
     return most
 
 
-def merge_pieces(pieces: Sequence[Piece], time_column: str, frame_rows: int) -> Iterator[pl.DataFrame]:
-    """Read the pieces by their first times, and pass on the rows that no unread piece can precede."""
-    order = sorted(range(len(pieces)), key=lambda index: pieces[index].first_ns)
+def merge_segments(segments: Sequence[Segment], time_column: str, frame_rows: int) -> Iterator[pl.DataFrame]:
+    """Read the segments by their first times, and pass on the rows that no unread segment can precede."""
+    order = sorted(range(len(segments)), key=lambda index: segments[index].first_ns)
     held: dict[int, pl.DataFrame] = {}
     fresh_rows = 0
     for index, upcoming in zip(order, [*order[1:], None], strict=False):
-        held[index] = pieces[index].read()
-        fresh_rows += pieces[index].rows
+        held[index] = segments[index].read(segments[index].span)
+        fresh_rows += segments[index].rows
         if upcoming is not None and fresh_rows < frame_rows // 2:
             continue
         fresh_rows = 0
@@ -64,8 +66,8 @@ def merge_pieces(pieces: Sequence[Piece], time_column: str, frame_rows: int) -> 
             frame = held.pop(position)
             count = frame.height
             if upcoming is not None:
-                # Of rows with the same time, those of the earlier piece go first.
-                last_ns = pieces[upcoming].first_ns - (position > upcoming)
+                # Of rows with the same time, those of the earlier segment go first.
+                last_ns = segments[upcoming].first_ns - (position > upcoming)
                 count = rows_until(frame[time_column], last_ns)
             if count:
                 ready.append(frame.head(count))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import date
 
+from replay.errors import SettingError
 from replay.times.faults import ColumnFault
 
 _MONTHS = "january february march april may june july august september october november december"
@@ -27,6 +28,16 @@ _ORDERS_BY_SHAPE = {
     "nnn": ["dmy", "mdy", "ymd"],
 }
 _ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+
+
+def parse_day(value: object) -> date | None:
+    """The `date=` option as a date."""
+    if value is None or isinstance(value, date):
+        return value and date(value.year, value.month, value.day)
+    days = set(readings(str(value)).values())
+    if len(days) != 1:
+        raise SettingError(f"date={value!r} is not one clear date. Write it like '2024-03-01'.")
+    return days.pop()
 
 
 def needs_order(text: str) -> bool:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import polars as pl
 
 from replay.errors import SourceError, require_column
-from replay.sources.in_memory import UNNAMED_INDEX
 
 DEFAULT_TIME_COLUMN = "Timestamp"
+UNNAMED_INDEX = "__index_level_0__"
 
 # What pandas and DuckDB call an index or a first column that has no name.
 _UNNAMED = re.compile(rf"|column0+|Unnamed: 0|{UNNAMED_INDEX}")
@@ -43,12 +43,8 @@ def _find(name: str, schema: pl.Schema, sample: Callable[[], pl.DataFrame], subj
     try:
         return require_column(name, schema, subject, SourceError)
     except SourceError as error:
-        advice = f" Likely time columns: {', '.join(map(repr, likely))}." if likely else ""
-        if any(re.search(rf"^column1$|^[0-9.]+$|{_TIME_TEXT}", column) for column in schema):
-            advice += " If the file has no header, name its columns with reader_options={'names': [...]}."
-        if len(schema) == 1 and re.search(r"\W", schema.names()[0]):
-            advice += " If that is several, look for an open quote or pass reader_options={'delim': ...}."
-        raise SourceError(f"{error}{advice} Name the time column with ts_column=.") from None
+        advice = " or ".join(f"ts_column={column!r}" for column in likely) or "its name as ts_column="
+        raise SourceError(f"{error} To name the time column, pass {advice}.") from None
 
 
 def _holds_times(column: pl.Series) -> bool:

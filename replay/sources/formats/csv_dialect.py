@@ -1,0 +1,148 @@
+"""How a CSV file is written, found from its first lines: the separator, the header, and where the rows start."""
+
+import csv
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median_high
+
+from replay.errors import SourceError
+from replay.sources.formats.csv_options import CsvOptions, database
+from replay.sources.formats.frames import require_distinct
+from replay.sources.inputs import Request, place
+from replay.sources.spool import writing_temporary
+
+_HEAD_LINES = 200
+_TIME_LIKE = re.compile(r"\d:\d\d|\d[-/.]\w+[-/.]\d|^\d{5}")
+_NUMBER_LIKE = re.compile(r"[-+]?\d[-+\d.,:/ TZ]*")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    escape: str
+    preamble: bytes
+    """All that stands before the first row."""
+    header: list[str]
+    names: list[str]
+    width: int
+    """How many values most rows have, with the empty ones after trailing separators."""
+
+    def fits(self, block: bytes) -> bool:
+        """Whether another file starts in the same way, which saves looking again."""
+        first_row = block[len(self.preamble) : block.find(b"\n", len(self.preamble))]
+        return block.startswith(self.preamble) and first_row.count(self.delimiter.encode()) == self.width - 1
+
+
+def find_dialect(block: bytes, path: Path, options: CsvOptions, request: Request) -> Dialect | None:
+    """None for a file with no text."""
+    lines = block.splitlines(keepends=True)
+    head = [line.decode().replace("\0", "") for line in lines[options.skip : options.skip + _HEAD_LINES]]
+    comments = ("#", options.comment or "#")
+    uncommented = [line.rstrip("\r\n") for line in head if line.strip() and not line.startswith(comments)]
+    # A quote that is open at a line's end would make DuckDB take the file for one column.
+    balanced = [line for line in uncommented if not options.quote or line.count(options.quote) % 2 == 0]
+    delimiter = options.delim or (_sniff(balanced, path, options.quote) if balanced else ",")
+    # Where quotes are escaped by doubling, one that ends a value is followed by a separator.
+    is_backslashed = re.search(rf'\\"[^"\s{re.escape(delimiter)}]', "".join(head))
+    escape = ("\\" if is_backslashed else "") if options.escape is None else options.escape
+    if not options.delim and not any(delimiter in line for line in uncommented[len(uncommented) // 2 :]):
+        is_spaced = any(request.is_time(word) for line in head if " " in line.strip() for word in line.split())
+        delimiter = " " if is_spaced and all(" " in line for line in uncommented) else delimiter
+    # Python's reader tells at which line each row ends, which Arrow's does not. The space after a comment's "#"
+    # is made a no-break space, so that it separates nothing.
+    reader = csv.reader(
+        (
+            line[: csv.field_size_limit() // 2].replace("# ", "#\xa0", line.startswith("# ")).replace(delimiter, "\x1f")
+            for line in head
+        ),
+        delimiter="\x1f",
+        quotechar=options.quote or None,
+        quoting=csv.QUOTE_MINIMAL if options.quote else csv.QUOTE_NONE,
+        escapechar=escape if escape not in ("", options.quote) else None,
+        skipinitialspace=True,
+    )
+    rows: dict[int, list[str]] = {}
+    for values in reader:
+        row = [value.replace("\x1f", delimiter).strip() for value in values]
+        if any(row) and not (options.comment and row[0].startswith(options.comment)):
+            rows[reader.line_num] = row
+    if not rows:
+        return None
+    typical = list(rows.values())[len(rows) // 2 :]
+    row_length = median_high(len(_without_trailing_blanks(row)) for row in typical)
+    header, start = list[str](), 0
+    if options.header:
+
+        def likeness(end: int) -> tuple[bool, bool, bool]:
+            """The header is the first line that names the time column, or else the first as long as the rows."""
+            names = _names(_without_trailing_blanks(rows[end]))
+            is_long = len(names) >= row_length
+            return any(map(request.is_time, names)), is_long, is_long and not rows[end][0].startswith("#")
+
+        start = max(rows, key=likeness)
+        header = _without_trailing_blanks(rows[start])
+    body = [row for end, row in rows.items() if end > start and not row[0].startswith("#")]
+    longest = max((len(_without_trailing_blanks(row)) for row in body), default=1)
+    names = list(options.names or _names(header or [""] * longest))
+    if options.header and not options.names:
+        _require_header(names, body, path, options, request)
+    require_distinct(names, place(path))
+    width = max(len(names), median_high(map(len, body or [names])))
+    return Dialect(delimiter, escape, b"".join(lines[: options.skip + start]), header, names, width)
+
+
+def _sniff(lines: list[str], path: Path, quote: str) -> str:
+    """The separator."""
+    import duckdb
+
+    query = """SELECT Delimiter FROM sniff_csv($path, quote = $quote, comment = '', header = false, all_varchar = true,
+        null_padding = true, strict_mode = false, ignore_errors = true)"""
+    with database() as connection, writing_temporary(), tempfile.TemporaryDirectory(prefix="replay-source-") as folder:
+        head = Path(folder, "head.csv")
+        head.write_bytes("\n".join([*lines, ""]).encode())
+        try:
+            return str(connection.execute(query, {"path": str(head), "quote": quote}).fetchall()[0][0])
+        except duckdb.Error as error:
+            raise SourceError(
+                f"The separator of {path} is not clear. Name it as 'delim' in reader_options=."
+            ) from error
+
+
+def _require_header(names: list[str], body: list[list[str]], path: Path, options: CsvOptions, request: Request) -> None:
+    """Refuse a first line that cannot be the header, and offer the options under which the rows fit."""
+    wanted = request.time_columns
+    columns = [f"column{index}" for index in range(max([len(names), *map(len, body[:1])]))]
+    if wanted and not any(map(request.is_time, names)):
+        times = [index for index, name in enumerate(names) if _TIME_LIKE.search(name)]
+        for mark in re.findall(r"[^\w\s]+", names[0]) if len(names) == 1 else []:
+            if any(map(request.is_time, names[0].split(mark))):
+                raise SourceError(f"{path} has the one column {names[0]!r}. Pass {options.remedy(delim=mark)}.")
+        if times and any(map(_NUMBER_LIKE.fullmatch, names)) and names[0] != "column0":
+            for index, name in zip(times, wanted, strict=False):
+                columns[index] = name
+            raise SourceError(
+                f"{path} seems to have no header, as it starts with {names}. "
+                f"Name its columns, as in {options.remedy(names=columns)}."
+            )
+    elif body and all(len(_without_trailing_blanks(row)) > len(names) for row in body):
+        # R leaves the column of row names out of the header.
+        time = next((index for index, name in enumerate(names) if request.is_time(name)), 0)
+        is_first = not _TIME_LIKE.search(body[0][time]) and _TIME_LIKE.search(body[0][time + 1])
+        offered = columns[: -len(names)] + names if is_first else names + columns[len(names) :]
+        raise SourceError(
+            f"The header of {path} has {len(names)} names, but its rows have more values, as in {body[0]}. A value "
+            "that holds the separator, such as a decimal comma, must be in quotes. If names are missing, give "
+            f"them all, as in {options.remedy(header=True, names=offered)}."
+        )
+
+
+def _without_trailing_blanks(row: list[str]) -> list[str]:
+    return row[: max(index for index, value in enumerate(row) if value) + 1]
+
+
+def _names(header: list[str]) -> list[str]:
+    # NumPy and others write the header as a comment.
+    names = [header[0].removeprefix("#\xa0").strip(), *header[1:]]
+    return [name or f"column{index}" for index, name in enumerate(names)]

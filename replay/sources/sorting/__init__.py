@@ -1,0 +1,1 @@
+"""Putting segments into time order, in memory or on disk."""

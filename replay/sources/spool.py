@@ -1,0 +1,110 @@
+"""Temporary storage for rows that are read once and needed again."""
+
+import io
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+
+import polars as pl
+
+from replay.errors import SourceError
+from replay.sources.inputs import TRY_AGAIN, Extremes, Input, frame_rows, reading
+
+_MEMORY_BYTES = 128 * 2**20
+_UNCOMPRESSED_BYTES = 512 * 2**20
+"""Compressing doubles the time to keep a frame, so it starts only where the room matters."""
+
+Loader = Callable[[], pl.DataFrame]
+
+
+class Spool:
+    """Keeps frames in memory while they are small, and then in a file.
+
+    The file has no name, so the system frees it however the process ends, and no other process can remove it.
+    """
+
+    def __init__(self, *, on_disk: bool = False) -> None:
+        self._on_disk = on_disk
+        self._bytes = 0
+        self._position_lock = threading.Lock()
+
+    def keep(self, frame: pl.DataFrame) -> Loader:
+        self._bytes += _size(frame)
+        if self._bytes <= _MEMORY_BYTES and not self._on_disk:
+            return lambda: frame
+        with writing_temporary(), self._position_lock:
+            start = self._file.seek(0, io.SEEK_END)
+            frame.write_ipc(self._file, compression="lz4" if self._bytes > _UNCOMPRESSED_BYTES else "uncompressed")
+            return partial(self._load, start, self._file.seek(0, io.SEEK_END) - start)
+
+    def keep_all(self, path: Path | None, schema: pl.Schema, frames: Iterable[pl.DataFrame]) -> Input:
+        """`schema` stands in for that of the frames if there are none."""
+        kept: list[SpooledSegment] = []
+        for frame in frames:
+            schema = frame.schema
+            kept += (SpooledSegment(self, rows) for rows in frame.iter_slices(frame_rows(schema)))
+        return spooled_input(path, schema, kept)
+
+    def _load(self, start: int, size: int) -> pl.DataFrame:
+        with reading(Path(tempfile.gettempdir(), "(a temporary file)")):
+            with self._position_lock:
+                self._file.seek(start)
+                content = self._file.read(size)
+            return pl.read_ipc(content)
+
+    @cached_property
+    def _file(self) -> io.FileIO:
+        file = tempfile.TemporaryFile(prefix="replay-source-", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+
+class SpooledSegment:
+    """A kept frame, with what is worth knowing of it without loading it."""
+
+    def __init__(self, spool: Spool, frame: pl.DataFrame, time_columns: Iterable[str] = ()) -> None:
+        self.load, self.schema, self.rows, self.bytes = spool.keep(frame), frame.schema, frame.height, _size(frame)
+        self.extremes: dict[str, Extremes] = {}
+        for ticks in (frame[name].to_physical() for name in time_columns):
+            if ticks.dtype == pl.Int64 and not ticks.has_nulls():
+                self.extremes[ticks.name] = ticks.min(), ticks.max()  # type: ignore[assignment]
+
+
+def spooled_input(path: Path | None, schema: pl.Schema, segments: Sequence[SpooledSegment]) -> Input:
+    """The segments as one input. Those that lack a column of `schema`, or have a narrower type, are widened."""
+
+    def load(segment: SpooledSegment) -> pl.DataFrame:
+        if segment.schema == schema:
+            return segment.load()
+        return pl.concat([schema.to_frame(), segment.load()], how="diagonal_relaxed")
+
+    rows = [segment.rows for segment in segments]
+    return Input(
+        path,
+        schema,
+        rows,
+        lambda span, columns: pl.concat(load(segments[index])[columns] for index in span),
+        lambda column: [segment.extremes.get(column) for segment in segments],
+        sum(segment.bytes for segment in segments) // max(1, sum(rows)),
+    )
+
+
+@contextmanager
+def writing_temporary() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        folder = tempfile.tempdir or "the temporary folder"
+        raise SourceError(
+            f"Temporary files cannot be written in {folder}: {error}. Free some space there, "
+            f"or set tempfile.tempdir to another folder. {TRY_AGAIN}"
+        ) from error
+
+
+def _size(frame: pl.DataFrame) -> int:
+    # Each value of a text column has a 16-byte view, which polars leaves out of its estimate.
+    return int(frame.estimated_size()) + 16 * frame.height * frame.dtypes.count(pl.String())

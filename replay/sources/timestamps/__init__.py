@@ -1,0 +1,1 @@
+"""Finding the time column, and reading its values as times."""

@@ -1,0 +1,160 @@
+"""Takes each remedy out of its error message, applies it, and checks the values."""
+
+import ast
+import re
+from datetime import datetime
+from pathlib import Path
+
+import pandas as pd
+import polars as pl
+import pytest
+
+from replay.errors import SourceError
+from replay.sources.opening import open_recording
+
+DAY = {"date": "2024-03-01"}
+OFFER = re.compile(r"\b(\w+)=(\{.*?\}+|'[^']*'|None)(?: for ([-\d:. ]*\d))?")
+
+
+def offers(message):
+    """The options that a message offers, each with what it says that the first value would become."""
+    advice = re.split(r"(?i)\bpass\b|such as (?=\w+=)|as in (?=\w+=)|with (?=\w+=)", message, maxsplit=1)[1]
+    return [({name: ast.literal_eval(value)}, shown) for name, value, shown in OFFER.findall(advice)]
+
+
+def rows(source, **options):
+    return pl.concat(open_recording(source, name=None, fallback_name="t", **options).frames())
+
+
+def refusal(source, **options):
+    with pytest.raises(SourceError) as caught:
+        rows(source, **options)
+    return str(caught.value)
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(content, name="t.csv"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+# The values, the options, and for each offer in turn the times that it must give: "01 09:30" is on 2024-03-01.
+TIMES = [
+    ("0930 1600", DAY, [["01 09:30", "01 16:00"], ["01 00:15:30", "01 00:26:40"], ..., ..., ...]),
+    ("930 1600", DAY, [["01 09:30", "01 16:00"], ["01 00:15:30", "01 00:26:40"], ..., ..., ...]),
+    ("0930 1600", {**DAY, "format": "%H%M%S"}, [["01 09:30", "01 16:00"]]),
+    ("930 1600", {**DAY, "format": "%H%M%S"}, [["01 09:30", "01 16:00"], ["01 00:09:30", "01 00:16"]]),
+    ("80000 83000", DAY, [["01 08:00", "01 08:30"], ["01 22:13:20", "01 23:03:20"], ..., ..., ...]),
+    ("34200250 57699999", DAY, [["01 09:30:00.25", "01 16:01:39.999"], ..., ...]),
+    ("093000400000123", {**DAY, "unit": "ns"}, [["01 09:30:00.400000123"], ["02 01:50:00.400000123"]]),
+    ("040000400000123", {**DAY, "unit": "ns"}, [["01 04:00:00.400000123"]]),
+    ("86399 86499", {**DAY, "unit": "s"}, [..., ..., ..., ["01 23:59:59", "02 00:01:39"]]),
+    ("23:59:59 00:00:00", DAY, [["01 23:59:59", "02 00:00"], ["01 00:00", "01 23:59:59"]]),
+    ("1709285400", DAY, [..., ..., ..., ["01 09:30"]]),
+    ("2024030109", {}, [["01 09:00"], ...]),
+    ("1 2", {}, [..., ..., ..., ...]),
+    ("01/03/2024", {}, [["01 00:00"], ...]),
+    ("2024-03-01T09:30Z 2024-03-01T09:31", {}, [["01 09:30", "01 09:31"]]),
+    ("2024-03-01T09:30 NaT", {}, [["01 09:30"]]),
+    ("2024-11-03T01:30", {"tz": "America/New_York"}, [..., ...]),
+]
+
+
+@pytest.mark.parametrize(("values", "options", "expected"), TIMES, ids=[case[0] for case in TIMES])
+def test_remedies_for_times(values, options, expected):
+    path = saved("Timestamp,N\n" + "".join(f"{value},{row}\n" for row, value in enumerate(values.split())))
+    message = refusal(path, **options)
+    assert any(value in message for value in values.split()) or "null time" in message
+    assert len(offers(message)) == len(expected), message
+    for (remedy, shown), times in zip(offers(message), expected, strict=True):
+        frame = rows(path, **options | remedy)
+        found = [pd.Timestamp(nanos) for nanos in frame["Timestamp"].dt.epoch("ns")]
+        assert times is ... or found == [pd.Timestamp(f"2024-03-{time}") for time in times]
+        if shown:
+            assert found[frame["N"].arg_min()] == pd.Timestamp(shown if "-" in shown else f"2024-03-01 {shown}")
+
+
+HEADER, T = "Timestamp,A,B\n", "2024-03-01 09:30"
+TEXT = {
+    "utf-16": (f"{HEADER}{T},é,1\n".encode("utf-16"), [[("é", 1)]]),
+    "cp1252": (f"{HEADER}{T},é,1\n".encode("cp1252"), [[("é", 1)]]),
+    "no header": (f"{T},x,1\n{T},y,2\n", [[("x", 1), ("y", 2)]]),
+    "no header, equal values": (f"{T},5,5\n{T},6,7\n", [[(5, 5), (6, 7)]]),
+    "header one name short": (f"Timestamp,A\n{T},x,1\n{T},y,2\n", [[("x", 1), ("y", 2)]]),
+    "row names": (f"Timestamp,B\nx,{T},1\ny,{T},2\n", [[("x", 1), ("y", 2)]]),
+    "odd separator": (f"Timestamp~A~B\n{T}~x~1\n", [[("x", 1)]]),
+    "long separator": (f"Timestamp~~A~~B\n{T}~~x~~1\n", [[("x", 1)]]),
+    "short row": (f"{HEADER}{T},x\n{T},y,2\n", [[("x", None), ("y", 2)]]),
+    "long row": (f"{HEADER}{T},x,1\n{T},y,2,5\n{T},z,3\n", [[("x", 1), ("z", 3)]]),
+    "trailer": (f"{HEADER}{T},x,1\nEND\n", [[("x", 1)]]),
+    "padded trailer": (f"{HEADER}{T},x,1\nEND,1,\n", [[("x", 1)]]),
+    "open quote": (f'{HEADER}{T},"x,1\n{T},y,2\n', [[('"x', 1), ("y", 2)]]),
+    "text after a quote": (f'{HEADER}{T},"x" y,1\n', [[('"x" y', 1)]]),
+    "stray word": (
+        f"{HEADER}{T},x,1\n{T},x,?\n{T},x,2\n",
+        [[("x", 1), ("x", None), ("x", 2)], [("x", v) for v in "1?2"]],
+    ),
+    "amounts": (f"{HEADER}{T},x,$1\n{T},x,$2\n", [[("x", "$1"), ("x", "$2")]]),
+    "either mark": (f"Timestamp;A;B\n{T};x;1,234\n", [[("x", 1234)], [("x", 1.234)]]),
+    "both marks": (f"Timestamp;A;B\n{T};x;1,5\n{T};x;2.5\n", [[("x", "1,5"), ("x", "2.5")]]),
+}
+
+
+@pytest.mark.parametrize("case", TEXT)
+def test_remedies_for_text_files(case):
+    content, expected = TEXT[case]
+    found = [rows(saved(content), **remedy) for remedy, _ in offers(refusal(saved(content)))]
+    assert [frame.drop("Timestamp").rows() for frame in found] == expected
+    assert all((frame["Timestamp"] == datetime(2024, 3, 1, 9, 30)).all() for frame in found)
+
+
+def test_a_remedy_keeps_the_options_that_were_given():
+    path = saved(f"{T},x,1\n{T},y\n")
+    [(remedy, _)] = offers(refusal(path, reader_options={"names": ["Timestamp", "A", "B"]}))
+    assert rows(path, **remedy)["B"].to_list() == [1, None]
+
+
+def test_the_time_column_that_is_offered():
+    [(remedy, _)] = offers(refusal(saved(f"when,A\n{T},x\n")))
+    assert rows("t.csv", **remedy).rows() == [(datetime(2024, 3, 1, 9, 30), "x")]
+
+
+def test_files_of_several_days_under_one_date():
+    for name in "IBM/20240301_trade.csv", "AIG/20240304_trade.csv":
+        saved("Timestamp\n09:30\n", name)
+    [(remedy, _)] = offers(refusal("*/*_trade.csv", **DAY))
+    assert rows(**remedy).to_series().to_list() == [datetime(2024, 3, 1, 9, 30), datetime(2024, 3, 4, 9, 30)]
+
+
+def test_a_folder_with_files_that_would_be_left_out():
+    for name in "a.csv", "b.csv.1", "README.md":
+        saved(f"Timestamp\n{T}\n", f"in[1]/{name}")
+    message = refusal("in[1]")
+    assert "b.csv.1" in message and "README" not in message
+    assert len(rows(**offers(message)[0][0])) == 1
+
+
+def test_a_zoned_type_for_times_without_offsets():
+    path, options = saved(f"Timestamp,U\n{T},{T}\n"), {"types": {"Timestamp": "TIMESTAMPTZ", "U": "TIMESTAMPTZ"}}
+    [(remedy, _)] = offers(refusal(path, reader_options=options))
+    for zone, seconds in (remedy["tz"], 1709285400), ("America/New_York", 1709303400):
+        frame = rows(path, reader_options=options, tz=zone)
+        assert frame.select(pl.all().dt.epoch("s")).row(0) == (seconds, seconds)
+
+
+def test_an_offset_that_no_zone_has():
+    frame = pd.DataFrame({"Timestamp": pd.to_datetime(["2024-03-01 10:47+01:17"])})
+    [(remedy, _)] = offers(refusal(frame))
+    assert rows(frame, **remedy)["Timestamp"].dt.epoch("s").item() == 1709285400
+
+
+def test_a_value_is_quoted_as_the_file_has_it():
+    path = saved("Date,Time\n13/06/2020,09:30\n14/06/2020,09:61\n")
+    assert "'14/06/2020 09:61'" in refusal(path, ts_column=("Date", "Time"))
+    assert "'25:00'" in refusal(saved("Timestamp\n25:00\n"), **DAY)
+    assert "format='%H:%M:%S,%f'" in refusal(saved("Timestamp\n09:30\n"), format="%H:%M:%S,%f", **DAY)
