@@ -49,6 +49,8 @@ class DataClock:
         self.pacer: Pacer | None = None
         self.planned = origin
         """Where the next cycle takes the clock. With a pacer it is a forecast."""
+        self.may_stretch = False
+        """Whether the longest step is only a default, which gives way in the gaps of a long replay."""
         self.stray_gaps: list[tuple[int, int]] = []
         self.jumped_ns = 0
         """The data time in stray gaps, which does not count as replayed."""
@@ -63,8 +65,7 @@ class DataClock:
         self.speed, self._last_began = speed, anchor
         self.pacer = None if speed is None else Pacer(speed, self.rule.target_ns, self.now, anchor)
 
-    def plan(self, may_stretch: bool = False) -> None:
-        """`may_stretch` says that the longest step is only a default, which gives way in a long replay's gaps."""
+    def plan(self) -> None:
         base, pacer = self.now, self.pacer
         if pacer is not None:
             step = pacer.due(max(pacer.next_cycle_at, self._stopwatch.elapsed())) - base
@@ -75,7 +76,7 @@ class DataClock:
             if upcoming > base + step and (self._skip_gaps or self._is_stray(upcoming - base)):
                 base = upcoming
                 step = 0 if pacer else self.rule.step(base, self.end - base)
-            elif may_stretch and pacer is None and upcoming > base + max(step, self.rule.bounds.longest):
+            elif self.may_stretch and pacer is None and upcoming > base + max(step, self.rule.bounds.longest):
                 step, self._has_stretched = upcoming - base, True
         stop_at = self.stop_at
         self._base, self.planned = (base, base + step) if base + step < stop_at else (min(base, stop_at), stop_at)

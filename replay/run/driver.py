@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
+from replay.clock.data_clock import DataClock
 from replay.engine.profiled import Profiled
 from replay.errors import StateError
 from replay.run import process
@@ -273,7 +274,7 @@ class Driver:
     def _keep_turning(self, run: _Run) -> None:
         """Turn cycles until the run ends. What ends it badly is left in `run.failure`."""
         loop, turns, interrupts, running = self.loop, self._turns, self._interrupts, State.RUNNING
-        tick, is_planned = loop.query.tick, run.until is None
+        tick, until, is_planned = loop.query.tick, run.until, run.until is None
         while self._run is run:
             if turns.waiting:
                 turns.let_others_in()
@@ -286,7 +287,7 @@ class Driver:
                         self._fire(Event.STOP)
                     elif self.state is running and (is_planned or (is_planned := self._plan_until(run))):
                         wait_ns = self._turn(leave_open=False)
-                        if tick.clock == run.until and loop.is_settled:
+                        if until is not None and tick.clock == until and loop.is_settled:
                             loop.stop_at(None)
                             loop.replan()
                             self._fire(Event.STOP)
@@ -331,18 +332,13 @@ class Driver:
         loop, turns = self.loop, self._turns
         turns.turning_thread = threading.get_ident()
         try:
-            clock = loop.prepare()
-            loop.stopwatch.start()
-            self._body_began = None
-            if not loop.is_settled:
-                loop.settle(clock)
-            if loop.log.is_complete or (self._run is not None and loop.has_reached(self._run.until)):
+            if (clock := loop.carry_on()) is None:
                 return 0
             if clock.pacer is not None and (wait_ns := loop.wait_ns(clock)) > 0:
                 return wait_ns
             loop.begin(clock)
             if leave_open:
-                self._cycle_owed_to_body = loop.cycles_computed
+                self._cycle_owed_to_body, self._body_began = loop.cycles_computed, None
             try:
                 if loop.query.data.undelivered:
                     loop.query.data.deliver()
@@ -351,14 +347,13 @@ class Driver:
                     loop.finish(clock)
                 raise
             if not leave_open:
-                self._finish_cycle()
+                self._finish_cycle(clock)
             return 0
         finally:
             turns.turning_thread = None
 
-    def _finish_cycle(self) -> None:
-        assert self.loop.clock is not None
-        self.loop.finish(self.loop.clock)
+    def _finish_cycle(self, clock: DataClock) -> None:
+        self.loop.finish(clock)
         if (audience := self.audience()) is not None:
             for observer in audience.observers:
                 observer.cycle_ended()
@@ -400,7 +395,7 @@ class Driver:
             body.last_nanos = self.loop.timer.monotonic_ns() - began
             body.nanos += body.last_nanos
             body.calls += 1
-            self._guarded(self._finish_cycle)
+            self._guarded(lambda: self._finish_cycle(self.loop.prepare()))
 
     def _guarded(self, part_of_cycle: Callable[[], None]) -> None:
         """Do some of a cycle's work. If it fails, so does the run."""

@@ -83,9 +83,6 @@ class Loop:
         phase, query = self.phase, self.query
         return not (phase is _DELIVER or phase is _REPORT or query.data.undelivered or query.statistics.undelivered)
 
-    def has_reached(self, time_ns: int | None) -> bool:
-        return self._tick.clock == time_ns and self.phase is not _COMPUTE and self.log.cycles > 0
-
     def prepare(self) -> DataClock:
         """All that comes before the first cycle and is charged to none."""
         if self.clock is None:
@@ -167,6 +164,8 @@ class Loop:
 
     def replan(self) -> None:
         """Take up changed settings. Inside a cycle, its end will."""
+        if self.clock is not None:
+            self.clock.may_stretch = self.settings.max_step_ns is None
         if self.phase in (_PLAN, _ADVANCE) and self.clock is not None and not self.log.is_complete:
             self._plan(self.clock)
             self.log.amend_next_step(self.clock.planned - self.clock.now)
@@ -174,7 +173,7 @@ class Loop:
     def _plan(self, clock: DataClock) -> None:
         if self.settings.speed != clock.speed:
             self._take_up_speed(clock)
-        clock.plan(self.settings.max_step_ns is None)
+        clock.plan()
         self.phase = _ADVANCE
 
     def _take_up_speed(self, clock: DataClock) -> None:
@@ -224,11 +223,17 @@ class Loop:
         if self._untidy_rows >= _TIDY_EVERY_ROWS:
             self._tidy(clock)
 
-    def settle(self, clock: DataClock) -> None:
-        """Do what a failure, or a loop's body that never ended, left undone of the last cycle."""
-        if self.phase is _DELIVER:
-            self.finish(clock)
-        self.deliver()
+    def carry_on(self) -> DataClock | None:
+        """Do what is still undone ahead of the next cycle. Returns the clock, or None if it can go no further."""
+        clock, query = self.clock, self.query
+        if clock is None or self.phase is _PREPARE:
+            clock = self.prepare()
+        self.stopwatch.start()
+        if self.phase is not _ADVANCE or query.data.undelivered or query.statistics.undelivered:
+            if self.phase is _DELIVER:  # a loop's body never ended
+                self.finish(clock)
+            self.deliver()
+        return None if clock.now >= clock.stop_at and self.log.cycles and self.phase is not _COMPUTE else clock
 
     def deliver(self) -> None:
         """Call the outlets that a failure kept from their rows."""
