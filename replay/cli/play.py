@@ -17,7 +17,9 @@ from replay.errors import SettingError, SourceError
 if TYPE_CHECKING:
     from replay.sources.recording import Recording
 
-_KEYWORD = re.compile(r"\b(ts_column|unit|format|tz|date|on_null|ambiguous|nonexistent|columns|reader_options)=")
+_KEYWORD = re.compile(
+    r"\b(ts_column|unit|format|tz|date|past_midnight|on_null|ambiguous|nonexistent|columns|reader_options)="
+)
 
 
 def _per_file(flag: str, help: str, **more: Any) -> options.Option:
@@ -39,6 +41,7 @@ def _per_file(flag: str, help: str, **more: Any) -> options.Option:
 @_per_file("--format", "The strftime spelling of text times.")
 @_per_file("--tz", "The zone of times that have none.", metavar="ZONE")
 @_per_file("--date", "The day that times of day belong to.", metavar="DATE")
+@_per_file("--past-midnight", "For times of day that pass midnight: next_day or same_day.", metavar="RULE")
 @_per_file("--on-null", "What to do with rows that have no time.", type=click.Choice(["raise", "drop"]))
 @_per_file("--ambiguous", "Which of two equal local times is meant: earliest or latest.", metavar="RULE")
 @_per_file("--nonexistent", "What to do with a skipped local time: shift or null.", metavar="RULE")

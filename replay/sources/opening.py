@@ -116,9 +116,7 @@ def _record(
             "Pass on_null='drop' to leave such rows out."
         )
     held = segments[0].read(range(1)) if inputs[0].is_shared and segments else None
-    first_ns, last_ns = _true_bounds(
-        segments, lambda each: (each.first_ns, each.last_ns) if in_memory else owners[each].true_bounds(each)
-    )
+    first_ns, last_ns = _true_bounds(owners)
     # A frame that had to be sorted must not be kept alive beside the sorted one.
     steps = partial(int, timed[0].backward_steps()) if in_memory else partial(_backward_steps, timed)
     return Recording(
@@ -156,15 +154,15 @@ def _with_times(
     return [TimedInput(file, layout, reader, bounds, spool) for file, reader in readers.items()], dtype
 
 
-def _true_bounds(segments: list[Segment], bounds_of: Callable[[Segment], tuple[int, int]]) -> Window:
+def _true_bounds(owners: Mapping[Segment, TimedInput]) -> Window:
     """The first and last times. Only the segments whose bounds reach further than the times found are read."""
     first_ns = last_ns = None
-    for segment in sorted(segments, key=lambda each: each.first_ns):
+    for segment in sorted(owners, key=lambda each: each.first_ns):
         if first_ns is None or segment.first_ns < first_ns:
-            first_ns = min(bounds_of(segment)[0], segment.last_ns if first_ns is None else first_ns)
-    for segment in sorted(segments, key=lambda each: -each.last_ns):
+            first_ns = min(owners[segment].true_end(segment, 0), segment.last_ns if first_ns is None else first_ns)
+    for segment in sorted(owners, key=lambda each: -each.last_ns):
         if last_ns is None or segment.last_ns > last_ns:
-            last_ns = max(bounds_of(segment)[1], segment.first_ns if last_ns is None else last_ns)
+            last_ns = max(owners[segment].true_end(segment, 1), segment.first_ns if last_ns is None else last_ns)
     return first_ns, last_ns
 
 

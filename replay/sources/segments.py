@@ -24,6 +24,7 @@ class TimedInput:
         self._start_ns = -MAX_NANOS if window[0] is None else window[0]
         self._end_ns = MAX_NANOS if window[1] is None else window[1]
         self._parsed: dict[int, Loader] = {}
+        self._unread_bounds: dict[int, tuple[int, int]] = {}
         self._expected: dict[range, tuple[int, int, int]] = {}
         self._order: dict[int, tuple[int, int, int]] = {}
         """By the start of each span that was read: its first and last stored time, and its steps backwards."""
@@ -39,7 +40,7 @@ class TimedInput:
 
     def segments(self) -> list[Segment]:
         """Go by the extremes where they put a segment inside or outside the window, and read the others' times."""
-        inside, unknown = {}, []
+        inside, unknown = self._unread_bounds, []
         for index, extremes in enumerate(self._layout.extremes(self._file)):
             bounds = extremes and self._reader.bounds_ns(*extremes)
             if bounds and self._start_ns <= bounds[0] and bounds[1] <= self._end_ns:
@@ -56,12 +57,17 @@ class TimedInput:
         self._expected = {each.span: (each.rows, each.first_ns, each.last_ns) for each in found if each}
         return sorted(filter(None, found), key=lambda segment: segment.span.start)
 
-    def true_bounds(self, segment: Segment) -> tuple[int, int]:
-        """The segment's first and last times, which statistics only promise to enclose."""
-        if segment.span.start in self._parsed:
-            return segment.first_ns, segment.last_ns
-        times = self._timed(segment.span, self._layout.stored_times)[[self._layout.time_column]]
-        return bounds_ns(self._trimmed(times, segment.span).to_series())
+    def true_end(self, segment: Segment, end: int) -> int:
+        """A segment's first (`end` 0) or last (1) time. Statistics only promise to lie at or beyond it."""
+        claimed, outermost = (segment.first_ns, segment.last_ns)[end], (min, max)[end]
+        if segment.span.start not in self._unread_bounds:
+            return claimed
+        index = outermost(segment.span, key=lambda at: self._unread_bounds[at][end])
+        for span in range(index, index + 1), segment.span:
+            times = self._timed(span, self._layout.stored_times)[self._layout.time_column]
+            if (found := bounds_ns(times.gather([times.arg_min() or 0, times.arg_max() or 0]))[end]) == claimed:
+                break
+        return found
 
     def backward_steps(self) -> int:
         """How many of the rows read so far are earlier than the row before them."""
@@ -112,6 +118,8 @@ class TimedInput:
         if len(stored):
             steps = 0 if ordered is frame else int((stored[1:] < stored[:-1]).sum())
             self._order[span.start] = stored[0], stored[-1], steps
+        if (self._start_ns, self._end_ns) == (-MAX_NANOS, MAX_NANOS):
+            return ordered
         first, stop = (rows_until(ordered[column], nanos) for nanos in (self._start_ns - 1, self._end_ns))
         self.passes_end |= stop < ordered.height
-        return ordered if stop - first == ordered.height else ordered[first:stop]
+        return ordered[first:stop]

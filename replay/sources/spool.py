@@ -69,9 +69,10 @@ class SpooledSegment:
     def __init__(self, spool: Spool, frame: pl.DataFrame, time_columns: Iterable[str] = ()) -> None:
         self.load, self.schema, self.rows, self.bytes = spool.keep(frame), frame.schema, frame.height, _size(frame)
         self.extremes: dict[str, Extremes] = {}
-        for ticks in (frame[name].to_physical() for name in time_columns):
-            if ticks.dtype == pl.Int64 and not ticks.has_nulls():
-                self.extremes[ticks.name] = ticks.min(), ticks.max()  # type: ignore[assignment]
+        for times in map(frame.get_column, time_columns):
+            if times.dtype in (pl.Int64, pl.Datetime) and not times.has_nulls():
+                ticks = times.to_numpy().view("int64")
+                self.extremes[times.name] = int(ticks.min()), int(ticks.max())
 
 
 def spooled_input(path: Path | None, schema: pl.Schema, segments: Sequence[SpooledSegment]) -> Input:

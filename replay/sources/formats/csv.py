@@ -116,7 +116,7 @@ class _CsvReader:
                     fault.problem = f"in column {name!r} {fault.problem}"
                     raise
             columns.append(values.alias(name))
-        return _Parsed(pl.DataFrame(columns), rows.skipped, tallies, used)
+        return _Parsed(pl.DataFrame({column.name: column for column in columns}), rows.skipped, tallies, used)
 
     def _choose(self, tallies: Mapping[str, Tally]) -> dict[str, Reading]:
         request, options = self._request, self._options

@@ -4,6 +4,7 @@ import csv
 import re
 import tempfile
 from dataclasses import dataclass
+from itertools import islice, takewhile
 from pathlib import Path
 from statistics import median_high
 
@@ -14,6 +15,7 @@ from replay.sources.inputs import Request, place
 from replay.sources.spool import writing_temporary
 
 _HEAD_LINES = 200
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _TIME_LIKE = re.compile(r"\d:\d\d|\d[-/.]\w+[-/.]\d|^\d{5}")
 _NUMBER_LIKE = re.compile(r"[-+]?\d[-+\d.,:/ TZ]*")
 
@@ -37,8 +39,9 @@ class Dialect:
 
 def find_dialect(block: bytes, path: Path, options: CsvOptions, request: Request) -> Dialect | None:
     """None for a file with no text."""
-    lines = block.splitlines(keepends=True)
-    head = [line.decode().replace("\0", "") for line in lines[options.skip : options.skip + _HEAD_LINES]]
+    remarks = sum(1 for _ in takewhile(lambda line: line[0].startswith(b"#"), _LINE.finditer(block)))
+    lines = [line[0] for line in islice(_LINE.finditer(block), remarks + options.skip + _HEAD_LINES)]
+    head = [line.decode().replace("\0", "") for line in lines[options.skip :]]
     comments = ("#", options.comment or "#")
     uncommented = [line.rstrip("\r\n") for line in head if line.strip() and not line.startswith(comments)]
     # A quote that is open at a line's end would make DuckDB take the file for one column.
@@ -70,7 +73,8 @@ def find_dialect(block: bytes, path: Path, options: CsvOptions, request: Request
             rows[reader.line_num] = row
     if not rows:
         return None
-    typical = list(rows.values())[len(rows) // 2 :]
+    plain = [row for row in rows.values() if not row[0].startswith("#")] or list(rows.values())
+    typical = plain[len(plain) // 2 :]
     row_length = median_high(len(_without_trailing_blanks(row)) for row in typical)
     header, start = list[str](), 0
     if options.header:

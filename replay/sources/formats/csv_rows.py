@@ -21,7 +21,7 @@ _COMMENT = r"^#( |$|(datatype|group|default)$)"
 def last_row_end(data: bytes, quote: bytes) -> int:
     """Where the last line ends that is not inside quotes."""
     end = last_line_end(data)
-    while quote and end and quote in data and data.count(quote, 0, end) % 2:
+    while quote and end and quote in data and np.count_nonzero(np.frombuffer(data, np.uint8, end) == quote[0]) % 2:
         # Either a value spans lines, or there is a stray quote, as in 5" pipe. Only the first follows a separator.
         values = re.finditer(rb"(?<![^,;|\t\n\r ])Q(?:[^Q]++|QQ)*+(Q?)".replace(b"Q", re.escape(quote)), data[:end])
         unclosed = next((value.start() for value in values if not value[1]), None)
@@ -35,7 +35,7 @@ class Rows:
     """A block's rows. `text(position)` has trimmed values, or exactly what stood in quotes."""
 
     def __init__(self, block: bytes, dialect: Dialect, options: CsvOptions) -> None:
-        self._dialect, self._options = dialect, options
+        self._dialect, self._options, self._has_hashes = dialect, options, b"#" in block
         self._quote = quote = options.quote if options.quote.encode() in block else ""
         # Arrow takes separators of one byte.
         self._delimiter = dialect.delimiter if len(dialect.delimiter.encode()) == 1 else "\x1f"
@@ -44,10 +44,9 @@ class Rows:
         if quote and dialect.escape not in ("", quote):
             escaped = re.escape(dialect.escape) + f"([{re.escape(dialect.escape + quote)}])"
             block = re.sub(escaped.encode(), lambda found: found[1] * (1 + (found[1] == quote.encode())), block)
-        if quote and re.search(
-            f"\\A[^\n]*[^{quote}]{re.escape(self._delimiter)} {quote}[^{re.escape(self._delimiter)}\r\n]".encode(),
-            block,
-        ):
+        # Arrow sees a quote only straight after a separator, so a file in the style of `a, "b"` loses those spaces.
+        first_line = block[: block.find(b"\n") % (len(block) + 1)].decode()
+        if quote and first_line.partition(quote)[0].endswith(self._delimiter + " ") and quote in first_line:
             block = block.replace(f"{self._delimiter} {quote}".encode(), f"{self._delimiter}{quote}".encode())
         # Arrow does not tell which values were quoted. With each quote tripled, they keep one at each end.
         self._table, misfits = self._split(block.replace(quote.encode(), 3 * quote.encode()) if quote else block)
@@ -71,23 +70,32 @@ class Rows:
     def text(self, position: int) -> tuple[pa.Array, int]:
         """A column with nulls for empty values, and how many of its values were in quotes."""
         if position not in self._texts:
-            self._texts[position] = self._clean(self._table.column(position).combine_chunks())
+            self._texts[position] = self._clean(self._raw(position))
         return self._texts[position]
 
+    def _raw(self, position: int) -> pa.Array:
+        column = self._table.column(position)
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
     def _clean(self, raw: pa.Array) -> tuple[pa.Array, int]:
-        text, quote, quoted = pc.utf8_trim_whitespace(raw), self._quote, 0
-        if pc.min(pc.binary_length(text)).as_py() == 0:
-            text = pc.if_else(pc.equal(text, ""), None, text)
-        if quote and quote.encode() in (content := text.buffers()[2].to_pybytes()):
+        text, quote, quoted = raw, self._quote, 0
+        # As signed bytes, all white space is at most 32, that beyond ASCII too.
+        content = np.frombuffer(raw.buffers()[2] or b"", np.int8)
+        if content.min(initial=127) <= ord(" "):
+            text = pc.utf8_trim_whitespace(raw)
+            if pc.min(pc.binary_length(text)).as_py() == 0:
+                text = pc.if_else(pc.equal(text, ""), None, text)
+        if quote and (quotes := np.count_nonzero(content == ord(quote))):
             is_quoted = pc.starts_with(raw, quote)
-            quoted = pc.sum(is_quoted).as_py()
+            quoted = is_quoted.true_count
             is_open = pc.and_not(is_quoted, pc.and_(pc.ends_with(text, quote), pc.not_equal(text, quote)))
-            if (row := pc.index(is_open, True).as_py()) >= 0:
+            if is_open.true_count:
+                row = pc.index(is_open, True).as_py()
                 problem = "opens a quote that does not close at its end. The file may be truncated. If quotes are "
                 problem += "part of the text, pass " + self._options.remedy(quote="") + "."
                 raise ColumnFault(problem, row, raw[row].as_py().replace(3 * quote, quote)[:80])
             text = pc.if_else(is_quoted, pc.binary_slice(text.view(pa.binary()), 1, -1).view(pa.string()), text)
-            if 3 * quote.encode() in content:
+            if quotes > 2 * quoted:
                 text = pc.replace_substring(text, 3 * quote, quote)
             if self._delimiter != self._dialect.delimiter:
                 text = pc.replace_substring(text, self._delimiter, self._dialect.delimiter)
@@ -139,7 +147,7 @@ class Rows:
 
     def _drop_others(self) -> Any:
         """Drop the rows that are not data, and return a mask of those that are, or None if all are."""
-        first, width = self._table.column(0).combine_chunks(), self._dialect.width
+        first, width = self._raw(0), self._dialect.width
         header = self._dialect.header or self._dialect.names
 
         def is_blank(position: int) -> pa.Array:
@@ -158,7 +166,7 @@ class Rows:
         tests = [_all(map(is_blank, range(width))), _all(map(is_heading, range(min(len(header), width))))]
         if self._options.comment:
             tests.append(pc.starts_with(first, self._options.comment))
-        if pc.any(pc.starts_with(first, "#")).as_py():
+        if self._has_hashes and pc.starts_with(first, "#").true_count:
             is_padded = _all([pc.match_substring_regex(first, _COMMENT), *map(is_blank, range(1, width))])
             always = "^#$" if self._delimiter == " " else "^#(datatype|group|default)$"  # InfluxDB's annotations
             tests += [is_padded, pc.match_substring_regex(first, always)]

@@ -87,28 +87,31 @@ def examine(text: pa.Array, quoted: int, is_time: bool) -> tuple[Tally, pl.Serie
 
     def note(trait: str, values: pl.Series | list[str]) -> None:
         if len(values):
-            tally.examples[trait] = values[0], pc.index(text, values[0]).as_py(), None
+            row = 0 if text[0].as_py() == values[0] else pc.index(text, values[0]).as_py()
+            tally.examples[trait] = values[0], row, None
 
+    written = words = None
     if cast is None:
-        written = pl.Series(text)
-        words = without_missing(written)
+        words = without_missing(written := pl.Series(text))
         if words.null_count() > text.null_count:
             note("word for missing", written.filter(words.is_null()).drop_nulls())
             cast = _cast(present := words.to_arrow())
     tally.values = len(text) - present.null_count
     if not tally.values:
         return tally, pl.Series(text)
-    first = present[pc.index(pc.is_valid(present), True).as_py() if present.null_count else 0].as_py()
-    if cast is None or not pa.types.is_timestamp(cast.type):
-        zeros = present.filter(pc.starts_with(present, "0"))
-        if len(zeros := zeros.filter(pc.greater_equal(zeros, "00"))):  # not 0 or 0.5
-            note("leading zero", zeros.filter(pc.match_substring_regex(zeros, "^0([0-9]+|[xX].*)$"))[:1].to_pylist())
+    first = _head(present)[0].as_py()
+    if (cast is None or pa.types.is_integer(cast.type) or pa.types.is_floating(cast.type)) and (
+        is_zero := pc.starts_with(present, "0")
+    ).true_count:
+        zeros = present.filter(is_zero)
+        zeros = zeros.filter(pc.greater_equal(zeros, "00"))  # not 0 or 0.5
+        note("leading zero", zeros.filter(pc.match_substring_regex(zeros, "^0([0-9]+|[xX].*)$"))[:1].to_pylist())
     if cast is not None and "leading zero" not in tally.examples:
         values = pl.Series(cast)
         tally.casts.add(values.dtype)
         tally.numbers = tally.values * values.dtype.is_numeric()
         if values.dtype.is_float():
-            values = values.fill_nan(None) if values.is_nan().any() else values
+            values = values.fill_nan(None) if pc.is_nan(cast).true_count else values
             note(".", proof := [_proof_of_point(present) or ""])
             note("not ,", proof)
         elif not values.dtype.is_numeric():
@@ -116,8 +119,9 @@ def examine(text: pa.Array, quoted: int, is_time: bool) -> tuple[Tally, pl.Serie
         elif values.min() < 0:  # type: ignore[operator]
             note("negative", [first])
         return tally, values
-    written = pl.Series(text)
-    words = without_missing(written).drop_nulls()
+    if written is None or words is None:
+        written = words = pl.Series(text)
+    words = words.drop_nulls() if words.has_nulls() else words
     is_boolean = first.lower() in ("true", "false") and words.str.to_lowercase().is_in(["true", "false"]).all()
     tally.casts.add(pl.Boolean() if is_boolean else pl.String())
     if not is_time and "leading zero" not in tally.examples:
@@ -128,7 +132,9 @@ def examine(text: pa.Array, quoted: int, is_time: bool) -> tuple[Tally, pl.Serie
 
 def _cast(text: pa.Array) -> pa.Array | None:
     # A cast that fails on every value is slow, so each is tried on the first few.
-    head = (text.drop_null() if text.null_count else text)[:_HEAD_VALUES]
+    head = _head(text)
+    if not len(head) or head[0].as_py()[:1].isalpha():
+        return None
     with suppress(pa.ArrowInvalid):
         if fullmatch(r"-?[0-9]+", "".join(head[:1].to_pylist())) and len(head.cast(pa.int64())):
             return text.cast(pa.int64())
@@ -138,16 +144,19 @@ def _cast(text: pa.Array) -> pa.Array | None:
     return iso_times(text)
 
 
+def _head(text: pa.Array) -> pa.Array:
+    return (text.drop_null() if text.null_count else text)[:_HEAD_VALUES]
+
+
 def _proof_of_point(text: pa.Array) -> str | None:
     """One of the first values whose point cannot be a thousands mark."""
-    head = (value.as_py() for value in (text.drop_null() if text.null_count else text)[:_HEAD_VALUES])
+    head = (value.as_py() for value in _head(text))
     return next((value for value in head if "." in value and not fullmatch(_NUMBER[","], value)), None)
 
 
 def _traits(words: pl.Series, tally: Tally) -> dict[str, pl.Series]:
     """Count the numbers in text that no cast reads, and find the values that tell how they are written."""
-    is_word = (words >= "A") & (words < "\x7f") & ~words.is_in(["inf", "Inf", "INF", "infinity", "Infinity"])
-    if is_word.all():
+    if not fullmatch(_NUMBER["."], words[0]) and "A" <= str(words.min()) <= str(words.max()) < "\x7f":
         return {"no number": words}
     fits = {mark: words.str.contains(pattern) for mark, pattern in _NUMBER.items()}
     is_number = fits["."] | fits[","]

@@ -17,7 +17,7 @@ from replay.sources.inputs import reading
 
 T = TypeVar("T")
 
-_BLOCK_BYTES = 4 * 2**20
+_BLOCK_BYTES = 8 * 2**20
 _LONGEST_ROW_BYTES = 64 * 2**20
 _MOST_THREADS = 8
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd"}
