@@ -367,7 +367,8 @@ class Run:
 
 
 def _multiset(frame):
-    return Counter(map(repr, frame.with_columns(pl.selectors.float().round(6) + 0.0).rows()))
+    rows = frame.with_columns(pl.selectors.float().round(6)).rows()
+    return Counter(repr([0 if value == 0 else value for value in row]) for row in rows)  # -0.0 is 0.0
 
 
 def _history_of(result):

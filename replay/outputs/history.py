@@ -22,7 +22,7 @@ _SMALL_BATCH_ROWS = 1024
 ARRANGED_FOR_PREVIEW = 10_000
 
 
-class Segment(Protocol):
+class Page(Protocol):
     """Consecutive rows of a history, wherever they are kept."""
 
     @property
@@ -30,7 +30,7 @@ class Segment(Protocol):
 
     def frame(self) -> pl.DataFrame: ...
 
-    def tail(self, rows: int) -> "Segment": ...
+    def tail(self, rows: int) -> "Page": ...
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Contents:
     """A table at one moment. Taking it is quick; the work is in reading it, which needs no lock."""
 
     node: Node
-    segments: list[Segment]
+    pages: list[Page]
     open_ids: Array | None
-    """The ids of the last segment's rows, which are not final, unless the table only appends."""
+    """The ids of the last page's rows, which are not final, unless the table only appends."""
     length: int
 
     def as_change(self) -> Change:
@@ -69,28 +69,28 @@ class Contents:
 
     def _latest(self, rows: int) -> "Contents":
         wanted = min(self.length, rows if self.open_ids is None else max(rows, ARRANGED_FOR_PREVIEW))
-        segments: list[Segment] = []
-        for segment in reversed(self.segments):
-            if (missing := wanted - sum(each.length for each in segments)) > 0 or not segments:
-                segments.insert(0, segment.tail(min(missing, segment.length)))
-        ids = None if self.open_ids is None else self.open_ids[len(self.open_ids) - segments[-1].length :]
-        return Contents(self.node, segments, ids, sum(segment.length for segment in segments))
+        pages: list[Page] = []
+        for page in reversed(self.pages):
+            if (missing := wanted - sum(each.length for each in pages)) > 0 or not pages:
+                pages.insert(0, page.tail(min(missing, page.length)))
+        ids = None if self.open_ids is None else self.open_ids[len(self.open_ids) - pages[-1].length :]
+        return Contents(self.node, pages, ids, sum(page.length for page in pages))
 
     def _leaders(self, like: Node, rows: int) -> "Contents":
-        """The rows that come first within each of the segments, which are read one at a time."""
+        """The rows that come first within each of the pages, which are read one at a time."""
         # `keep_rows` hides some rows, but then the table is small enough to read whole.
-        if self.length < sum(segment.length for segment in self.segments):
+        if self.length < sum(page.length for page in self.pages):
             return self
-        leaders: list[Segment] = []
-        for segment in self.segments:
-            batch = Batch.of_frame(segment.frame())
+        leaders: list[Page] = []
+        for page in self.pages:
+            batch = Batch.of_frame(page.frame())
             ids = np.arange(batch.length) if self.open_ids is None else batch.series(_ID).to_numpy()
             best = np.sort(like.order.arrange(batch, ids, rows))
             leaders.append(Batch.of_frame(batch.frame()[best]))
-        return Contents(self.node, leaders, self.open_ids, sum(segment.length for segment in leaders))
+        return Contents(self.node, leaders, self.open_ids, sum(page.length for page in leaders))
 
     def _frame(self) -> pl.DataFrame:
-        frames = [segment.frame() for segment in self.segments]
+        frames = [page.frame() for page in self.pages]
         return pl.concat(frames, rechunk=False) if frames else pl.DataFrame(schema=self.node.schema)
 
 
@@ -141,13 +141,13 @@ class History:
 
     def contents(self, most_open_rows: int | None = None) -> Contents:
         """`most_open_rows` saves a preview from copying them all. It has no effect if the table is sorted."""
-        segments: list[Segment] = [*self._spilled, *self._held, *self._recent]
+        pages: list[Page] = [*self._spilled, *self._held, *self._recent]
         ids = None
         if self._open is not None:
             slots = self._open.slots.in_use(None if self.node.order.keys else most_open_rows)
             ids = self._open.slots.ids[slots]
-            segments.append(_with_ids(self._open.store.take(slots), ids))
-        return Contents(self.node, segments, ids, len(self))
+            pages.append(_with_ids(self._open.store.take(slots), ids))
+        return Contents(self.node, pages, ids, len(self))
 
     def tidy(self) -> None:
         """Join up small batches, count the bytes, and forget rows beyond `keep_rows`."""
@@ -177,7 +177,7 @@ class History:
         """Write the held rows out. The function returned frees them, and must be called under the lock."""
         length = sum(batch.length for batch in self._held)
         if self.reread is not None:
-            length += sum(segment.length for segment in self._spilled)
+            length += sum(page.length for page in self._spilled)
             spilled = [Spilled(length, partial(self.reread, length))]
         else:
             self._file = self._file or SpillFile()

@@ -65,7 +65,7 @@ def test_keep_rows_trims_snapshots_and_no_answer(long_frame):
     assert running.reverse().to_polars().equals(expected.reverse())
     assert bars.to_polars()["First"].to_list() == [699_970, 699_980, 699_990]
     assert (len(running), total.to_polars().item(), len(sim.statistics)) == (3, expected["Sum"][-1], 700)
-    assert sum(part.length for part in running._history.contents().segments) < 250_000
+    assert sum(page.length for page in running._history.contents().pages) < 250_000
     with pytest.raises(replay.StateError, match="keep_rows"):
         running.where("N > 0")
 
