@@ -66,4 +66,6 @@ def test_a_notebook_gets_a_progress_bar_and_shows_each_figure_and_panel_once(tmp
     assert "100%|" in "".join(output.text for output in notebook.cells[1].outputs if output.name == "stdout")
     assert pictures(notebook)[2:5] == [1, 1, 1]
     for cell in notebook.cells[5:]:
-        assert ["application/vnd.jupyter.widget-view+json" in output.data for output in cell.outputs] == [True]
+        [page] = [output.data["text/html"] for output in cell.outputs if "text/html" in output.data]
+        assert ">complete<" in page
+        assert not any("application/vnd.jupyter.widget-view+json" in output.data for output in cell.outputs)
