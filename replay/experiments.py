@@ -26,9 +26,19 @@ def sweep(
     target_cycles: Iterable[Duration] = ("1ms", "10ms", "100ms", "1s"),
     **options: Any,
 ) -> "pd.DataFrame":
-    """Throughput against batch size: a row for each run of `query(sim)`. `replay.plot.sweep` draws it.
+    """Throughput against batch size: a pandas frame with a row for each target cycle. `replay.plot.sweep` draws it.
 
-    `query` adds its tables to the simulation that it is given. `options` go to every simulation.
+    Args:
+        query: A function that adds its tables to the simulation that it is given, and returns those to keep. It is
+            built and run once for each target.
+        target_cycles: The target cycles to try, as durations.
+        **options: Options of `AutoTuningSimulation`, for every run. `max_step` is a year unless given.
+
+    Example:
+        >>> quotes, _ = replay.sample_market(quotes=2000, trades=0)
+        >>> runs = replay.sweep(lambda sim: sim.add_table(quotes).last_by("Sym"), ["1ms", "10ms"])
+        >>> runs[["TargetCycleNanos", "Rows"]].to_numpy().tolist()
+        [[1000000, 2000], [10000000, 2000]]
     """
     if not callable(query):
         raise SettingError(f"sweep needs a function query(sim), but got {query!r}.")
@@ -46,9 +56,18 @@ def sweep(
 
 
 def compare(runs: Mapping[str, Any]) -> "pd.DataFrame":
-    """A row per run, indexed by its name. `Speedup` is a run's rows per second over the first run's.
+    """A pandas frame with a row per run. `Speedup` is a run's rows per second over the first run's.
 
-    A run is a simulation, its statistics, a file that holds them, or an `AutoTuningIncrementalReleaseFilter`.
+    Args:
+        runs: The runs by name. Each is a simulation, its statistics, a file that holds them, or an
+            `AutoTuningIncrementalReleaseFilter`.
+
+    Example:
+        >>> quotes, _ = replay.sample_market(quotes=2000, trades=0)
+        >>> plain, keyed = replay.AutoTuningSimulation(), replay.AutoTuningSimulation()
+        >>> tables = plain.add_table(quotes), keyed.add_table(quotes).last_by("Sym")
+        >>> replay.compare({"plain": plain.run(), "keyed": keyed.run()})["Rows"].to_dict()
+        {'plain': 2000, 'keyed': 2000}
     """
     if not isinstance(runs, Mapping) or not runs:
         raise SettingError("Name the runs, as in compare({'before': first, 'after': second}).")

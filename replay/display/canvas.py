@@ -122,7 +122,7 @@ def log_if_wide(ax: Axes, values: Array) -> None:
 
 
 def thinned(x: Array, y: Array, places: Array | None = None) -> tuple[Array, Array]:
-    """The lowest and highest value in each sliver of the axis, which draws the same as all of them.
+    """Only the lowest and highest value in each thousandth of the axis, which looks the same as drawing them all.
 
     `places` says where each x lies, on an axis that is not linear.
     """

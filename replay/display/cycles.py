@@ -23,7 +23,7 @@ Statistics: TypeAlias = "pd.DataFrame | pl.DataFrame | str | os.PathLike[str] | 
 
 
 def quotient(above: Array, below: Array) -> Array:
-    """A gap in the line where it would be infinite."""
+    """`above / below`, with NaN, which draws as a gap, where `below` is not positive."""
     result: Array = above / np.where(below > 0, below, np.nan)
     return result
 

@@ -16,7 +16,7 @@ _SEGMENTS = 2000
 _QUIET_RATE = 0.05
 """A stretch is quiet below this share of the rate at which the typical row arrives."""
 _FOLD_WIDTH, _ALL_FOLDS_WIDTH = 0.05, 0.3
-"""As shares of the busy time."""
+"""How wide one folded stretch is drawn, and all of them together, as shares of the time that is not quiet."""
 _FAR_DAYS = 1e6
 _INCHES_PER_TICK = 0.6
 _TICK_SECONDS = [
@@ -28,6 +28,7 @@ _TICK_SECONDS = [
 
 
 def _quiet_stretches(edges: Array, rows: Array) -> list[tuple[float, float]]:
+    """The start and end of each stretch in which rows come far more slowly than is typical."""
     released = np.concatenate([[0], np.cumsum(rows)])
     if len(rows) > _SEGMENTS:
         # Equal shares of the rows, so that the gaps between single events do not count as lulls.

@@ -102,7 +102,7 @@ def convert(type_name: str, term: Term) -> Term:
         term = in_unit(align_times([term])[0], "ns")
     elif kind_of(term) == "text":
         term = cast(term, pl.String())  # polars casts categories to nothing but text.
-    return Computed(_flat(term).expr.cast(dtype), dtype)
+    return Computed(_require_not_nested(term).expr.cast(dtype), dtype)
 
 
 def widen(term: Term, *, signed: bool) -> Term:
@@ -112,8 +112,12 @@ def widen(term: Term, *, signed: bool) -> Term:
 
 
 def _operands(symbol: str, left: Term, right: Term) -> list[Term]:
+    """The operands in types for which polars gives the right result, or an error if they cannot be combined."""
     kinds = kind_of(left), kind_of(right)
     operation = (kinds[0], symbol, kinds[1])
+    if any(isinstance(value, int) and value < 0 for value in map(constant_value, (left, right))):
+        # polars would make this cast itself, but with a null for each value that does not fit.
+        left, right = (cast(term, pl.Int64()) if term.dtype == pl.UInt64 else term for term in (left, right))
     if symbol in "&|":
         common_kind([left, right], f"use {symbol} on")
         if all(term.dtype.is_integer() or term.dtype == pl.Boolean for term in (left, right)):
@@ -124,7 +128,7 @@ def _operands(symbol: str, left: Term, right: Term) -> list[Term]:
     if operation in _TIME_OPERATIONS:
         return [left, right] if _adds_whole_days(left, right) else align_times([left, right])
     if operation in _SCALINGS:
-        return [in_unit(term if term.dtype == pl.Duration else _plain(term), "ns") for term in (left, right)]
+        return [in_unit(term if term.dtype == pl.Duration else _decimal_as_float(term), "ns") for term in (left, right)]
     if operation == ("time of day", "-", "time of day"):
         return [left, right]
     raise mismatch(f"Cannot work out {describe(left)} {symbol} {describe(right)}.", left, right)
@@ -133,7 +137,7 @@ def _operands(symbol: str, left: Term, right: Term) -> list[Term]:
 def _numbers(symbol: str, left: Term, right: Term) -> list[Term]:
     left, right = (widen(require_kind(term, "number", symbol), signed=symbol == "-") for term in (left, right))
     if symbol == "/":
-        return [_plain(left), _plain(right)]
+        return [_decimal_as_float(left), _decimal_as_float(right)]
     if symbol == "*" and isinstance(left.dtype, pl.Decimal) and isinstance(right.dtype, pl.Decimal):
         # polars rounds a product to the larger of the two scales.
         scale = max(left.dtype.scale, min(left.dtype.scale + right.dtype.scale, _MAX_PRODUCT_SCALE))
@@ -144,16 +148,16 @@ def _numbers(symbol: str, left: Term, right: Term) -> list[Term]:
 def _as_text(term: Term) -> Term:
     if kind_of(term) == "duration":  # polars has no cast for these.
         return Computed(term.expr.dt.to_string("iso"), pl.String())
-    return cast(_flat(term), pl.String())
+    return cast(_require_not_nested(term), pl.String())
 
 
-def _flat(term: Term) -> Term:
+def _require_not_nested(term: Term) -> Term:
     if term.dtype.is_nested():  # polars would cast each field of a struct, and keep the struct.
         raise FormulaError(f"Cannot convert {describe(term)}. Take a value out of it with a polars expression.")
     return term
 
 
-def _plain(number: Term) -> Term:
+def _decimal_as_float(number: Term) -> Term:
     return cast(number, pl.Float64()) if number.dtype.is_decimal() else number
 
 
@@ -163,6 +167,7 @@ def _adds_whole_days(left: Term, right: Term) -> bool:
 
 
 def _fold(symbol: str, left: object, right: object) -> Constant | None:
+    """The result as a constant, if both operands are constants that Python can combine."""
     operate = _OPERATORS[symbol]
     if isinstance(left, bool) or isinstance(right, bool):
         return None

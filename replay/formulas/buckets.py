@@ -25,7 +25,7 @@ Ticks = TypeVar("Ticks", pl.Expr, NDArray[np.int64])
 
 _MAX_PERIOD_NS = 3660 * NANOS_PER_DAY
 # Since 1980 every offset from UTC has been a multiple of this, so periods that divide it need no zone.
-_OFFSET_GRAIN_NS = 15 * NANOS_PER_MINUTE
+_OFFSET_MULTIPLE_NS = 15 * NANOS_PER_MINUTE
 
 
 def bucket_start(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> pl.Expr:
@@ -52,6 +52,7 @@ def _edges(ticks: Ticks, length: Any, phase: Any, buckets_ahead: int) -> Ticks:
 
 
 def bucket_grid(dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> "Grid":
+    """The buckets of this period for a column of this type."""
     if dtype not in (pl.Datetime, pl.Duration, pl.Date):
         raise QueryError(f"Time buckets need a datetime, date or duration column, not {dtype}. Convert it first.")
     tick_ns = nanos_per_tick(dtype)
@@ -66,7 +67,7 @@ def bucket_grid(dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> "Grid
         )
     offset_ns %= period_ns
     zone = dtype.time_zone if isinstance(dtype, pl.Datetime) else None
-    if zone is None or zone == "UTC" or _OFFSET_GRAIN_NS % period_ns == 0:
+    if zone is None or zone == "UTC" or _OFFSET_MULTIPLE_NS % period_ns == 0:
         return Grid(np.empty(0, np.int64), np.array([period_ns // tick_ns]), np.array([offset_ns // tick_ns]))
     return _local_grid(zone, period_ns, offset_ns, tick_ns)
 
@@ -77,9 +78,10 @@ class Grid:
 
     run_ends: NDArray[np.int64]  # One fewer than the runs: the first and last go on for ever.
     lengths: NDArray[np.int64]
-    phases: NDArray[np.int64]
+    phases: NDArray[np.int64]  # A run's buckets start at its phase plus multiples of its length.
 
     def edges(self, buckets_ahead: int, ticks: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The start of each time's bucket, or with `buckets_ahead` 1 its end."""
         first, last = self.run_ends.searchsorted([ticks.min(), ticks.max()], side="right")
         # Nearly every batch lies within one run, and then no row needs a search.
         run = first if first == last else self.run_ends.searchsorted(ticks, side="right")
@@ -99,22 +101,23 @@ def _keeping_nulls(kernel: Callable[[NDArray[np.int64]], NDArray[np.int64]]) -> 
 
 @lru_cache(maxsize=256)
 def _local_grid(zone: str, period_ns: int, offset_ns: int, tick_ns: int) -> Grid:
+    """The buckets of a zone: one run for each stretch with one offset, and one bucket across each clock change."""
     stretches = _offset_stretches(zone)
     lengths: dict[int, int | None] = {}  # By run start. None marks one bucket that lasts until the next run.
-    wall_reached = stretches[0][0] - NANOS_PER_DAY
+    latest_wall_time = stretches[0][0] - NANOS_PER_DAY
     for number, ((begin, utc_offset), (end, _)) in enumerate(pairwise(stretches)):
         phase = offset_ns - utc_offset
         # The first instant, at this offset, whose wall time the clock has not shown before.
-        unseen = wall_reached - utc_offset if number else begin
-        if _round_up(unseen, period_ns, phase) < begin:
+        first_new_instant = latest_wall_time - utc_offset if number else begin
+        if _round_up(first_new_instant, period_ns, phase) < begin:
             lengths[begin] = None
         is_whole_days = period_ns % NANOS_PER_DAY == 0
-        first = _round_up(max(begin, unseen) if is_whole_days else begin, period_ns, phase)
+        first = _round_up(max(begin, first_new_instant) if is_whole_days else begin, period_ns, phase)
         last = _round_up(end, period_ns, phase) - period_ns
         if first <= last:
             lengths[first] = period_ns
             lengths[last] = None
-        wall_reached = max(wall_reached, end + utc_offset)
+        latest_wall_time = max(latest_wall_time, end + utc_offset)
     runs = [
         (start // tick_ns, (lengths[start] or following - start) // tick_ns)
         for start, following in pairwise(sorted(lengths))

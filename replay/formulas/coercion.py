@@ -71,7 +71,7 @@ def read_together(terms: Sequence[Term]) -> list[Term]:
 
 
 def common_kind(terms: Sequence[Term], action: str) -> Kind:
-    """The one kind that `terms` share, nulls aside. `action` is what cannot be done otherwise."""
+    """The one kind that `terms` share, nulls aside. `action` is the verb for the error if they differ."""
     typed = [term for term in terms if kind_of(term) != "null"]
     for term in typed:
         if kind_of(term) != kind_of(typed[0]):
@@ -80,7 +80,7 @@ def common_kind(terms: Sequence[Term], action: str) -> Kind:
 
 
 def mismatch(problem: str, left: Term, right: Term) -> FormulaError:
-    """An error that adds to `problem` the usual remedy for these two kinds."""
+    """An error for two values that do not go together: `problem`, then the usual remedy."""
     kinds = {kind_of(left), kind_of(right)}
     if "number" in kinds and kinds.intersection(TEMPORAL_KINDS):
         remedy = "A bare number has no unit: write a duration like '5s', or a time like '2024-03-01 09:30'."

@@ -63,7 +63,7 @@ def _text(term: Term) -> pl.Expr:
     return cast(require_kind(term, "text", "This method"), pl.String()).expr
 
 
-def _alike(*terms: Term) -> list[pl.Expr]:
+def _in_one_type(*terms: Term) -> list[pl.Expr]:
     return [term.expr for term in unify(terms, "combine")]
 
 
@@ -84,7 +84,7 @@ def _round(x: Term, digits: Term | None = None) -> pl.Expr:
 
 
 def _clamp(x: Term, low: Term, high: Term) -> pl.Expr:
-    value, lowest, highest = _alike(x, low, high)
+    value, lowest, highest = _in_one_type(x, low, high)
     # Not `clip`, which would truncate the bounds to the type of the value.
     return pl.when(value < lowest).then(lowest).when(value > highest).then(highest).otherwise(value)
 
@@ -180,7 +180,7 @@ _FUNCTIONS: dict[str, _Function] = {
     "isNaN": _on_float(pl.Expr.is_nan),
     "isInf": _on_float(pl.Expr.is_infinite),
     "isFinite": _on_float(pl.Expr.is_finite),
-    "replaceIfNull": lambda x, replacement: pl.coalesce(_alike(x, replacement)),
+    "replaceIfNull": lambda x, replacement: pl.coalesce(_in_one_type(x, replacement)),
     "replaceIfNaN": lambda x, replacement: _float(x).fill_nan(_float(replacement)),
     "abs": _absolute,
     "signum": lambda x: _number(x).sign(),
@@ -202,8 +202,8 @@ _FUNCTIONS: dict[str, _Function] = {
     "acos": _on_float(pl.Expr.arccos),
     "atan": _on_float(pl.Expr.arctan),
     "tanh": _on_float(pl.Expr.tanh),
-    "min": lambda x, y, *others: pl.min_horizontal(_alike(x, y, *others)),
-    "max": lambda x, y, *others: pl.max_horizontal(_alike(x, y, *others)),
+    "min": lambda x, y, *others: pl.min_horizontal(_in_one_type(x, y, *others)),
+    "max": lambda x, y, *others: pl.max_horizontal(_in_one_type(x, y, *others)),
     "clamp": _clamp,
     "inRange": lambda x, low, high: compare(">=", x, low) & compare("<=", x, high),
     "lowerBin": _lower_bin,

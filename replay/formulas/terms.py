@@ -114,7 +114,7 @@ _KINDS: dict[type, Kind] = {
 
 
 def _digits(number: Decimal) -> int:
-    """Those before the point and those after it."""
+    """How many digits `number` has, before and after the point together."""
     return max(number.adjusted() + 1, 0) + max(-int(number.as_tuple().exponent), 0)
 
 
@@ -130,14 +130,14 @@ def describe(term: Term) -> str:
     return f"a {term.dtype}" if kind == "other" else kind if kind in ("text", "null") else f"a {kind}"
 
 
-def require_kind(term: Term, kind: Kind, user: str) -> Term:
+def require_kind(term: Term, kind: Kind, needed_by: str) -> Term:
     """`term`, if it is of `kind`. A null takes a type, because polars computes little on untyped ones."""
     if kind_of(term) == "null":
         dtype = next((dtype for dtype, its_kind in _KINDS.items() if its_kind == kind), pl.Float64)
         return cast(term, pl.Datetime("ns") if kind == "time" else dtype())
     if kind_of(term) != kind:
         wanted = kind if kind == "text" else f"a {kind}"
-        raise FormulaError(f"{user} needs {wanted}, and this is {describe(term)}. Convert or compare it first.")
+        raise FormulaError(f"{needed_by} needs {wanted}, and this is {describe(term)}. Convert or compare it first.")
     return term
 
 

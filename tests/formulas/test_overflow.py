@@ -53,7 +53,7 @@ def test_results_are_pythons_unless_a_step_leaves_64_bits():
         ("lowerBin(A, 10)", [-MOST]),
         ("A + abs(4000000000) * 4000000000", [1]),
         ("A * A", pl.Series([2**32], dtype=pl.UInt64)),
-        ("A + -1", pl.Series([2**64 - 1], dtype=pl.UInt64)),
+        (A + -1, pl.Series([2**64 - 1], dtype=pl.UInt64)),
         ("A + '1d'", pl.Series([MOST - 5]).cast(pl.Datetime("ns", "UTC"))),
         ("upperBin(A, '1m')", pl.Series([MOST - 5]).cast(pl.Datetime("ns"))),
         ("A * 4", pl.Series([2**62]).cast(pl.Duration("ns"))),
@@ -119,3 +119,10 @@ def test_the_check_is_not_taken_for_the_users_code():
     for formula in ("B=A * A", "B=upperBin(T, '1d')", A * A):
         assert not calls_user_function(compile_columns(formula, schema)[0])
     assert calls_user_function(compile_columns(A.map_elements(abs, pl.Int64) * 2, schema)[0])
+
+
+@pytest.mark.parametrize(("formula", "expected"), [("A + -2", 1), ("A % -2", -1), ("A & -2", 2)])
+def test_an_unsigned_value_beside_a_negative_one_is_never_lost(formula, expected):
+    assert values(formula, A=pl.Series([3], dtype=pl.UInt64)) == [expected]
+    with pytest.raises(pl.exceptions.InvalidOperationError, match="conversion from `u64`"):
+        values(formula, A=pl.Series([2**64 - 1], dtype=pl.UInt64))

@@ -11,7 +11,7 @@ import pyarrow as pa
 from replay.engine.jit import ALL_VALID, POSITIONS, Array, allocate, kernel, reads, writes
 
 CARRIERS = (np.int8, np.int16, np.int32, np.int64, np.complex128)
-"""Values move as raw bits, in a type of their width. The widest holds a short string."""
+"""Kernels copy values as raw bits, in whichever of these types is as wide. The widest holds a string of 12 bytes."""
 
 _CARRIER_OF_WIDTH = {np.dtype(carrier).itemsize: np.dtype(carrier) for carrier in CARRIERS}
 _NEWEST = pl.CompatLevel.newest()
@@ -22,10 +22,12 @@ def to_arrow(series: pl.Series) -> pa.Array:
 
 
 def validity(array: pa.Array) -> Array:
+    """Which values are not null, or `ALL_VALID` if none is."""
     return array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else ALL_VALID
 
 
 def raw_values(array: pa.Array, carrier: np.dtype[Any]) -> Array:
+    """The bits of each value, without a copy unless they are misaligned."""
     if not len(array):
         return np.empty(0, carrier)
     values = np.frombuffer(array.buffers()[1], carrier, len(array), array.offset * carrier.itemsize)
@@ -130,6 +132,7 @@ Column = FlatColumn | BoxedColumn
 
 
 def column_of(series: pl.Series) -> Column:
+    """A flat column if the values allow it, and otherwise a boxed one."""
     layout = flat_layout(series.dtype)
     if layout is not None:
         array = to_arrow(series)

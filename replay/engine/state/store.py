@@ -33,22 +33,22 @@ _SPARE_ROWS = 4096
 
 
 @kernel(*[(POSITIONS, reads(carrier), reads(carrier), writes(carrier)) for carrier in CARRIERS])
-def _pick_into(picks: Array, fresh: Array, stored: Array, out: Array) -> None:
-    if len(fresh) == 0:
-        fresh = stored
+def _pick_into(picks: Array, incoming: Array, stored: Array, out: Array) -> None:
+    if len(incoming) == 0:
+        incoming = stored
     for position in range(len(picks)):
         pick = picks[position]
         # Reading both costs less than a branch that cannot be predicted.
-        from_batch, from_store = fresh[np.uint32(max(pick, 0))], stored[np.uint32(max(~pick, 0))]
+        from_batch, from_store = incoming[np.uint32(max(pick, 0))], stored[np.uint32(max(~pick, 0))]
         out[position] = from_batch if pick >= 0 else from_store
 
 
 @kernel((POSITIONS, MASK, MASK, writes(np.bool_)))
-def _pick_validity(picks: Array, fresh: Array, stored: Array, out: Array) -> int:
+def _pick_validity(picks: Array, incoming: Array, stored: Array, out: Array) -> int:
     valid = 0
     for position in range(len(picks)):
         pick = picks[position]
-        from_batch, from_store = is_valid(fresh, np.uint32(max(pick, 0))), is_valid(stored, np.uint32(max(~pick, 0)))
+        from_batch, from_store = is_valid(incoming, np.uint32(max(pick, 0))), is_valid(stored, np.uint32(max(~pick, 0)))
         out[position] = from_batch if pick >= 0 else from_store
         valid += out[position]
     return valid
@@ -66,23 +66,23 @@ def _mark(slots: Array, flags: Array) -> None:
         flags[np.uint32(slot)] = True
 
 
-def _pick(picks: Array, fresh: Array, stored: Array) -> Array:
+def _pick(picks: Array, incoming: Array, stored: Array) -> Array:
     length = len(picks)
     out = allocate(length, stored.dtype)
     if length < SHARED_FROM_ROWS:
-        _pick_into(picks, fresh, stored, out)
+        _pick_into(picks, incoming, stored, out)
     else:
-        _pick_in_parallel(picks, fresh, stored, out)
+        _pick_in_parallel(picks, incoming, stored, out)
     return out
 
 
-def _pick_in_parallel(picks: Array, fresh: Array, stored: Array, out: Array) -> None:
-    in_parallel(lambda start, stop: _pick_into(picks[start:stop], fresh, stored, out[start:stop]), 0, len(picks))
+def _pick_in_parallel(picks: Array, incoming: Array, stored: Array, out: Array) -> None:
+    in_parallel(lambda start, stop: _pick_into(picks[start:stop], incoming, stored, out[start:stop]), 0, len(picks))
 
 
-def _valid_picks(picks: Array, fresh: Array, stored: Array) -> Array:
+def _valid_picks(picks: Array, incoming: Array, stored: Array) -> Array:
     out = allocate(len(picks), np.bool_)
-    return out if _pick_validity(picks, fresh, stored, out) < len(out) else ALL_VALID
+    return out if _pick_validity(picks, incoming, stored, out) < len(out) else ALL_VALID
 
 
 def pick_between(picks: Array, first: Column, second: Column) -> Column:
@@ -101,7 +101,7 @@ class ColumnStore:
     """One value per slot: in an array while the values are flat, in a polars heap once one is not."""
 
     def __init__(self, dtype: pl.DataType, *, starts_null: bool = True) -> None:
-        """Unless it `starts_null`, a slot must be put before it is read, which saves tracking that."""
+        """With `starts_null` false, the caller promises to put a slot before reading it, which saves a pass per put."""
         layout = flat_layout(dtype)
         self._arrow_type = layout[0] if layout else None
         self._values: Array = np.zeros(1, layout[1] if layout else np.int8)
@@ -114,13 +114,13 @@ class ColumnStore:
         if self._heap is not None:
             self._heap.reserve(slots)
 
-    def pick(self, picks: Array, fresh: Column | None = None, found: Array | None = None) -> Column:
-        """The picked values. `found` says which picks name a value, if the caller knows it already."""
-        if self._heap is not None or isinstance(fresh, BoxedColumn):
-            return BoxedColumn(self._boxed().pick(picks, fresh))
-        values = _pick(picks, self._values if fresh is None else fresh.values, self._values)
-        if found is None or self._tracks_nulls or (fresh is not None and len(fresh.valid)):
-            found = _valid_picks(picks, ALL_VALID if fresh is None else fresh.valid, self._valid)
+    def pick(self, picks: Array, incoming: Column | None = None, found: Array | None = None) -> Column:
+        """Values from the store and from `incoming`. `found` marks the picks other than `NOTHING`, if known."""
+        if self._heap is not None or isinstance(incoming, BoxedColumn):
+            return BoxedColumn(self._boxed().pick(picks, incoming))
+        values = _pick(picks, self._values if incoming is None else incoming.values, self._values)
+        if found is None or self._tracks_nulls or (incoming is not None and len(incoming.valid)):
+            found = _valid_picks(picks, ALL_VALID if incoming is None else incoming.valid, self._valid)
         return FlatColumn(self._arrow_type, values, found)
 
     def put(self, slots: Array, column: Column, rows: Array) -> None:
@@ -155,14 +155,14 @@ class _Heap:
     def reserve(self, slots: int) -> None:
         self._row_of_slot = grown(self._row_of_slot, slots)
 
-    def pick(self, picks: Array, fresh: Column | None) -> pl.Series:
+    def pick(self, picks: Array, incoming: Column | None) -> pl.Series:
         from_store = positions(picks < 0)
-        if fresh is None or len(from_store) == len(picks):
+        if incoming is None or len(from_store) == len(picks):
             return gather(pl.concat(self._chunks), self._row_of_slot[~picks])
         if not len(from_store):
-            return fresh.take(picks).series()
-        # `fresh` may be far longer than the picks, so it is narrowed before anything is joined to it.
-        both = [fresh.take(np.maximum(picks, 0)).series(), self.pick(picks[from_store], None)]
+            return incoming.take(picks).series()
+        # `incoming` may be far longer than the picks, so it is narrowed before anything is joined to it.
+        both = [incoming.take(np.maximum(picks, 0)).series(), self.pick(picks[from_store], None)]
         rows = first_positions(len(picks))
         rows[from_store] = np.arange(len(picks), len(picks) + len(from_store))
         return gather(pl.concat(both, rechunk=True), rows)
