@@ -12,7 +12,7 @@ import polars as pl
 
 from replay.engine.jit import NO_POSITIONS, Array
 from replay.engine.rows.column import Column, column_of, concat_columns
-from replay.engine.rows.text import PinnedText, has_text, text_buffers, with_own_text
+from replay.engine.rows.text import PinnedText, has_text, with_own_text
 
 if TYPE_CHECKING:
     from replay.engine.state.keys import KeyReader
@@ -159,9 +159,8 @@ class KeptText:
             return added[-1].bytes_per_row() * sum(batch.length for batch in not_copied())
 
         wasteful = [
-            pinned.is_wasteful_after((batch.series(name) for batch in added), kept_bytes)
+            pinned.is_wasteful_after((batch.series(name) for batch in reversed(added)), kept_bytes)
             for name, pinned in self._pinned.items()
-            if text_buffers(added[-1].series(name))  # one look is enough to pass over a column of short strings
         ]
         if not any(wasteful):
             return batches

@@ -14,6 +14,8 @@ import pyarrow as pa
 from replay.engine.rows.column import to_arrow
 
 _TOLERATED_BYTES = 4 << 20
+_MOST_SKIPPED = 2
+"""Looking at buffers costs a tenth of a small cycle, so some looks are skipped while the buffers stay the same."""
 
 
 @lru_cache(maxsize=256)
@@ -66,22 +68,41 @@ class PinnedText:
     """
 
     def __init__(self) -> None:
+        self._skips_left = 0
+        self._saw_buffers = False
+        self._start_counting()
+
+    def _start_counting(self) -> None:
         self._sizes: dict[int, int] = {}
-        self._bytes, self._allowed_bytes = 0, _TOLERATED_BYTES
+        self._bytes = self._largest_block_bytes = 0
+        self._allowed_bytes = _TOLERATED_BYTES
 
     def is_wasteful_after(self, added: Iterable[pl.Series], kept_bytes: Callable[[], int]) -> bool:
-        """Count the buffers of newly kept columns. After True, the count starts again from nothing."""
-        latest: dict[int, int] = {}
-        for series in added:
-            latest = text_buffers(series) or latest
-            self._bytes += sum(latest[address] for address in latest.keys() - self._sizes.keys())
-            self._sizes.update(latest)
-        # The source still holds the latest buffers, for good if it is a frame in memory.
-        earlier_bytes = self._bytes - sum(latest.values())
-        if earlier_bytes > self._allowed_bytes:
-            kept = kept_bytes()
-            if earlier_bytes > 2 * kept:
-                self._sizes, self._bytes, self._allowed_bytes = {}, 0, _TOLERATED_BYTES
+        """Count the buffers of newly kept values, given newest first. After True, the count starts again."""
+        if self._skips_left:
+            self._skips_left -= 1
+            return False
+        columns = iter(added)
+        if new_bytes := self._count(next(columns)):  # otherwise the rows still come from the same block
+            new_bytes += sum(map(self._count, columns))
+        is_steady = new_bytes <= _TOLERATED_BYTES // 64
+        # An operator may put nulls at regular intervals, which says nothing of the buffers in between.
+        self._skips_left = _MOST_SKIPPED if is_steady and (self._saw_buffers or not self._sizes) else 0
+        # The source holds one block anyway, and a frame in memory is all one block.
+        surplus_bytes = self._bytes - self._largest_block_bytes
+        if surplus_bytes > self._allowed_bytes:
+            self._allowed_bytes = 2 * kept_bytes()
+            if surplus_bytes > self._allowed_bytes:
+                self._start_counting()
                 return True
-            self._allowed_bytes = 2 * kept
         return False
+
+    def _count(self, series: pl.Series) -> int:
+        """Add the buffers of `series`, and return the size of those that are new."""
+        buffers = text_buffers(series)
+        new_bytes = sum(buffers[address] for address in buffers.keys() - self._sizes.keys())
+        self._sizes.update(buffers)
+        self._saw_buffers = bool(buffers)
+        self._bytes += new_bytes
+        self._largest_block_bytes = max(self._largest_block_bytes, new_bytes)
+        return new_bytes
