@@ -14,7 +14,7 @@ from replay.errors import SettingError, SourceError
 from replay.sources.formats.choice import open_inputs
 from replay.sources.formats.frames import overwrite_check, time_index_name
 from replay.sources.formats.queries import files_behind, is_query
-from replay.sources.inputs import Input, Request, locating
+from replay.sources.inputs import Request, locating
 from replay.sources.layout import Layout
 from replay.sources.paths import Listing, PathName, list_files, require_one_day
 from replay.sources.recording import Recording
@@ -73,7 +73,7 @@ def open_recording(
     require_choice("on_null", on_null, ("raise", "drop"))
     zone = None if tz is None else Zone(str(tz), ambiguous, nonexistent)
     unit, format = ("s", None) if format == "%s" else (unit, format)
-    options = TimeOptions(unit, None if format is None else Format(format), zone, parse_day(date), past_midnight)
+    options = TimeOptions(unit, None if format is None else Format(str(format)), zone, parse_day(date), past_midnight)
     if ts_column == DEFAULT_TIME_COLUMN:
         ts_column = time_index_name(source, DEFAULT_TIME_COLUMN) or ts_column
     request = Request(_time_columns(ts_column), _columns(columns), reader_options or {}, zone, format is not None)
@@ -141,7 +141,7 @@ def _with_times(
     layout: Layout, options: TimeOptions, window: Callable[[str | None], Window]
 ) -> tuple[list[TimedInput], pl.Datetime]:
     require_plain_names(layout.stored_times)
-    first: Input = layout.inputs[0]
+    first = layout.inputs[0]
     stored = pl.Schema({column: layout.schema[column] for column in layout.stored_times})
     with locating(stored, first.path if len(layout.inputs) == 1 else None):
         reader_for = time_readers(stored, options, partial(layout.survey, layout.inputs), first.day is not None)

@@ -219,9 +219,11 @@ def test_types_can_be_given(saved):
         replayed(saved(CLEAN), reader_options={"types": {"Price": "BIGINT"}})
 
 
-@pytest.mark.parametrize("options", [{"skiprows": 1}, {"types": {"Prize": "DOUBLE"}}, {"encoding": "runes"}])
+@pytest.mark.parametrize(
+    "options", [{"skiprows": 1}, {"types": {"Prize": "DOUBLE"}}, {"encoding": "runes"}, {"skip": -1}]
+)
 def test_bad_reader_options(saved, options):
-    with pytest.raises(SettingError, match=r"skiprows|Prize|runes"):
+    with pytest.raises(SettingError, match=r"skip|Prize|runes"):
         replayed(saved(CLEAN), reader_options=options)
 
 

@@ -92,6 +92,7 @@ TEXT = {
     "short row": (f"{HEADER}{T},x\n{T},y,2\n", [[("x", None), ("y", 2)]]),
     "long row": (f"{HEADER}{T},x,1\n{T},y,2,5\n{T},z,3\n", [[("x", 1), ("z", 3)]]),
     "trailer": (f"{HEADER}{T},x,1\nEND\n", [[("x", 1)]]),
+    "trailer under words": (f"A,Timestamp,B\nx,{T},1\nEND\n", [[("x", 1)]]),
     "padded trailer": (f"{HEADER}{T},x,1\nEND,1,\n", [[("x", 1)]]),
     "open quote": (f'{HEADER}{T},"x,1\n{T},y,2\n', [[('"x', 1), ("y", 2)]]),
     "text after a quote": (f'{HEADER}{T},"x" y,1\n', [[('"x" y', 1)]]),

@@ -397,6 +397,13 @@ def test_json_lines_in_several_files_read_as_one(tmp_path):
         assert "line of over 1 MB" in str(error)
 
 
+def test_json_lines_with_old_line_ends_and_a_misspelt_column(tmp_path):
+    (tmp_path / "t.jsonl").write_bytes(b'{"Timestamp": "2020-06-01", "Price": 1}\r' * 2)
+    assert replayed(tmp_path / "t.jsonl")["Price"].to_list() == [1, 1]
+    with pytest.raises(SourceError, match="Did you mean 'Price'"):
+        opened(tmp_path / "t.jsonl", columns=["Prise"])
+
+
 def test_json_lines_as_python_writes_floats(tmp_path):
     rows = [{"Timestamp": "2020-06-01", "P": price, "Note": "NaN, or"} for price in (1, np.nan, 2.5)]
     (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -44,7 +44,8 @@ class CsvOptions:
                 hint = suggestion(str(name), known)
                 raise SettingError(f"{name!r} is not a reader option.{hint} They are: {', '.join(known)}.")
             is_too_long = name in ("quote", "escape") and len(str(value).encode()) > 1
-            if not isinstance(value, _KINDS.get(name, str)) or is_too_long or (name, value) == ("delim", ""):
+            is_senseless = (name == "delim" and value in ("", "\n", "\r")) or (name == "skip" and "-" in str(value))
+            if not isinstance(value, _KINDS.get(name, str)) or is_too_long or is_senseless:
                 raise SettingError(f"The reader option {name!r} cannot be {value!r}. The sources page has examples.")
         if "decimal_separator" in given:
             require_choice("decimal_separator", given["decimal_separator"], (".", ","))

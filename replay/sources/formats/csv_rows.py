@@ -14,6 +14,7 @@ from replay.sources.formats.csv_options import CsvOptions
 from replay.sources.formats.text import last_line_end
 from replay.times.faults import ColumnFault
 
+_TRAILERS = ("END", "EOF", "TRAILER", "TOTAL")
 _COMMENT = r"^#( |$|(datatype|group|default)$)"
 """Of the rows that have all their values, only those that start like this may be comments. #N/A is data."""
 
@@ -196,13 +197,11 @@ class Rows:
         return ColumnFault(problem, row, line[:200])
 
     def trailer_word(self, line: str, row: int) -> str | None:
-        """The word that a line starts with, if none of the rows before it starts with a letter."""
-        word = re.match(r"[^\W\d]+", line)
-        return (
-            word[0]
-            if word and not pc.any(pc.match_substring_regex(self._table.column(0)[:row], r"^\pL")).as_py()
-            else None
-        )
+        """The word that a line starts with, if that sets it apart from the rows before it."""
+        if (word := re.match(r"[^\W\d]+", line)) is None:
+            return None
+        alike = f"^{word[0]}" if word[0].upper() in _TRAILERS else r"^\pL"
+        return None if pc.match_substring_regex(self._raw(0)[:row], alike).true_count else word[0]
 
 
 def _any(masks: Iterable[pa.Array | None]) -> pa.Array | None:

@@ -55,6 +55,11 @@ def open_json_lines(paths: Sequence[Path], request: Request) -> list[Input]:
             return open_json_lines(paths, replace(request, keeps_time_text=True))
     with locating((), paths[0] if len(paths) == 1 else None):
         schema = _widest(schemas)
+    if request.columns is not None and not {*request.columns} <= {*schema}:
+        # The error for a misspelt name should list the fields that were left unread, too.
+        with suppress(pl.exceptions.PolarsError):
+            head = next(blocks(paths[0], request.reader_options.get("encoding", "utf-8")), b"").replace(b"\r", b"\n")
+            schema = pl.Schema({**dict.fromkeys(pl.scan_ndjson(head).collect_schema(), pl.Null()), **schema})
     return [spooled_input(path, schema, segments[path]) for path in paths]
 
 
@@ -67,6 +72,7 @@ def _parse(block: bytes, types: pl.Schema, request: Request) -> tuple[pl.Schema,
             raise pa.ArrowInvalid
         table = _read(block, types, "ignore" if may_ignore else "error")
     except pa.ArrowInvalid:
+        block = block.replace(b"\r", b"\n")  # polars does not take it for a line end.
         if b"NaN" in block:  # Not JSON, but what Python writes for a missing number.
             block = _STRING_OR_NAN.sub(lambda found: found[1] or b"null", block)
         try:

@@ -31,6 +31,7 @@ def blocks(path: Path, encoding: object, row_end: Callable[[bytes], int] = last_
     """The file's text in UTF-8. `row_end` tells where the last whole row of some bytes ends."""
     try:
         codec = codecs.lookup(str(encoding)).name
+        "text".encode(codec)  # refuses codecs such as hex
     except LookupError:
         raise SettingError(f"{encoding!r} is not an encoding. Use one such as 'utf-16' or 'cp1252'.") from None
     with reading(path, zlib.error, lzma.LZMAError, zipfile.BadZipFile), _open_bytes(path) as file:
