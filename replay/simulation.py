@@ -282,7 +282,16 @@ class AutoTuningSimulation(Controls):
         )
 
     def capacity(self, max_lag: Duration = "1s") -> Capacity:
-        """After a run: whether the query keeps up with real time, and the highest speed within `max_lag`."""
+        """After a run: whether the query keeps up with real time, and the highest speed within `max_lag`.
+
+        Args:
+            max_lag: The longest that a row may take from when it is due until it is done.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> latest = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0]).last_by("Sym")
+            >>> verdict = sim.run().capacity("10s")
+        """
         from replay.measure.capacity import estimate_capacity  # a plain run need not load its kernel
 
         return estimate_capacity(

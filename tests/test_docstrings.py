@@ -2,7 +2,9 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
+import re
 
 import polars as pl
 import pytest
@@ -25,3 +27,32 @@ def test_example_prints_what_it_shows(docstring, tmp_path, monkeypatch):
     report = []
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     assert not runner.run(docstring, out=report.append).failed, "".join(report)
+
+
+def public_objects():
+    """The functions and classes that users import, and the methods and properties of those classes."""
+    for module in (replay, replay.plot, replay.testing):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if not inspect.ismodule(value):
+                yield pytest.param(value, id=f"{module.__name__}.{name}")
+            for member_name, member in inspect.getmembers_static(value) if inspect.isclass(value) else ():
+                member = getattr(member, "fget", None) or getattr(member, "__func__", member)
+                if inspect.isfunction(member) and not member_name.startswith("_"):
+                    yield pytest.param(member, id=f"{module.__name__}.{name}.{member_name}")
+
+
+def parameters_of(value):
+    if value is replay.Table or (inspect.isclass(value) and issubclass(value, Exception)):
+        return []  # users do not construct these
+    return [name for name in inspect.signature(value).parameters if name not in ("self", "cls")]
+
+
+@pytest.mark.parametrize("value", list(public_objects()))
+def test_a_public_name_explains_each_parameter_and_has_an_example(value):
+    docstring = value.__doc__ or ""
+    assert ">>> " in docstring
+    # An entry of "Args:" starts its line, and may be shared, as in "start, end: ...".
+    entries = re.findall(r"^ +((?:\*{0,2}\w+, )*\*{0,2}\w+): \S", docstring.split(">>> ")[0], re.MULTILINE)
+    explained = re.findall(r"\w+", " ".join(entries))
+    assert [name for name in parameters_of(value) if name not in explained] == []
