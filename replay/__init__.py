@@ -8,16 +8,20 @@ from replay.errors import FormulaError, OutputError, QueryError, ReplayError, Se
 if TYPE_CHECKING:
     from replay import plot, testing
     from replay.experiments import compare, sweep
+    from replay.measure.verdict import Capacity
     from replay.release_filter import AutoTuningIncrementalReleaseFilter
     from replay.sample import sample_market
     from replay.simulation import AutoTuningSimulation
     from replay.table import Table, merge
+    from replay.trials.capacity import capacity
 
 # Loading Numba and its kernels takes far longer than the rest, so it waits for the first use.
 _MODULE_OF = {
     "AutoTuningIncrementalReleaseFilter": "release_filter",
     "AutoTuningSimulation": "simulation",
+    "Capacity": "measure.verdict",
     "Table": "table",
+    "capacity": "trials.capacity",
     "compare": "experiments",
     "merge": "table",
     "sample_market": "sample",
@@ -28,6 +32,7 @@ _SUBMODULES = ("plot", "testing")
 __all__ = [
     "AutoTuningIncrementalReleaseFilter",
     "AutoTuningSimulation",
+    "Capacity",
     "FormulaError",
     "OutputError",
     "QueryError",
@@ -36,6 +41,7 @@ __all__ = [
     "SourceError",
     "StateError",
     "Table",
+    "capacity",
     "compare",
     "merge",
     "plot",

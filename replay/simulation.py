@@ -15,7 +15,6 @@ from replay.errors import SettingError, StateError
 from replay.measure.profile import Detail
 from replay.measure.statistics import StatisticsHistory, StatisticsSource
 from replay.measure.summary import Summary, summarise
-from replay.measure.verdict import Capacity
 from replay.run import process
 from replay.run.settings import (
     Settings,
@@ -42,6 +41,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from replay.display.panel import Panel
+    from replay.measure.verdict import Capacity
 
 
 class AutoTuningSimulation(Controls):
@@ -221,7 +221,7 @@ class AutoTuningSimulation(Controls):
             if not loop.feeds or (recording.rows and not any(feed.recording.rows for feed in loop.feeds)):
                 loop.log.zone = recording.zone
             self._statistics = self._statistics.in_zone(loop.log.zone, self._query.statistics.graph.nodes)
-            loop.add(table)
+            loop.add(table, own_volume)
             node = SourceNode(recording.name, table.recording.schema, recording.time_column, table.release)
             history = self._query.add(node, [])
         history.is_shared, history.reread = table.recording.in_memory, table.recording.head
@@ -234,7 +234,7 @@ class AutoTuningSimulation(Controls):
         if self._progress is not False:
             from replay.display.progress import show_progress
 
-            show_progress(self, even_if_piped=bool(self._progress))
+            show_progress(self, self._progress)
 
     def get_statistics_table(self) -> Table:
         """The statistics as a live table, which gains a row at the end of each cycle.
@@ -281,8 +281,10 @@ class AutoTuningSimulation(Controls):
             file_notes=[file.note for file in query.files if file.note],
         )
 
-    def capacity(self, max_lag: Duration = "1s") -> Capacity:
-        """After a run: whether the query keeps up with real time, and the highest speed within `max_lag`.
+    def capacity(self, max_lag: Duration = "1s") -> "Capacity":
+        """A forecast, at once, from this run: whether the query keeps up with real time, and its headroom.
+
+        It cannot vouch for your own functions, unless the run was paced at real time. `replay.capacity` measures.
 
         Args:
             max_lag: The longest that a row may take from when it is due until it is done.
@@ -290,17 +292,24 @@ class AutoTuningSimulation(Controls):
         Example:
             >>> sim = replay.AutoTuningSimulation()
             >>> latest = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0]).last_by("Sym")
-            >>> verdict = sim.run().capacity("10s")
+            >>> sim.run().capacity("10s").keeps_up
+            True
         """
-        from replay.measure.capacity import estimate_capacity  # a plain run need not load its kernel
+        from replay.measure.forecast import Forecast  # a plain run need not load its kernel, or SciPy
 
-        return estimate_capacity(
-            self._loop.log,
-            self._loop.feeds,
-            max_lag_ns=positive_duration(max_lag, "max_lag"),
-            period_ns=self.settings.target_cycle_ns,
-            skip_gaps=self.settings.skip_gaps,
-        )
+        loop, settings = self._loop, self.settings
+        with self._query.between_cycles():
+            forecast = Forecast(
+                loop.log,
+                loop.feeds,
+                volume=settings.volume,
+                own_volumes=loop.own_volumes,
+                max_lag_ns=positive_duration(max_lag, "max_lag"),
+                period_ns=settings.target_cycle_ns,
+                skip_gaps=settings.skip_gaps,
+            )
+            steps = (*self._query.steps(), *loop.loop_bodies)
+            return forecast.capacity(self.profile(), [step.label for step in steps if not step.cost_follows_batch])
 
     def profile(self, detail: Detail = "total") -> "pd.DataFrame":
         """Where the time went: a row per operator and subscriber, the slowest first.
@@ -357,12 +366,13 @@ class AutoTuningSimulation(Controls):
             self.start()
         return panel
 
-    def report(self, path: PathName, *, max_lag: Duration = "1s") -> Path:
-        """Write one self-contained HTML page: verdict, plots, profile, query, settings and machine. Returns its path.
+    def report(self, path: PathName, *, max_lag: Duration = "1s", verdict: "Capacity | None" = None) -> Path:
+        """Write one self-contained HTML page: verdict, plots, profile, query, settings and machine.
 
         Args:
-            path: The file to write.
-            max_lag: The lag that still counts as keeping up.
+            path: The file to write. An earlier one is replaced only by a whole page.
+            max_lag: The lag that still counts as keeping up, for the forecast that the page opens with.
+            verdict: One from `replay.capacity`, to open with instead.
 
         Example:
             >>> sim = replay.AutoTuningSimulation()
@@ -372,7 +382,7 @@ class AutoTuningSimulation(Controls):
         """
         from replay.display.report import write_report
 
-        return write_report(self, path, max_lag)
+        return write_report(self, self._query.output_path(path), verdict or self.capacity(max_lag))
 
     def __repr__(self) -> str:
         from replay.display.forms import simulation_text

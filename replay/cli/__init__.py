@@ -2,6 +2,7 @@
 
 import click
 
+from replay.cli.capacity import capacity
 from replay.cli.demo import demo
 from replay.cli.failures import Commands
 from replay.cli.play import play
@@ -11,7 +12,7 @@ from replay.cli.run import run
 @click.group(
     "replay",
     cls=Commands,
-    commands=[demo, run, play],
+    commands=[demo, capacity, run, play],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Start with: replay demo",
 )

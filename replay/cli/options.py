@@ -56,3 +56,25 @@ progress_option = click.option(
     "--progress/--no-progress", default=None, help="Show a progress bar.  [default: in a terminal]"
 )
 report_option = output_option("--report", "Write the verdict, plots and profile as one HTML page.")
+history_option = click.option(
+    "--history/--no-history", default=True, show_default=True, help="Load the rows before --start."
+)
+keep_rows_option = click.option(
+    "--keep-rows", type=click.IntRange(min=0), metavar="N", help="Keep only each table's last N rows."
+)
+memory_budget_option = click.option(
+    "--memory-budget", type=click.IntRange(min=0), metavar="BYTES", help="Spill results beyond this to disk."
+)
+max_lag_option = duration_option("--max-lag", "1s", "The lag that still counts as keeping up.")
+time_limit_option = duration_option("--time-limit", "60s", "How long the trials may take.")
+volume_option = click.option(
+    "--volume",
+    type=float,
+    default=1,
+    metavar="N",
+    callback=_positive,
+    help="Release every row N times, or a share of them.",
+)
+new_keys_option = click.option(
+    "--new-keys", metavar="A,B", help="Columns in which each copy of a row gets values of its own."
+)

@@ -3,36 +3,48 @@
 import base64
 import os
 import platform
-import uuid
+import traceback
+from collections.abc import Callable, Iterable
+from functools import partial
 from html import escape
 from importlib import metadata
 from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from replay.clock.timer import SystemTimer
 from replay.display import charts, markup
 from replay.display.canvas import png
 from replay.display.cycles import Cycles
-from replay.display.overview import overview_of
+from replay.display.verdict_html import COLOURS, verdict_html
+from replay.display.verdict_plot import lag_through_recording, trials_by_speed, trials_by_volume
 from replay.engine.node import Node
 from replay.errors import OutputError
 from replay.measure.verdict import Capacity
+from replay.measure.wording import format_factor, format_moment, format_step
 from replay.outputs.formats import to_polars
+from replay.outputs.partial_files import PartialFile
 from replay.simulation import AutoTuningSimulation
-from replay.times.durations import NANOS_PER_SECOND, Duration, format_duration
+from replay.times.durations import NANOS_PER_SECOND, format_duration
 from replay.times.instants import format_instant
 
-_DPI = 150
+if TYPE_CHECKING:
+    import pandas as pd
+
+_DPI, _CHART_INCHES = 170, (4.7, 2.9)
 _PACKAGES = ("table-replay", "polars", "pyarrow", "pandas", "numpy", "numba", "duckdb")
 _HEAD = """<meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>
 :root { color-scheme: light dark; }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 32px auto; padding: 0 20px;
-  color: #1c1c1c; background: #fff; }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 32px auto; padding: 0 16px;
+  overflow-wrap: anywhere;  color: #1c1c1c; background: #fff; }
 h1 { font-size: 24px; margin: 0; }
 h2 { font-size: 18px; margin: 32px 0 8px; border-bottom: 1px solid #8886; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(400px, 100%), 1fr)); gap: 12px 28px; }
 img { width: 100%; }
 th, td { vertical-align: top; }
 @media screen and (prefers-color-scheme: dark) {
@@ -42,16 +54,37 @@ th, td { vertical-align: top; }
 </style>"""
 
 
-def write_report(sim: AutoTuningSimulation, name: str | os.PathLike[str], max_lag: Duration) -> Path:
-    path = sim.view.output_path(name)
-    page = _page(sim, max_lag)
-    temporary = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
+def write_report(sim: AutoTuningSimulation, path: Path, verdict: Capacity) -> Path:
+    title = "Replay of " + (", ".join(each.name for each in sim.view.recordings) or "no tables")
+    sections = {
+        "Verdict": _failure(sim) + verdict_html(verdict) + (_verdict_charts(verdict) if verdict.measured else ""),
+        "Run": sim.summary()._repr_html_(),
+        "Plots": _run_charts(sim, verdict),
+        "Profile": _profile(sim.profile()),
+        "Trials": _trials(verdict),
+        "Query": _query(sim),
+        "Settings": _settings(sim),
+    }
+    return _write(path, _page(title, f"The run is {sim.state}. ", sim.view.timer.time_ns(), sections))
+
+
+def write_verdict(verdict: Capacity, path: Path) -> Path:
+    sections = {
+        "Verdict": verdict_html(verdict) + _verdict_charts(verdict),
+        "Profile at real time": "" if verdict.profile is None else _profile(verdict.profile),
+        "Trials": _trials(verdict),
+    }
+    return _write(path, _page("Will it keep up?", "", SystemTimer.time_ns(), sections))
+
+
+def _write(path: Path, page: str) -> Path:
     try:
+        partial_file = PartialFile(path)
         try:
-            temporary.write_text(page, encoding="utf-8", errors="replace")
-            temporary.replace(path)
+            partial_file.file.write(page.encode(errors="replace"))
+            partial_file.move_to(path)
         finally:
-            temporary.unlink(missing_ok=True)
+            partial_file.discard()
     except OSError as error:
         raise OutputError(
             f"Cannot write {path}: {error.strerror}. Name a file in a folder that can be written to."
@@ -59,69 +92,85 @@ def write_report(sim: AutoTuningSimulation, name: str | os.PathLike[str], max_la
     return path
 
 
-def _page(sim: AutoTuningSimulation, max_lag: Duration) -> str:
-    capacity = sim.capacity(max_lag)
-    title = "Replay of " + (", ".join(each.name for each in sim.view.recordings) or "no tables")
-    written = sim.view.timer.time_ns()
-    sections = {
-        "Verdict": _verdict(capacity) + sim.summary()._repr_html_(),
-        "Plots": _image(overview_of(sim), "Cycle time, step size, rate, ratio, progress and ETA")
-        + _image(_cost_figure(sim, capacity), "Cycle cost and arrival rate"),
-        "Profile": _profile(sim),
-        "Query": _query(sim),
-        "Settings": _settings(sim),
-        "Machine and versions": _machine(),
-    }
-    body = "\n".join(f"<h2>{heading}</h2>\n{content}" for heading, content in sections.items())
-    byline = f"The run is {sim.state}. Written {format_instant(written - written % NANOS_PER_SECOND, 'UTC')}."
+def _page(title: str, byline: str, written: int, sections: dict[str, str]) -> str:
+    sections["Machine and versions"] = _machine()
+    body = "\n".join(f"<h2>{heading}</h2>\n{content}" for heading, content in sections.items() if content)
+    byline += f"Written {format_instant(written - written % NANOS_PER_SECOND, 'UTC')}."
     return (
         f'<!DOCTYPE html>\n<html lang="en">\n<head>{_HEAD}<title>{escape(title)}</title>\n</head>\n<body>\n'
         f"{markup.text('h1', title)}{markup.text('div', byline, 'opacity:.7')}\n{body}\n</body>\n</html>\n"
     )
 
 
-def _verdict(capacity: Capacity) -> str:
-    headline, *details = capacity.lines()
-    colour = {True: "#2e9e5b", False: "#d9534f", None: "#888"}[capacity.keeps_up]
-    lines = markup.text("b", headline, "font-size:18px") + "".join(markup.text("div", each) for each in details)
-    return f'<div style="border-left:4px solid {colour};padding:4px 14px;margin:12px 0">{lines}</div>'
+def _failure(sim: AutoTuningSimulation) -> str:
+    if (failure := sim.view.failure) is None:
+        return ""
+    message = "The run failed: " + "".join(traceback.format_exception_only(failure)).strip()
+    for file in {step.origin.file for step in sim.view.steps()}:
+        message = message.replace(file, PurePath(file).name)
+    return markup.text("pre", message, f"border-left:4px solid {COLOURS[False]};padding:4px 14px;white-space:pre-wrap")
 
 
-def _image(figure: Figure, description: str) -> str:
-    encoded = base64.b64encode(png(figure, _DPI)).decode()
-    return f'<img alt="{description}" src="data:image/png;base64,{encoded}">'
+def _charts(drawings: Iterable[Callable[[Axes], Axes]]) -> str:
+    """A picture for each, small enough that its text can be read on a phone. A wider page sets them side by side."""
+    images = []
+    for draw in drawings:
+        figure = Figure(figsize=_CHART_INCHES, layout="constrained")
+        title = draw(figure.subplots()).get_title("left")
+        images.append(
+            f'<img alt="{escape(title)}" src="data:image/png;base64,{base64.b64encode(png(figure, _DPI)).decode()}">'
+        )
+    return f'<div class="charts">{"".join(images)}</div>'
 
 
-def _cost_figure(sim: AutoTuningSimulation, capacity: Capacity) -> Figure:
-    cycles, speed = Cycles(sim.get_statistics_table().to_polars()), sim.settings.speed
-    has_lag = cycles.frame["LagNanos"].is_not_null().any()
-    figure = Figure(figsize=(11, 5.6 if has_lag else 3), layout="constrained")
-    axes = figure.subplot_mosaic("CA;LL" if has_lag else "CA")
-    charts.cycle_cost(cycles, axes["C"])
-    charts.arrival_rate(cycles, axes["A"], capacity=capacity.rows_per_second, speed=speed or 1)
-    if has_lag:
-        charts.lag(cycles, axes["L"], max_lag=np.timedelta64(capacity.max_lag_nanos, "ns"))
-    return figure
+def _verdict_charts(verdict: Capacity) -> str:
+    drawings = [lag_through_recording, *([trials_by_volume, trials_by_speed] if verdict.measured else [])]
+    return _charts(partial(draw, verdict) for draw in drawings)
 
 
-def _profile(sim: AutoTuningSimulation) -> str:
-    profile = to_polars(sim.profile())
-    figure = Figure(figsize=(11, 1 + 0.3 * min(len(profile), 12)), layout="constrained")
-    charts.time_by_operator(profile, figure.subplots())
+def _run_charts(sim: AutoTuningSimulation, verdict: Capacity) -> str:
+    cycles, settings = Cycles(sim.get_statistics_table().to_polars()), sim.settings
+    drawings: list[Callable[[Axes], Axes]] = [
+        partial(charts.cycle_time, cycles, target=np.timedelta64(settings.target_cycle_ns, "ns")),
+        *(partial(draw, cycles) for draw in (charts.step_size, charts.throughput, charts.ratio)),
+        partial(charts.progress, cycles, names=[each.name for each in sim.view.recordings]),
+        *(partial(draw, cycles) for draw in (charts.eta, charts.cycle_cost)),
+        partial(charts.arrival_rate, cycles, capacity=verdict.rows_per_second, speed=settings.speed or 1),
+    ]
+    if cycles.frame["LagNanos"].is_not_null().any():
+        drawings.append(partial(charts.lag, cycles, max_lag=np.timedelta64(verdict.max_lag_nanos, "ns")))
+    return _charts(drawings)
+
+
+def _profile(profile: "pd.DataFrame") -> str:
+    """A list, since a table's figures would be off a phone's screen."""
+    entries = []
+    for step in to_polars(profile).iter_rows(named=True):
+        rows_out = "" if step["RowsOut"] is None else f", {step['RowsOut']:,} out"
+        state = f"{step['StateBytes'] / 1000:,.0f} kB of state"
+        counts = f"{step['Calls']:,} calls, {step['RowsIn']:,} rows in{rows_out}, {state}"
+        entries.append(
+            markup.text("b", f"{step['Share']:.0%}, {format_duration(step['Nanos'])} ")
+            + markup.text("span", format_step(step["Label"], step["Line"]))
+            + f'<div style="height:6px;width:{step["Share"]:.1%};background:{markup.ACCENT}"></div>'
+            + markup.text("div", counts, "opacity:.7;font-size:85%;margin-bottom:10px")
+        )
+    return "".join(entries)
+
+
+def _trials(verdict: Capacity) -> str:
     rows = [
         (
-            step["Label"],
-            format_duration(step["Nanos"]),
-            f"{step['Share']:.1%}",
-            f"{step['Calls']:,}",
-            f"{step['RowsIn']:,}",
-            "" if step["RowsOut"] is None else f"{step['RowsOut']:,}",
-            f"{step['StateBytes'] / 1000:,.0f} kB",
+            format_factor(trial.Volume),
+            format_factor(trial.Speed),
+            {True: "passed", False: "failed"}.get(trial.Passed, "cut short"),
+            *map(format_duration, (trial.MaxLagNanos, trial.WallNanos)),
+            *map(format_moment, (trial.Start, trial.End)),
         )
-        for step in profile.iter_rows(named=True)
+        for trial in verdict.trials.itertuples()
     ]
-    header = ["Step", "Time", "Share", "Calls", "Rows in", "Rows out", "State"]
-    return _image(figure, "Time by operator") + markup.grid(header, rows, [False] + [True] * 6)
+    header = ["Volume", "Speed", "Result", "Worst lag", "Took", "From", "To"]
+    return markup.grid(header, rows, [True, True, False, True, True, False, False]) if rows else ""
 
 
 def _query(sim: AutoTuningSimulation) -> str:

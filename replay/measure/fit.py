@@ -6,18 +6,16 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import polars as pl
+from scipy.optimize import nnls
 
-from replay.engine.jit import Array
+from replay.engine.jit import NO_INTS, Array
 from replay.measure.loading import as_polars
 
-_EVEN_SAMPLE, _LARGEST_SAMPLE = 10_000, 1000
 _WARM_UP_FROM_CYCLES = 5
-_ROUNDS = 30
-_LEAST_SCATTER = 0.01
-_OUTLIER_SCATTERS = 4.685
-"""Tukey's usual cut-off."""
-_MEDIAN_TO_DEVIATION = 1.4826
-_RIDGE = 1e-10
+_ROUNDS = 12
+_LEAST_NANOS, _LEAST_SCATTER = 1000.0, 0.01
+_CAUCHY_WIDTH = 3.5
+"""In median errors. It keeps 95% of the precision of least squares when there are no outliers."""
 
 
 @dataclass(frozen=True)
@@ -29,20 +27,6 @@ class CostFit:
     def predict(self, rows: npt.ArrayLike) -> Any:
         """The nanoseconds for one cycle's rows per table, or for an array of cycles × tables."""
         return self.fixed_nanos + np.asarray(rows, np.float64) @ np.array(self.nanos_per_row)
-
-
-@dataclass(frozen=True)
-class Regression:
-    """Cycle times explained as a sum of terms, none of them negative."""
-
-    parts: Array
-    scatter: float
-    """How far a typical cycle lies from the fit, as a share of its time."""
-    covariance: Array
-
-    def doubt(self, terms: Array) -> float:
-        """The standard error of a prediction, as a share of it."""
-        return float(np.sqrt(max(terms @ self.covariance @ terms, 0)) / max(terms @ self.parts, 1))
 
 
 def rows_per_cycle(frame: pl.DataFrame) -> Array:
@@ -64,65 +48,50 @@ def fit_cost(statistics: Any) -> CostFit:
     """Fit the cost of the cycles that released rows. Warm-up and stray slow cycles do not sway it."""
     frame = as_polars(statistics)
     rows = rows_per_cycle(frame)
-    chosen = telling_cycles(rows)
-    fixed, *per_row = fit_cycles(rows[chosen], frame["CycleNanos"].to_numpy()[chosen]).parts.tolist()
+    chosen = telling_cycles(rows.sum(axis=1))
+    terms = np.column_stack([np.ones(len(chosen)), rows[chosen]])
+    fixed, *per_row = fit_terms(terms, frame["CycleNanos"].to_numpy()[chosen]).tolist()
     return CostFit(fixed, per_row)
 
 
-def telling_cycles(rows: Array) -> Array:
-    """The cycles worth fitting. An empty one skips the operators, and the first with rows warms them up."""
-    totals = rows.sum(axis=1)
-    cycles = np.flatnonzero(totals)
-    if len(cycles) >= _WARM_UP_FROM_CYCLES:
-        cycles = cycles[1:]
-    if len(cycles) <= _EVEN_SAMPLE + _LARGEST_SAMPLE:
-        return cycles
-    largest = np.argpartition(totals[cycles], -_LARGEST_SAMPLE)[-_LARGEST_SAMPLE:]
-    return cycles[np.union1d(largest, np.linspace(0, len(cycles) - 1, _EVEN_SAMPLE).astype(np.int64))]
+def cycles_by_size(rows: Array) -> list[Array]:
+    """The cycles worth fitting, by power of two. An empty one skips the operators, and the first warms them up."""
+    cycles = np.flatnonzero(rows)
+    cycles = cycles[len(cycles) >= _WARM_UP_FROM_CYCLES :]
+    sizes = np.log2(rows[cycles]).astype(np.int64)
+    return [cycles[sizes == size] for size in np.unique(sizes)]
 
 
-def fit_cycles(columns: Array, nanos: Array) -> Regression:
-    """Fit a constant and a part per column. Errors count as shares, since longer cycles scatter more."""
-    terms = np.column_stack([np.ones(len(nanos)), columns])
+def telling_cycles(rows: Array, of_each_size: int = 2000) -> Array:
+    """At most so many cycles of each size, spread over the run, so that small ones cannot outvote large."""
+    chosen = (each[:: len(each) // of_each_size + 1] for each in cycles_by_size(rows))
+    return np.sort(np.concatenate([NO_INTS, *chosen]))
+
+
+def relative_errors(nanos: Array, expected: Array) -> Array:
+    errors: Array = (nanos - expected) / (expected + _LEAST_NANOS)
+    return errors
+
+
+def fit_terms(terms: Array, nanos: Array) -> Array:
+    """A part for each column of `terms`, none negative. Errors count as shares, and outliers hardly at all."""
     if not len(nanos):
-        return Regression(np.zeros(terms.shape[1]), 0.0, np.zeros((terms.shape[1],) * 2))
+        return np.zeros(terms.shape[1])
     sizes = np.maximum(terms.max(axis=0), 1e-9)
-    terms, nanos = terms / sizes, np.maximum(nanos, 1.0)
-    expected, weights = nanos, np.ones(len(nanos))
-    for round_ in range(_ROUNDS):
-        weighted = terms * (weights / expected**2)[:, None]
-        parts = _non_negative_solution(weighted.T @ terms, weighted.T @ nanos)
-        expected = np.maximum(terms @ parts, 1.0)
-        errors = np.abs(nanos / expected - 1)
-        scatter = max(_MEDIAN_TO_DEVIATION * float(np.median(errors)), _LEAST_SCATTER)
-        if round_ < _ROUNDS - 3:  # least absolute errors find the bulk of the cycles
-            weights = 1 / np.maximum(errors, _LEAST_SCATTER / 10)
-        else:  # and Tukey's weights then average it
-            weights = np.maximum(1 - (errors / (_OUTLIER_SCATTERS * scatter)) ** 2, 0) ** 2
-    information = (terms * (weights / (expected * scatter) ** 2)[:, None]).T @ terms
-    # Even a part that the cycles cannot tell from another is no larger than the longest cycle.
-    covariance = np.linalg.pinv(information + np.eye(len(sizes)) / expected.max() ** 2, rcond=0, hermitian=True)
-    return Regression(parts / sizes, scatter, covariance / np.outer(sizes, sizes))
+    terms, weights = terms / sizes, 1 / (nanos + _LEAST_NANOS)
+    for _ in range(_ROUNDS):
+        parts: Array = nnls(terms * weights[:, None], nanos * weights, maxiter=100 * len(sizes))[0]
+        expected = terms @ parts
+        errors = np.abs(relative_errors(nanos, expected))
+        width = _CAUCHY_WIDTH * max(np.median(errors), _LEAST_SCATTER)
+        weights = 1 / (expected + _LEAST_NANOS) / np.hypot(1, errors / width)
+    return parts / sizes  # type: ignore[no-any-return]
 
 
-def _non_negative_solution(gram: Array, moments: Array) -> Array:
-    """Lawson and Hanson's active-set method, on the normal equations."""
-    norms = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
-    gram, moments = gram / np.outer(norms, norms) + _RIDGE * np.eye(len(norms)), moments / norms
-    parts, is_free = np.zeros(len(norms)), np.zeros(len(norms), np.bool_)
-    for _ in range(3 * len(norms)):
-        gains = np.where(is_free, 0, moments - gram @ parts)
-        if gains.max() <= _RIDGE * moments.max():
-            break
-        is_free[gains.argmax()] = True
-        while True:
-            trial = np.zeros(len(norms))
-            trial[is_free] = np.linalg.solve(gram[np.ix_(is_free, is_free)], moments[is_free])
-            negative = np.flatnonzero(trial < 0)
-            if not len(negative):
-                break
-            reach = parts[negative] / (parts[negative] - trial[negative])
-            parts = np.maximum(parts + reach.min() * (trial - parts), 0)
-            is_free[negative[reach.argmin()]] = False
-        parts = trial
-    return parts / norms
+def mean_factor(nanos: Array, expected: Array) -> float:
+    """How much longer cycles took than expected. A backlog adds up mean times, but a fit follows the median."""
+    if not expected.any():
+        return 1.0
+    ratios = nanos / np.maximum(expected, 1)
+    typical = np.quantile(ratios, 0.5, weights=expected, method="inverted_cdf")
+    return float(np.average(np.minimum(ratios, 2 * typical), weights=expected))

@@ -21,9 +21,7 @@ class RowLags:
     def of(cls, log: StatisticsLog, feeds: Sequence[Feed], volumes: Sequence[float]) -> "RowLags":
         """Of the rows that paced cycles released. Each lags less than its cycle's oldest, by coming later."""
         clocks, lags, oldest = (log.field(name, log.cycles) for name in ("clock", "lag", "oldest"))
-        speeds = np.ones(len(lags))
-        for cycle, speed in log.speeds:
-            speeds[cycle:] = speed
+        speeds = log.cycle_speeds(len(lags))
         nanos, rows = [NO_INTS], [NO_INTS]
         for feed, volume in zip(feeds, volumes, strict=True):
             times = log.replayed_times(feed.arrivals())

@@ -1,125 +1,129 @@
 """A paced run worked out on paper: the loop's schedule, the data's arrivals and the measured costs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from replay.clock.data_clock import stray_gap_ns
-from replay.engine.jit import FLOAT, FLOATS, INTS, Array, kernel, reads, writes
-from replay.measure.statistics import StatisticsLog
-from replay.sources.feed import Feed
+from replay.engine.jit import FLAG, FLOAT, FLOATS, INTS, Array, kernel, reads, writes
+from replay.measure.arrivals import Arrivals
+from replay.measure.costs import Costs, Load
 
-_SLOWEST_SPEED = 2.0**-20
-_BISECTIONS = 8
-_SCAN_STEP, _SCAN_LENGTH = 0.99, 30
-
-
-@dataclass(frozen=True)
-class Arrivals:
-    """The rows of all tables in time order. One entry stands for several rows of a large table."""
-
-    times: Array
-    """Nanoseconds from the clock's origin."""
-    tables: Array
-    rows: Array
-
-    @classmethod
-    def of(cls, feeds: Sequence[Feed], log: StatisticsLog) -> "Arrivals":
-        times, tables, rows = [], [], []
-        for number, (feed, history) in enumerate(zip(feeds, log.rows_at_start, strict=True)):
-            sampled = feed.arrivals()
-            edges = np.arange(len(sampled) + 1) * feed.sample_stride
-            counts = np.diff(np.clip(edges, history, feed.recording.rows))
-            # Stray rows from before the origin come with the first cycle.
-            times.append((np.maximum(sampled[counts > 0], log.origin) - log.origin).view(np.uint64))
-            rows.append(counts[counts > 0])
-            tables.append(np.full(len(rows[-1]), number))
-        merged = np.concatenate(times)
-        order = merged.argsort(kind="stable")
-        return cls(merged[order].astype(np.float64), np.concatenate(tables)[order], np.concatenate(rows)[order])
+_OLDEST, _CLOCK, _LAG, _WORK, _ROWS, _IS_LATE, _HISTORIES = range(7)
+"""The columns of the kernel's result, which has a row for each cycle with rows."""
+_TABLE, _BY_CALLS, _IS_PER_ROW, _NANOS, _POWER, _CALLS_PER_BATCH, _ROWS_PER_ROW, _HISTORY, _CALLS_OWED = range(9)
+"""The columns of a growth: first what it is, then where it stands."""
+_VOLUME, _PER_BATCH, _PER_ROW, _PER_ROW_SQUARED, _BATCH = range(5)
+"""The columns of a table."""
+_PRECISION = 1.005
+_LONGEST_NS = 1e18
 
 
-@dataclass(frozen=True)
-class Costs:
-    """All in nanoseconds."""
-
-    fixed: float
-    per_row: Array
-    empty: float
-    """A cycle with no rows."""
-    between: float
-    between_per_row: float
-
-    def times(self, factor: float) -> "Costs":
-        return Costs(*(factor * part for part in vars(self).values()))
-
-
-@dataclass(frozen=True)
-class Outcome:
-    lag: float
-    """The longest of the run."""
-    busiest: tuple[int, int]
-    """The first and last arrival of the stretch in which the run falls furthest behind."""
-    largest_batch: Array
-    """The rows per table of the costliest cycle."""
-
-
-@kernel((FLOATS, INTS, INTS, reads(np.float64), *[FLOAT] * 7, writes(np.float64), writes(np.float64)))
+@kernel(
+    (
+        FLOATS,
+        INTS,
+        INTS,
+        INTS,
+        *[writes(np.float64, 2)] * 2,
+        reads(np.float64, 2),
+        *[FLOAT] * 4,
+        FLAG,
+        writes(np.float64, 2),
+    )
+)
 def _pace(
     times: Array,
-    tables: Array,
+    table_of: Array,
     rows: Array,
-    per_row: Array,
+    rows_before: Array,
+    tables: Array,
+    growths: Array,
+    stalls: Array,
     fixed: float,
-    empty: float,
     between: float,
-    between_per_row: float,
     speed: float,
     period: float,
-    skipped_gap: float,
-    batch: Array,
-    largest_batch: Array,
-) -> tuple[float, int, int]:
+    skips_gaps: bool,
+    cycles: Array,
+) -> int:
     """Follows `Pacer`: a cycle begins at the next multiple of the period, or as soon after it as it can."""
-    worst_lag = worst_wait = most_work = skipped = clock = last_began = 0.0
-    began, was_late = period, False
-    arrival = stretch_first = worst_first = worst_last = 0
-    while arrival < len(times):
-        oldest = times[arrival]
-        if oldest - clock > skipped_gap:
-            skipped = max(skipped, oldest - began * speed)
-        due = (oldest - skipped) / speed
-        if oldest > skipped + began * speed + 0.5:  # empty cycles come first
-            if empty + between > period:
-                began += np.ceil((due - began) / (empty + between)) * (empty + between)
-            else:
-                began = np.ceil(due / period) * period
-            last_began, was_late = began - max(period, empty + between), False
-        if not was_late:
-            stretch_first = arrival
-        clock = max(skipped + began * speed + 0.5, oldest)
-        batch[:] = 0
-        work = total = 0.0
-        while arrival < len(times) and times[arrival] <= clock:
-            batch[tables[arrival]] += rows[arrival]
-            work += rows[arrival] * per_row[tables[arrival]]
-            total += rows[arrival]
-            arrival += 1
-        ended = began + fixed + work
-        worst_lag = max(worst_lag, ended - due)
-        # Unlike the lag, this does not depend on where in the period the oldest row happened to fall.
-        if ended - last_began > worst_wait:
-            worst_wait, worst_first, worst_last = ended - last_began, stretch_first, arrival - 1
-        if work >= most_work:
-            most_work = work
-            for table in range(len(batch)):
-                largest_batch[table] = batch[table]
+    began, is_late = period, False
+    skipped = 0.0
+    entry = cycle = stall = 0
+    while entry < len(times):
+        work, total, oldest, due, clock = fixed, 0.0, 0.0, 0.0, np.inf
+        tables[:, _BATCH] = 0
+        while entry < len(times) and times[entry] <= clock:
+            table = tables[table_of[entry]]
+            before = rows_before[entry]
+            copies = np.floor((before + rows[entry]) * table[_VOLUME]) - np.floor(before * table[_VOLUME])
+            if copies and not total:
+                oldest = times[entry]
+                if skips_gaps:
+                    skipped = max(skipped, oldest - began * speed)
+                due = (oldest - skipped) / speed
+                if due > began + 0.5 / speed:
+                    began, is_late = np.ceil(due / period) * period, False
+                clock = max(skipped + began * speed + 0.5, oldest)
+            table[_BATCH] += copies
+            total += copies
+            entry += 1
+        if not total:
+            break
+        for number in range(len(tables)):
+            table, batch = tables[number], tables[number, _BATCH]
+            work += table[_PER_BATCH] + batch * (table[_PER_ROW] + batch * table[_PER_ROW_SQUARED]) if batch else 0
+        for number in range(len(growths)):
+            growth = growths[number]
+            batch = tables[int(growth[_TABLE]), _BATCH] * growth[_ROWS_PER_ROW]
+            growth[_CALLS_OWED] += growth[_CALLS_PER_BATCH] if batch else 0
+            calls = np.floor(growth[_CALLS_OWED])
+            cycles[cycle, _HISTORIES + number] = growth[_HISTORY]
+            if calls or growth[_IS_PER_ROW]:
+                amount = batch if growth[_IS_PER_ROW] else 1
+                work += growth[_NANOS] * growth[_HISTORY] ** growth[_POWER] * amount
+            growth[_CALLS_OWED] -= calls
+            growth[_HISTORY] += calls if growth[_BY_CALLS] else batch
+        while stall < len(stalls) and stalls[stall, 0] <= clock:
+            work += stalls[stall, 1]
+            stall += 1
+        ended = min(began + work, _LONGEST_NS)
+        cycles[cycle, _OLDEST], cycles[cycle, _CLOCK], cycles[cycle, _LAG] = oldest, clock, ended - due
+        cycles[cycle, _WORK], cycles[cycle, _ROWS], cycles[cycle, _IS_LATE] = min(work, _LONGEST_NS), total, is_late
+        cycle += 1
         deadline = (np.floor(began / period + 1e-9) + 1) * period
-        ready = ended + between + between_per_row * total
-        last_began, began, was_late = began, max(deadline, ready), ready > deadline
-    return worst_lag, worst_first, worst_last
+        began, is_late = max(deadline, ended + between), ended + between > deadline
+    return cycle
+
+
+class PaperRun:
+    """Each array has an element for each cycle with rows. Times count from the clock's origin."""
+
+    def __init__(self, cycles: Array) -> None:
+        self.oldest, self.clock, self.lag, self.work, self.rows = cycles.T[:_IS_LATE]
+        self.is_late = cycles[:, _IS_LATE]
+        """Whether the cycle before kept this one from beginning on time."""
+        self.histories = cycles[:, _HISTORIES:]
+        """For each growth, the calls or rows that its step has had before the cycle."""
+
+    @property
+    def worst_lag(self) -> float:
+        return float(self.lag.max(initial=0))
+
+    def first_past(self, lag_ns: float) -> int | None:
+        past = self.lag > lag_ns
+        return int(past.argmax()) if past.any() else None
+
+    def backlog_start(self, cycle: int) -> int:
+        """The last cycle, up to this one, that began on time."""
+        return int(np.flatnonzero(self.is_late[: cycle + 1] == 0)[-1])
+
+    def strain(self, period_ns: int) -> Array:
+        """Lag, for ranking. While all cycles are on time, lag says little but where in a period a row fell."""
+        strain: Array = np.maximum(self.lag, period_ns + np.minimum(self.work, period_ns))
+        return strain
 
 
 @dataclass(frozen=True)
@@ -128,60 +132,66 @@ class PacedModel:
     costs: Costs
     period_ns: int
     skip_gaps: bool
+    own_volumes: tuple[float | None, ...]
+    """For each table, the volume that it keeps whatever the load."""
 
-    def slowed(self, factor: float) -> "PacedModel":
-        return replace(self, costs=self.costs.times(factor))
+    def volumes(self, volume: float) -> Array:
+        return np.array([volume if own is None else own for own in self.own_volumes], np.float64)
 
-    def run(self, speed: float) -> Outcome:
+    def without_costs(self) -> "PacedModel":
+        """Its cycles all keep their schedule, and show the batches that the feed alone makes."""
+        return replace(self, costs=Costs.none(len(self.own_volumes)))
+
+    def run(self, load: Load) -> PaperRun:
         arrivals, costs = self.arrivals, self.costs
-        batch, largest_batch = np.zeros((2, len(costs.per_row)))
-        lag, first, last = _pace(
-            *(arrivals.times, arrivals.tables, arrivals.rows),
-            *(costs.per_row, costs.fixed, costs.empty, costs.between, costs.between_per_row),
-            *(speed, self.period_ns, 0.0 if self.skip_gaps else stray_gap_ns(speed * self.period_ns)),
-            *(batch, largest_batch),
+        volumes = self.volumes(load.volume)
+        tables = np.column_stack([volumes, costs.per_batch, costs.per_row, costs.per_row_squared, 0 * volumes])
+        growths = [
+            (
+                each.table,
+                each.by_calls,
+                each.is_per_row,
+                each.nanos,
+                each.power,
+                each.calls_per_batch,
+                each.rows_per_row,
+                0,
+                0,
+            )
+            for each in costs.growth
+        ]
+        stalls = sorted((each.end, each.at_volume(load.volume)) for each in costs.stalls)
+        cycles = np.empty((len(arrivals.times), _HISTORIES + len(growths)))
+        count = _pace(
+            *(arrivals.times, arrivals.tables, arrivals.rows, arrivals.rows_before, tables),
+            *(np.array(growths, np.float64).reshape(-1, _CALLS_OWED + 1), np.array(stalls, np.float64).reshape(-1, 2)),
+            *(costs.fixed, costs.between, load.speed, self.period_ns, self.skip_gaps, cycles),
         )
-        return Outcome(lag, (first, last), largest_batch)
+        return PaperRun(cycles[:count])
 
     @property
     def all_at_once(self) -> float:
         """The speed from which every row falls into the first cycle."""
-        return max(float(self.arrivals.times[-1]) / self.period_ns, 1.0)
+        return max((self.arrivals.span_ns + self.arrivals.blur_ns) / self.period_ns, 1.0)
 
-    def highest_speed(self, is_fine: Callable[[Outcome], bool]) -> float:
-        """The speed up to which all runs are fine: 0 if none is, and infinity if every one is."""
-        speed = 1.0
-        while not is_fine(self.run(speed)):
-            speed /= 2
-            if speed < _SLOWEST_SPEED:
-                return 0.0
-        if speed == 1:
-            while is_fine(self.run(2 * speed)):
-                speed *= 2
-                if speed >= self.all_at_once:
-                    return math.inf
-        too_fast = 2 * speed
-        for _ in range(_BISECTIONS):
-            middle = (speed + too_fast) / 2
-            speed, too_fast = (middle, too_fast) if is_fine(self.run(middle)) else (speed, middle)
-        # Lag is jagged in speed, since bursts fall differently across cycles. A lucky speed is no limit.
-        lower, fine_in_a_row = speed, 0
-        while fine_in_a_row < _SCAN_LENGTH and lower >= _SLOWEST_SPEED:
-            lower *= _SCAN_STEP
-            fine_in_a_row += 1
-            if not is_fine(self.run(lower)):
-                speed, fine_in_a_row = lower * _SCAN_STEP, 0
-        return speed
+    def steady_rows_per_second(self, max_lag_ns: int, most_rows: float = 1e12) -> float | None:
+        """The highest even rate, in the data's mix of tables. A row waits out one cycle and is done in the next."""
+        mix = self.arrivals.table_rows * self.volumes(1.0)
+        rows = np.geomspace(1, max(most_rows, 1), 5000)
+        work = self.costs.of_batches(np.outer(rows, mix / mix.sum()))
+        cycle = np.maximum(work + self.costs.between, self.period_ns)
+        is_within = cycle + work <= max_lag_ns
+        return float((rows * 1e9 / cycle)[is_within].max()) if is_within.any() and work[-1] > work[0] else None
 
-    def steady_rows_per_second(self, max_lag_ns: int) -> float | None:
-        """The highest even rate, in the data's mix. A row waits out one cycle and is done in the next."""
-        arrivals, costs = self.arrivals, self.costs
-        per_row = float(np.average(costs.per_row[arrivals.tables], weights=arrivals.rows))
-        if not per_row:
-            return None
-        rows = min(
-            (max_lag_ns - self.period_ns - costs.fixed) / per_row,
-            (max_lag_ns - 2 * costs.fixed - costs.between) / (2 * per_row + costs.between_per_row),
-        )
-        cycle = costs.fixed + costs.between + rows * (per_row + costs.between_per_row)
-        return rows * 1e9 / max(cycle, self.period_ns) if rows > 0 else None
+
+def highest(is_fine: Callable[[float], bool], near: float, least: float, most: float) -> float:
+    """The highest value from `least` to `most` that is fine, looked for from `near` outwards; 0 if none is."""
+    fine, too_high, stride = 0.0, math.inf, 1.05
+    value = min(max(near, least), most)
+    while too_high > fine * _PRECISION and fine < most and too_high > least:
+        fine, too_high = (value, too_high) if is_fine(value) else (fine, value)
+        if fine and too_high < math.inf:
+            value = math.sqrt(fine * too_high)
+        else:
+            value, stride = min(fine * stride, most) if fine else max(too_high / stride, least), stride**2
+    return fine

@@ -14,7 +14,7 @@ from replay.outputs.history import Contents, History
 
 NO_LAG = -1
 _FIELDS = ["wall", "clock", "nanos", "step", "eta", "elapsed", "lag", "oldest"]
-_STEP = _FIELDS.index("step")
+_NANOS, _STEP, _LAG = map(_FIELDS.index, ("nanos", "step", "lag"))
 _UTC = pl.Datetime("ns", "UTC")
 
 
@@ -44,8 +44,19 @@ class StatisticsLog:
         if self.cycles and not self.is_complete:
             self.values[_STEP - self.width] = min(step, np.iinfo(np.int64).max)
 
+    def last_nanos_and_lag(self) -> tuple[int, int]:
+        width = self.width
+        return self.values[_NANOS - width], self.values[_LAG - width]
+
     def field(self, name: str, cycles: int) -> Array:
         return np.array(self.values[_FIELDS.index(name) : cycles * self.width : self.width], np.int64)
+
+    def cycle_speeds(self, cycles: int) -> Array:
+        """The speed of each cycle that was paced."""
+        speeds = np.ones(cycles)
+        for cycle, speed in self.speeds:
+            speeds[cycle:] = speed
+        return speeds
 
     def replayed_times(self, times: Array) -> Array:
         """When rows of these sorted times come: history does not, and stray early rows come at the origin."""

@@ -46,6 +46,8 @@ class Loop:
         """The tables as they were recorded."""
         self.tables: list[Feed | VolumeFeed] = []
         """The same as they are released, which differs at another volume."""
+        self.own_volumes: list[float | None] = []
+        """For each table, the volume that it was added with, if any."""
         self._copied: list[VolumeFeed] = []
         self.log = StatisticsLog()
         self.stopwatch = Stopwatch(timer)
@@ -60,7 +62,8 @@ class Loop:
         self._began = self._oldest_ns = 0
         self._untidy_rows = 0
 
-    def add(self, table: Feed | VolumeFeed) -> None:
+    def add(self, table: Feed | VolumeFeed, own_volume: float | None = None) -> None:
+        self.own_volumes.append(own_volume)
         self.tables.append(table)
         self.feeds.append(table if isinstance(table, Feed) else table.recorded)
         self._copied += [] if isinstance(table, Feed) else [table]

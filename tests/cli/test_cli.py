@@ -45,7 +45,9 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def slow_query(monkeypatch):
-    monkeypatch.setattr("replay.simulation.SystemTimer", replay.testing.ManualTimer)
+    timer = replay.testing.ManualTimer()
+    for module in ("replay.simulation", "replay.trials.capacity"):
+        monkeypatch.setattr(f"{module}.SystemTimer", lambda: timer)
     Path("slow.py").write_text(SLOW_QUERY)
 
 
@@ -60,7 +62,7 @@ def test_the_commands_in_the_docs_run(command):
 def test_help_loads_no_heavy_library():
     command = [sys.executable, "-X", "importtime", "-m", "replay", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert all(name in result.stdout for name in ("demo", "run", "play"))
+    assert all(name in result.stdout for name in ("demo", "capacity", "run", "play"))
     assert not re.search("polars|numba|numpy|pandas", result.stderr)
 
 
@@ -77,8 +79,11 @@ def test_the_flags_default_as_the_simulation_does():
     assert cli("run settings.py").exit_code == 0
 
 
-def test_the_demo_ends_in_a_verdict():
-    assert re.search(r"Rows: +120,000.*\n\n(Keeps up|No estimate)", cli("demo --quotes 100000").stdout, re.DOTALL)
+def test_the_demo_ends_in_a_measured_verdict(slow_query, monkeypatch):
+    monkeypatch.setattr("statistics.mean", lambda prices: replay.simulation.SystemTimer().advance(10**6) or 0)
+    shown = cli("demo --quotes 5000 --report demo.html").stdout
+    assert re.search(r"\nKeeps up: .* [\d,.]+× the recorded volume.*follow_fair_prices\) at demo.py", shown, re.DOTALL)
+    assert "Keeps up" in Path("demo.html").read_text("utf-8")
 
 
 def test_json_is_all_that_goes_to_standard_output(slow_query):
@@ -93,7 +98,39 @@ def test_require_speed_sets_the_exit_code_after_the_files_are_written(slow_query
     assert cli("run slow.py --require-speed 10").exit_code == 0
     assert_fails(cli("run slow.py --require-speed 5000 --stats cycles.csv"), 3, "5,000×")
     assert as_polars("cycles.csv")["CycleRows"].sum() == 50_000
-    assert_fails(cli("run slow.py --require-speed 1 --min-step 1d --max-step 1d"), 4, "Too few cycles")
+    assert_fails(cli("run slow.py --require-speed 1 --time-limit 10ms"), 4, "time_limit")
+
+
+def test_the_gate_is_a_trial_at_the_runs_volume(slow_query):
+    window = "--start '2024-03-01 09:30' --end '2024-03-01 09:31' --no-history --require-speed 1"
+    gate = json.loads(cli(f"run slow.py {window} --volume 3 --new-keys Sym --json").stdout)["gate"]
+    assert gate["passed"] and (gate["trials"][0]["Speed"], gate["trials"][0]["Volume"]) == (1, 3)
+    assert_fails(cli(f"run slow.py {window} --volume 100"), 3, "falls behind at 2024-03-01 09:30")
+
+
+def test_the_gate_fails_growth_that_a_forecast_cannot_see(slow_query):
+    Path("growing.py").write_text(
+        "calls = []\ndef query(sim):\n"
+        "    table = sim.add_table('quotes.parquet').subscribe(calls.append)\n"
+        "    table.subscribe(lambda batch: sim.view.timer.advance(1e6 * len(calls)))"
+    )
+    assert_fails(cli("run growing.py --require-speed 100"), 3, "grows with the number of calls")
+
+
+def test_capacity_prints_json_and_writes_a_report_before_its_gate(slow_query):
+    result = cli("capacity slow.py --json --report verdict.html --require-headroom 1000 --time-limit 30s")
+    assert_fails(result, 3, "1,000× the recorded volume")
+    verdict = json.loads(result.stdout)["capacity"]
+    assert verdict["measured"] and verdict["keeps_up"] and 10 < verdict["headroom"] < 1000
+    assert verdict["trials"][0]["Volume"] == 1 and verdict["bottleneck_line"] == "slow.py:6"
+    assert "Keeps up" in Path("verdict.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"), [("--require-headroom 2", 0), ("--require-headroom 2 --time-limit 10ms", 4)]
+)
+def test_require_headroom_passes_only_what_was_measured(slow_query, flags, code):
+    assert cli(f"capacity slow.py --end '2024-03-01 09:35' {flags}").exit_code == code
 
 
 @pytest.mark.parametrize(
@@ -143,6 +180,9 @@ def test_a_query_imports_its_neighbours_and_skips_its_main_block():
         ("run query.py --start soon", "start"),
         ("run query.py --stats nowhere/cycles.csv", "nowhere"),
         ("run query.py --stats query.py", "different files"),
+        ("run query.py --volume 0", "--volume"),
+        ("capacity query.py --time-limit 60", "--time-limit"),
+        ("capacity query.py --report query.py", "different files"),
         ("play", "FILE"),
         ("play trades.csv --unit s --unit ms", "once for each"),
         ("play trades.csv --reader-options delim", "dictionary"),

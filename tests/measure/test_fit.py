@@ -5,7 +5,7 @@ from polars.testing import assert_frame_equal
 from workloads import MS, costed, evenly
 
 import replay
-from replay.measure.fit import fit_cost, fit_cycles, rows_per_cycle
+from replay.measure.fit import fit_cost, fit_terms, rows_per_cycle
 from replay.measure.loading import as_polars
 
 
@@ -97,10 +97,5 @@ def test_noise_warm_up_and_stalls_do_not_sway_the_fit(cycles, tolerance):
 @pytest.mark.parametrize("seed", range(10))
 def test_no_part_is_negative(seed):
     rng = np.random.default_rng(seed)
-    rows = rng.integers(1, 1000, (30, 4))
-    assert (fit_cycles(rows, 10_000 + rows @ rng.normal(0, 3, 4)).parts >= 0).all()
-
-
-def test_cycles_of_one_size_leave_other_sizes_in_doubt():
-    fit = fit_cycles(np.full((50, 1), 100), np.full(50, MS))
-    assert fit.doubt(np.array([1, 100])) < 0.01 < 0.25 < fit.doubt(np.array([1, 1000]))
+    rows = np.column_stack([np.ones(30), rng.integers(1, 1000, (30, 4))])
+    assert (fit_terms(rows, np.abs(rows @ [10_000, *rng.normal(0, 3, 4)])) >= 0).all()

@@ -5,11 +5,13 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from manual_zoo import COSTS, bursty, charging
 from workloads import MS, at_nanos, costed, evenly
 
 import replay
 from replay.measure.verdict import Capacity
 from replay.sources import feed
+from replay.testing import ManualTimer
 
 SECOND = 1000 * MS
 
@@ -35,7 +37,7 @@ def test_the_predicted_speed_holds_on_real_equities(shared_data, per_row, fixed)
         pl.read_parquet(shared_data / "us-equities" / name, columns=["Timestamp"]) for name in ("quotes", "trades")
     ]
     capacity = assert_predicts_paced_runs(lambda **more: costed(tables, per_row, fixed, **more), 0.9, 1.15)
-    assert capacity.keeps_up
+    assert capacity.headroom > 1
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,6 @@ def test_the_busiest_stretch_is_the_open(market):
     opening = pd.Timestamp("2024-03-01 09:30", tz="America/New_York")
     assert abs(capacity.busiest_start - opening) < pd.Timedelta("1min")
     assert opening < capacity.busiest_end < opening + pd.Timedelta("15min")
-    assert "Keeps up" in str(capacity) and "2024-03-01 09:" in str(capacity)
 
 
 def test_sampled_arrivals_and_files_give_the_same_answer(market, monkeypatch, tmp_path):
@@ -107,6 +108,8 @@ def test_a_burst_fails_a_query_that_is_fast_on_average():
     assert capacity.keeps_up is False and 0 < capacity.max_speed < 1
     assert str(capacity).startswith("Falls behind")
     assert (capacity.sustains(0.01), capacity.sustains(1)) == (True, False)
+    assert capacity.headroom == pytest.approx(1 / 3, rel=0.01)  # the burst is 3 s of work
+    assert abs(capacity.fails_at - pd.Timestamp(1000 * SECOND)) < pd.Timedelta("1s")
 
 
 def test_no_speed_helps_rows_that_share_a_timestamp():
@@ -121,16 +124,17 @@ def test_a_fast_query_gets_a_verdict_from_its_few_cycles(market):
     sim = costed(market, [3000, 8000]).run()
     assert sim.summary().cycles < 40
     # The whole day takes little more than this lag, which therefore rises only slowly with speed.
-    capacity = assert_predicts_paced_runs(lambda **more: costed(market, [3000, 8000], **more), 0.9, 1.5, 300 * MS)
-    assert "rough" in str(capacity)
+    assert_predicts_paced_runs(lambda **more: costed(market, [3000, 8000], **more), 0.9, 1.5, 300 * MS)
     assert sim.capacity("1s").max_speed == math.inf
-    assert "at any speed" in str(sim.capacity("1s"))
+    assert 100 < sim.capacity("1s").headroom < 10_000
 
 
 def test_a_real_run_of_the_plain_join_keeps_up(market):
     sim = replay.AutoTuningSimulation()
     sim.add_table(market[0]).aj(sim.add_table(market[1]), "Sym,Timestamp", "Price")
-    assert sim.run().capacity("1m").keeps_up
+    forecast = sim.run().capacity("1m")
+    assert (forecast.keeps_up, forecast.measured, len(forecast.trials)) == (True, False, 0)
+    assert 1 < forecast.headroom <= 1e6 and "any speed" not in str(forecast) and "grows" not in str(forecast)
 
 
 def with_cost(cost, rows, **options):
@@ -150,75 +154,87 @@ def test_noise_is_not_taken_for_a_trend(market, seed):
     assert noisy.capacity().max_speed == pytest.approx(exact.capacity().max_speed, rel=0.15)
 
 
-def test_the_verdict_owns_up_to_a_noisy_run(market):
-    rng = np.random.default_rng(0)
-    noisy = with_cost(lambda rows, _: 200_000 * rows * rng.lognormal(0, 0.35), market[0])
-    assert "scatter by" in str(noisy.capacity())
+def test_headroom_is_not_speed(shared_data):
+    tables = [shared_data / "us-equities" / name for name in ("quotes", "trades")]
+    forecast = costed(tables, [2000, 20_000], 1.5 * MS).run().capacity()
+    assert (forecast.headroom, forecast.max_speed) == pytest.approx((62, 2690), rel=0.1)
 
 
-def assert_refused(capacity, advice):
-    assert (capacity.max_speed, capacity.keeps_up, capacity.rows_per_second) == (None, None, None)
-    assert capacity.sustains(1) is None
-    assert advice in capacity.reason and str(capacity).startswith("No estimate")
+@pytest.mark.parametrize("options", [{}, {"volume": 3}, {"volume": 0.5}])
+def test_the_headroom_holds_in_paced_runs(options):
+    rows = bursty(60)
+    headroom = costed([rows], [100_000], MS, **options).run().capacity().headroom
+    below, above = (costed([rows], [100_000], MS, speed=1, volume=share * headroom).run() for share in (0.97, 1.03))
+    assert below.summary().max_lag_nanos <= SECOND < above.summary().max_lag_nanos
 
 
-def test_an_unfinished_run_gives_no_estimate(market):
-    sim = costed(market, [0, 0])
-    assert_refused(sim.capacity(), "not finished")
+@pytest.mark.parametrize("cost", COSTS.values(), ids=COSTS)
+def test_an_unpaced_run_never_vouches_for_the_users_code(cost):
+    timer = ManualTimer()
+    sim = replay.AutoTuningSimulation(timer=timer, min_step="1s")
+    charging(bursty(300), cost, timer)(sim)
+    forecast = sim.run().capacity()
+    assert forecast.keeps_up in (None, False) and forecast.sustains(1) in (None, False)
+    assert math.isfinite(forecast.headroom) and "replay.capacity(query)" in str(forecast)
+
+
+def test_the_body_of_a_loop_is_the_users_code_too():
+    sim = replay.AutoTuningSimulation(timer=ManualTimer())
+    sim.add_table(evenly(100))
+    for _ in sim.cycles():
+        pass
+    assert sim.capacity().keeps_up is None
+
+
+def test_a_run_at_real_time_that_kept_up_is_believed():
+    sim = costed([bursty(60)], [100_000], speed=1).run()
+    forecast, summary = sim.capacity(), sim.summary()
+    assert forecast.keeps_up and forecast.fails_at is None and forecast.headroom > 1
+    assert (forecast.lag_nanos_p99, forecast.lag_nanos_max) == (summary.lag_nanos_p99, summary.max_lag_nanos)
+
+
+@pytest.mark.parametrize("options", [{"speed": 1}, {"speed": 0.5}, {"speed": 1, "volume": 0.5}, {"max_step": "1s"}])
+def test_a_stall_that_the_run_measured_is_no_pass(options):
+    timer = ManualTimer()
+    sim = replay.AutoTuningSimulation(timer=timer, **options)
+    charging(bursty(60), lambda call: MS + 3 * SECOND * call.reaches(20 * SECOND), timer)(sim)
+    forecast = sim.run().capacity()
+    assert (forecast.keeps_up, forecast.max_speed, forecast.headroom) == (False, None, 0)
+    assert abs(forecast.fails_at - pd.Timestamp(20 * SECOND)) <= pd.Timedelta("1.1s")
+    assert forecast.lag_nanos_max >= 3 * SECOND and str(forecast).startswith("Falls behind")
+
+
+def test_a_speed_that_failed_is_never_promised():
+    timer = ManualTimer()
+    sim = replay.AutoTuningSimulation(timer=timer, speed=50)
+    charging(bursty(600), lambda call: 200 * call.rows**2.5, timer)(sim)
+    forecast = sim.run().capacity()
+    assert sim.summary().max_lag_nanos > SECOND
+    assert forecast.sustains(50) is False and "This run, at 50× real time" in str(forecast)
+
+
+def test_a_slow_call_for_each_bar_gets_a_headroom(market):
+    timer = ManualTimer()
+    sim = replay.AutoTuningSimulation(timer=timer)
+    sim.add_table(market[1]).bars("30m", "Volume=sum(Size)").subscribe(lambda bars: timer.advance(150 * MS * len(bars)))
+    forecast = sim.run().capacity()
+    assert forecast.headroom > 1 and forecast.bottleneck.startswith("subscribe")
+
+
+def test_an_unfinished_run_claims_nothing(market):
+    sim = replay.AutoTuningSimulation(timer=ManualTimer())
+    sim.add_table(market[0])
+    assert (sim.capacity().keeps_up, sim.capacity().headroom) == (None, 0)
     sim.step()
-    assert_refused(sim.capacity(), "not finished")
+    assert sim.capacity().keeps_up is None and "not finished" in sim.capacity().reason
 
 
-@pytest.mark.parametrize("rows", [0, 3])
-def test_too_few_cycles_give_no_estimate(rows):
-    assert_refused(
-        costed([evenly(rows)], [MS]).run().capacity(), "Too few cycles" if rows else "No cycle released a row"
-    )
-
-
-def test_a_lag_within_one_cycle_gives_no_estimate(market):
-    assert_refused(costed(market, [0, 0]).run().capacity("100ms"), "shorter target_cycle")
-
-
-@pytest.mark.parametrize(
-    ("cost", "advice"),
-    [
-        (lambda rows, seen: 50_000 * rows + 600 * seen, "grows with history"),
-        (lambda rows, seen: rows * (20_000 + seen), "grows with history"),
-        (lambda rows, seen: MS + 20 * rows**2, "faster than the batch"),
-    ],
-)
-def test_a_cost_that_is_not_linear_gives_no_estimate(market, cost, advice):
-    rng = np.random.default_rng(0)
-    sim = with_cost(lambda *sizes: cost(*sizes) * rng.lognormal(0, 0.03), market[0])
-    assert_refused(sim.capacity(), advice)
-
-
-def test_cycles_of_one_size_give_no_limit():
-    capacity = costed([evenly(20_000)], [500_000], min_step="100ms", max_step="100ms").run().capacity()
-    assert capacity.max_speed is None and "too alike" in capacity.reason
-
-
-def test_far_extrapolation_gives_only_a_speed_that_is_safe(market):
-    def build(**more):
-        return costed(market, [50_000, 50_000], target_cycle="20ms", **more).run()
-
-    capacity = build().capacity("5s")
-    assert capacity.max_speed is None and "times the largest measured" in capacity.reason
-    assert capacity.keeps_up and "The limit is not known" in str(capacity)
-    assert (capacity.sustains(capacity.safe_speed), capacity.sustains(1e9)) == (True, None)
-    assert build(speed=capacity.safe_speed).summary().max_lag_nanos < 5 * SECOND
+@pytest.mark.parametrize(("rows", "max_lag", "advice"), [(0, "1s", "No cycle"), (3, "100ms", "shorter target_cycle")])
+def test_where_there_is_nothing_to_go_by_it_says_why(rows, max_lag, advice):
+    forecast = costed([evenly(rows)], [MS]).run().capacity(max_lag)
+    assert (forecast.keeps_up, forecast.sustains(1), forecast.headroom) == (None, None, 0)
+    assert advice in forecast.reason
 
 
 def test_the_html_form_is_escaped():
     assert "&lt;b&gt;" in Capacity(SECOND, reason="<b>")._repr_html_()
-
-
-def test_a_cost_that_comes_in_lumps_gets_no_confident_figure():
-    timer = replay.testing.ManualTimer()
-    sim = replay.AutoTuningSimulation(timer=timer, max_step="5m")
-    table = sim.add_table(replay.sample_market(0, 300_000)[1])
-    table.subscribe(lambda batch: timer.advance(1e5 + 100 * len(batch) + 2e9 * (len(table) % 50_000 < len(batch))))
-    capacity = sim.run().capacity()
-    assert (capacity.max_speed, capacity.keeps_up) == (None, None)
-    assert "lumps" in capacity.reason

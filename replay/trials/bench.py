@@ -1,0 +1,222 @@
+"""Runs trials of one query, and keeps the model that they teach. The model only says where to look."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from replay.errors import QueryError
+from replay.measure.arrivals import Arrivals
+from replay.measure.costs import Costs, Load, Stall
+from replay.measure.fit import mean_factor
+from replay.measure.paced_model import PacedModel, PaperRun
+from replay.measure.wording import format_factor
+from replay.run.process import is_any_simulation_running
+from replay.trials.bridge import Bridge
+from replay.trials.budget import Budget
+from replay.trials.result import Result, Samples
+from replay.trials.simulations import Opened, Query, TrialSimulation
+from replay.trials.stalls import believed_stalls, stalls_in
+from replay.trials.step_costs import StepCost, fit_step, step_history
+from replay.trials.stretches import Stretch, Stretches
+from replay.trials.trial import Trial
+from replay.trials.unplayed import Unplayed
+
+_MOST_STEPS_FITTED = 8
+_COLLECTED_FROM_ROWS = 200_000
+_SLEPT_CYCLES, _SLEPT_SHARE = 10, 0.03
+
+
+class Bench:
+    def __init__(self, query: Query, options: dict[str, Any], budget: Budget, max_lag_ns: int) -> None:
+        self.budget, self.max_lag_ns = budget, max_lag_ns
+        self._query, self._options, self._opened = query, options, Opened()
+        self.results: list[Result] = []
+        """Of every run, also those that only bridge."""
+        self._rows_uncollected = 0
+        self.cold_ns, self.ran_beside_another = 0, False
+        self.query_error: Exception | None = None
+        """What the query raised in the latest trial."""
+        self.step_costs: dict[int, StepCost] = {}
+        self.model: PacedModel
+        """From the first trial on."""
+
+    @contextmanager
+    def trial(self, load: Load) -> Iterator[Trial]:
+        """Its result is the last of `results` once the block ends, also by Ctrl-C."""
+        self.budget.check()
+        self.ran_beside_another |= is_any_simulation_running()
+        if self._rows_uncollected > _COLLECTED_FROM_ROWS:  # earlier trials' state must not weigh on this one
+            self._rows_uncollected = 0
+            gc.collect()
+        sim = TrialSimulation(self._query, self._opened, **self._options, volume=load.volume)
+        self.budget.activity = f"trial {len(self.judged) + 1}: " + (
+            f"{format_factor(load.volume)} the volume" if load.volume != 1 else f"{format_factor(load.speed)} real time"
+        )
+        trial = Trial(sim, load, self.budget, self.max_lag_ns, self.cold_ns)
+        if not self.results:
+            self._get_to_know(sim, trial)
+        elif len(trial.steps) != len(self.steps):
+            raise QueryError("query(sim) built other steps than it did before. Trials need the same query each time.")
+        trial.begin()
+        try:
+            with sim.loop.query.interrupts:
+                yield trial
+        except KeyboardInterrupt:
+            trial.interrupted()
+            self.results.append(trial.result())
+            raise
+        finally:
+            self.query_error = trial.query_error
+            self._rows_uncollected += trial.rows
+        self.results.append(result := trial.result())
+        self.budget.charge(result.effort_ns - result.wall_ns)
+
+    def _get_to_know(self, sim: TrialSimulation, trial: Trial) -> None:
+        loop, period_ns = sim.loop, sim.settings.target_cycle_ns
+        self.origin, self.zone, self.end = loop.log.origin, loop.log.zone, trial.end
+        self.steps = [(step.label, f"{step.origin.file}:{step.origin.line}") for step in trial.steps]
+        self._may_grow = [not step.cost_follows_batch for step in trial.steps]
+        self.most_rows = self.budget.most_batch_bytes / max(feed.row_bytes for feed in loop.feeds)
+        arrivals = Arrivals.read(loop.log, loop.feeds, self.origin + self.end, period_ns, self.budget.check)
+        if not len(arrivals.times):
+            raise QueryError("The tables have no rows to replay. Check them, and start and end.")
+        self.model = PacedModel(
+            arrivals, Costs.none(len(loop.feeds)), period_ns, sim.settings.skip_gaps, tuple(loop.own_volumes)
+        )
+
+    @property
+    def judged(self) -> list[Result]:
+        return [result for result in self.results if result.paced]
+
+    @property
+    def calls_user_code(self) -> bool:
+        return any(label.startswith(("subscribe", "map_batches")) for label, _ in self.steps)
+
+    @property
+    def largest_batch(self) -> float:
+        return float(max(result.samples.rows.sum(axis=1).max(initial=1) for result in self.results))
+
+    def model_passes(self, load: Load) -> bool:
+        return self.model.run(load).worst_lag + self.cold_ns <= self.max_lag_ns
+
+    def stretches(self, load: Load) -> Stretches:
+        return Stretches(self.model, load, self.max_lag_ns)
+
+    def bridge(self, trial: Trial, allowance_ns: float, **options: Any) -> Bridge:
+        return Bridge(
+            trial,
+            self.model.arrivals,
+            allowance_ns,
+            period_ns=self.model.period_ns,
+            most_rows=self.most_rows / 4,
+            **options,
+        )
+
+    def play(self, trial: Trial, bridge: Bridge, stretch: Stretch, whole_run: PaperRun) -> float:
+        """Bridge to a stretch and pace it. Returns the effort that the pacing took."""
+        if (start := trial.on_schedule(stretch.start)) > trial.now:
+            bridge.to(min(stretch.warm_from, start))
+            trial.step_to(start, 1)
+        effort_ns = trial.effort_ns
+        if trial.now < stretch.end:
+            lacks_history = trial.history_volume < 0.9 * trial.load.volume
+            stall_volume = trial.load.volume if lacks_history else None
+            costs = self.model.costs
+            trial.pace(stretch.end, Unplayed(trial.steps, self.step_costs, costs, whole_run, trial.now, stall_volume))
+        return trial.effort_ns - effort_ns
+
+    def attempt(
+        self,
+        load: Load,
+        stretches: Sequence[Stretch],
+        *,
+        through: float = 0,
+        bridging_ns: float = 0,
+        **bridging: Any,
+    ) -> Result:
+        """A trial of these stretches, which then bridges on `through` a time."""
+        whole_run = self.model.run(load)
+        with self.trial(load) as trial:
+            bridge = self.bridge(trial, bridging_ns, **bridging)
+            for stretch in sorted(stretches):
+                self.play(trial, bridge, stretch, whole_run)
+            bridge.to(through)
+        result = self.results[-1]
+        self.learn_costs()
+        if result.passed and any(stretch.lacks_backlog for stretch in stretches):
+            # A backlog that builds slowly shows in no short stretch, but the costs just measured tell where it leads.
+            whole_run = self.model.run(load)
+            if (cycle := whole_run.first_past(self.max_lag_ns - self.cold_ns)) is not None:
+                result.failure, result.is_projected = whole_run.clock[cycle], True
+        return result
+
+    def learn_costs(self, under_way: Trial | None = None) -> None:
+        """Fit the cycles of all runs, and scale that to the paced cycles of the latest."""
+        runs = [result.samples for result in self.results] + ([under_way.samples()] if under_way else [])
+        samples, latest, before = Samples.joined(runs), runs[-1], self.model.costs
+        if not len(samples.nanos):
+            return
+        costs = Costs.fitted(samples.rows, self._ordinary_nanos(samples), in_detail=True)
+        factor = mean_factor(
+            self._ordinary_nanos(latest)[latest.is_paced], costs.of_batches(latest.rows[latest.is_paced])
+        )
+        between = float(np.median(samples.between))
+        costs = replace(costs.times(factor), between=between, growth=before.growth, stalls=before.stalls)
+        self.model = replace(self.model, costs=costs)
+
+    def _ordinary_nanos(self, samples: Samples) -> Any:
+        """Cycle times less growth and stalls, which the model holds apart."""
+        nanos, stalling = samples.nanos.copy(), {stall.step for stall in self.model.costs.stalls}
+        for step, cost in self.step_costs.items():
+            nanos -= cost.grown(*step_history(samples, step))
+            if step in stalling:
+                usual = cost.usual(*step_history(samples, step))
+                excess = samples.step_nanos[:, step] - usual
+                nanos -= excess * (excess > usual)
+        return np.maximum(nanos, 0)
+
+    def learn_steps(self, results: Sequence[Result]) -> None:
+        """Look for growth and stalls in runs that released the history."""
+        runs = [result.samples for result in results]
+        step_nanos = Samples.joined(runs).step_nanos
+        slowest = np.argsort(-step_nanos.sum(axis=0), kind="stable")[:_MOST_STEPS_FITTED].tolist()
+        self.step_costs = {
+            step: fit_step(runs, step, may_grow=self._may_grow[step]) for step in slowest if step_nanos[:, step].any()
+        }
+        growth = tuple(each for cost in self.step_costs.values() for each in cost.growth)
+        stalls = tuple(
+            each
+            for step, cost in self.step_costs.items()
+            for each in believed_stalls(results, step, cost, self.max_lag_ns)
+        )
+        self.model = replace(self.model, costs=replace(self.model.costs, growth=growth, stalls=stalls))
+        self.learn_costs()
+
+    def stalls_in(self, result: Result) -> list[Stall]:
+        """Those that may be noise too, the longest first."""
+        found = [
+            each for step, cost in self.step_costs.items() for each in stalls_in(result, step, cost, self.max_lag_ns)
+        ]
+        return sorted(found, key=lambda stall: -stall.nanos)
+
+    def learn_cold(self) -> None:
+        """Run the first trial's first cycles again, really sleeping before each, and add what that costs to all lag."""
+        first = self.results[0]
+        cycles = min(_SLEPT_CYCLES, int(_SLEPT_SHARE * self.budget.limit_ns / self.model.period_ns), len(first.lags))
+        if cycles < 3:
+            return
+        with self.trial(first.load) as trial:
+            overslept = trial.sleep_between(cycles)
+        cold = self.results.pop().samples.nanos
+        shared = min(len(cold), len(first.samples.nanos))
+        self.cold_ns = round(
+            max(np.median(cold[:shared] - first.samples.nanos[:shared]), 0) + max(np.median(overslept), 0)
+        )
+        first.lags += self.cold_ns
+        first.row_lags = replace(first.row_lags, nanos=first.row_lags.nanos + self.cold_ns)
+        if (is_late := first.lags > self.max_lag_ns).any():
+            first.failure = first.clocks[is_late.argmax()]

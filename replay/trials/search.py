@@ -1,0 +1,133 @@
+"""Finds the highest volume or speed that passes. Trials are short, and only those at the edge are repeated."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
+from typing import Literal
+
+from replay.measure.costs import Load
+from replay.measure.paced_model import highest
+from replay.measure.verdict import LEAST_LOAD
+from replay.trials.bench import Bench
+from replay.trials.result import Result
+from replay.trials.stretches import Stretch
+
+RESOLUTION = 1.03
+_LONGEST_STRIDE = 4
+_REACH = 10
+"""A trial's batches are at most so many times the largest measured, since one cycle cannot be cut short."""
+_SHORT_SHARE, _WIDE_SHARE = 0.04, 0.3
+"""Of the search's time."""
+_WIDE_STRETCHES, _FEW_TRIALS, _MOST_TRIALS = 8, 4, 40
+
+
+class Search:
+    """Each value is tried on the stretch that the model ranks worst, and the best on more of the recording."""
+
+    def __init__(self, bench: Bench, load_at: Callable[[float], Load], most: float, *, keeps_up: bool) -> None:
+        """`keeps_up` is the result at 1, which has been decided already."""
+        self._bench, self._load_at, self._most = bench, load_at, most
+        self._votes: defaultdict[float, list[bool]] = defaultdict(list, {1.0: [keeps_up] * 2})
+        self._trouble: list[float] = []
+        """The data times at which wide trials failed."""
+        self._confirmed = float(keeps_up)
+        """The highest value that has passed a wide trial."""
+        self._guess, self._stride = 1.0, RESOLUTION
+        self._highest_with_batches_of = cache(self._find_highest_with_batches_of)
+        self.results: dict[float, Result] = {}
+        """The latest trial of each value."""
+        self.ended_by: Literal["time", "memory", "edge", "range"] = "time"
+
+    @property
+    def failed(self) -> float:
+        """The lowest value that failed in at least half of its trials."""
+        return min((value for value, votes in self._votes.items() if 2 * sum(votes) <= len(votes)), default=math.inf)
+
+    @property
+    def passed(self) -> float:
+        return max((value for value in self._votes if value < self.failed), default=0.0)
+
+    @property
+    def _has_found_nothing(self) -> bool:
+        return self.passed in (0, 1)
+
+    def run(self, allowance_ns: float) -> None:
+        bench, budget = self._bench, self._bench.budget
+        stop_at_ns = budget.left_ns - allowance_ns
+        for _ in range(_MOST_TRIALS):
+            if (value := self._next()) is None:
+                return
+            # A search that has found nothing yet goes on into the time of the next.
+            spare_ns = budget.left_ns - stop_at_ns * (not self._has_found_nothing)
+            is_wide = value == self.passed
+            affordable_ns = min(_WIDE_SHARE * allowance_ns, spare_ns / 2) if is_wide else _SHORT_SHARE * allowance_ns
+            stretches = self._stretches(value, affordable_ns, is_wide=is_wide)
+            if stretches[0].effort_ns > spare_ns:
+                return
+            result = bench.attempt(self._load_at(value), stretches)
+            if result.passed is None:
+                self.ended_by = "memory" if result.cut_short_by == "memory" else "time"
+                return
+            self._record(value, result, is_wide=is_wide or stretches[0].is_whole)
+
+    def _record(self, value: float, result: Result, *, is_wide: bool) -> None:
+        self.results[value] = result
+        if result.failure is not None and value == self.passed:
+            # The short trials did not have this stretch, so their passes say nothing of it.
+            self._trouble.append(result.failure)
+            for doubted in [each for each in self._votes if self._confirmed < each <= value]:
+                del self._votes[doubted]
+            self._stride, self.ended_by = RESOLUTION, "time"
+        self._votes[value].append(result.failure is None)
+        if result.passed and is_wide:
+            self._confirmed = value
+
+    def _next(self) -> float | None:
+        """The value to try, if any is left. The best one so far comes again to be tried widely."""
+        bench, passed, failed = self._bench, self.passed, self.failed
+        ceiling = self._highest_with_batches_of(bench.most_rows)
+        self._guess = highest(lambda value: bench.model_passes(self._load_at(value)), self._guess, LEAST_LOAD, ceiling)
+        is_at_edge = failed <= max(passed * RESOLUTION * 1.001, LEAST_LOAD)
+        is_surprise = self._guess > failed * RESOLUTION**2
+        if (
+            self._has_found_nothing
+            and self.results
+            and bench.budget.left_ns < _FEW_TRIALS * bench.results[-1].effort_ns
+        ):
+            is_surprise, self._stride = False, 2  # a rough figure is better than none
+        if (is_at_edge or is_surprise) and self._votes[failed].count(False) < 2:
+            return failed
+        if is_at_edge or passed >= ceiling:
+            self.ended_by = "edge" if is_at_edge else "memory" if ceiling < self._most else "range"
+            return passed if passed > self._confirmed else None
+        low, high = passed * self._stride, failed / self._stride
+        if low >= high:
+            return math.sqrt(passed * failed)
+        aim = self._guess if self._guess == ceiling else self._guess / RESOLUTION**0.5
+        value = max(min(max(aim, low), high), LEAST_LOAD)
+        # While the model keeps pointing at what has been ruled out, move away from it ever faster.
+        self._stride = RESOLUTION if value == aim else min(self._stride**2, _LONGEST_STRIDE)
+        reach = self._highest_with_batches_of(_REACH * bench.largest_batch)
+        return min(value, ceiling, max(reach, 2 * passed))
+
+    def _find_highest_with_batches_of(self, rows: float) -> float:
+        feed_alone = self._bench.model.without_costs()
+
+        def fits(value: float) -> bool:
+            return bool(feed_alone.run(self._load_at(value)).rows.max(initial=0) <= rows)
+
+        return highest(fits, 1, 1, self._most) or 1.0
+
+    def _stretches(self, value: float, affordable_ns: float, *, is_wide: bool) -> list[Stretch]:
+        stretches = self._bench.stretches(self._load_at(value))
+        if stretches.whole().effort_ns <= affordable_ns or not len(stretches.run.clock):
+            return [stretches.whole()]
+        trouble = [stretches.around(time) for time in self._trouble]
+        if is_wide:
+            return [*stretches.worst(affordable_ns, _WIDE_STRETCHES), stretches.around(self._bench.end), *trouble]
+        # Where a stall is the worst, the largest batch must be measured too, or the model would never learn of it.
+        return trouble[-1:] or [
+            *stretches.worst(0, 1),
+            *([stretches.busiest()] if self._bench.model.costs.stalls else []),
+        ]

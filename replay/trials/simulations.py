@@ -1,0 +1,44 @@
+"""Builds the user's query afresh for each trial."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from replay.errors import QueryError
+from replay.simulation import AutoTuningSimulation
+from replay.sources.feed import Feed
+from replay.sources.recording import Recording
+from replay.sources.volume import Copier, VolumeFeed
+
+Query = Callable[[AutoTuningSimulation], object]
+Opened = dict[int, tuple[object, str, Recording]]
+"""For each table by its position: the source, the other arguments of `add_table`, and what they opened."""
+
+
+class TrialSimulation(AutoTuningSimulation):
+    """Its sinks leave no files, its tables' volume can change as it runs, and its sources are opened only once."""
+
+    def __init__(self, query: Query, opened: Opened, **options: Any) -> None:
+        super().__init__(**options, progress=False)
+        self.loop, self.tables, self._opened = self._loop, list[VolumeFeed](), opened
+        self.loop.query.keeps_files = False
+        self._returned = query(self)  # a table keeps its rows only while it is held, and that work must count
+        if not self.tables:
+            raise QueryError("query(sim) added no table. Call sim.add_table in it, on the simulation that it is given.")
+        if self.state != "ready":
+            raise QueryError("query(sim) ran the simulation. Let it only build the tables; each trial runs them.")
+
+    def _open(self, source: Any, ts_column: str | tuple[str, str], **options: Any) -> Recording:
+        position, arguments = len(self.tables), repr((ts_column, options | {"window": None}))
+        earlier_source, earlier_arguments, recording = self._opened.get(position, (None, None, None))
+        is_path = isinstance(source, str | os.PathLike | list | tuple) and type(source) is type(earlier_source)
+        is_same = source == earlier_source if is_path else source is earlier_source
+        if recording is None or not is_same or arguments != earlier_arguments:
+            recording = super()._open(source, ts_column, **options)
+            self._opened[position] = source, arguments, recording
+        return recording
+
+    def _at_volume(self, feed: Feed, own_volume: float | None) -> VolumeFeed:
+        copier = Copier(feed.recording.name, self.settings.new_keys)
+        self.tables.append(VolumeFeed(feed, copier, self.settings.volume if own_volume is None else own_volume))
+        return self.tables[-1]

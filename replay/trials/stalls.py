@@ -1,0 +1,103 @@
+"""Tells the stalls that the data triggers from the machine's hiccups, and learns how they follow the volume."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from replay.measure.costs import Stall
+from replay.trials.result import Result, is_inside
+from replay.trials.step_costs import StepCost, step_history
+from replay.trials.trial import SLOW_SHARE
+
+_MOST_STALLS = 300
+_LARGE_SHARE = 0.1
+"""Two stalls of this share of `max_lag` are believed wherever they fall."""
+
+
+def stalls_in(result: Result, step: int, cost: StepCost, max_lag_ns: int) -> list[Stall]:
+    """The calls that took over twice their usual time, the longest first. The first call warms the step up."""
+    samples = result.samples
+    usual = cost.usual(*step_history(samples, step))
+    excess = samples.step_nanos[:, step] - usual
+    is_warm = (samples.step_calls_before[:, step] > 0) | (excess > _LARGE_SHARE * max_lag_ns)
+    cycles = np.flatnonzero((excess > np.maximum(usual, SLOW_SHARE * max_lag_ns)) & is_warm)
+    return [
+        Stall(step, samples.start[each], samples.end[each], excess[each], samples.history_volume[each])
+        for each in cycles[np.argsort(-excess[cycles], kind="stable")][:_MOST_STALLS]
+    ]
+
+
+def believed_stalls(results: Sequence[Result], step: int, cost: StepCost, max_lag_ns: int) -> list[Stall]:
+    """One step's stalls over all the runs, each as closely placed as any run saw it."""
+    found = {result: stalls_in(result, step, cost, max_lag_ns) for result in results}
+    large = [stall for stalls in found.values() for stall in stalls if stall.nanos > _LARGE_SHARE * max_lag_ns]
+    if len(large) < min(2, len(results)) and not _come_again(list(found.values())):
+        return []
+    scaling = _scaling(found)
+    # At another volume, a stall that a count of rows triggers comes at another time. It is still the same stall.
+    same_volume = [result for result in results if result.load == results[0].load]
+    reached = max(result.reached for result in same_volume)
+    stalls = [
+        replace(stall, scaling=scaling)
+        for result, stalls in found.items()
+        for stall in stalls
+        if (result in same_volume or stall.start >= reached) and not _was_looked_into(stall, result, same_volume)
+    ]
+    paced = [interval for result in same_volume for interval in result.examined]
+    close = [stall.at_volume(1) for stall in stalls if is_inside(stall.start, stall.end, paced)]
+    if any(_was_looked_into(stalls[0], result, same_volume) for result, stalls in found.items() if stalls):
+        # A long bridging cycle may add up several stalls. The longest was split, so its parts bound the others.
+        stalls = [
+            replace(each, nanos=each.nanos * min(max(close, default=0) / each.at_volume(1), 1)) for each in stalls
+        ]
+    kept: list[Stall] = []
+    for stall in sorted(stalls, key=lambda each: (each.end - each.start, each.at_volume(1))):
+        if stall.nanos and not any(_overlap(stall, other) for other in kept):
+            kept.append(stall)
+    return kept
+
+
+def _overlap(one: Stall, other: Stall) -> bool:
+    return one.start < other.end and other.start < one.end
+
+
+def _come_again(runs: Sequence[Sequence[Stall]]) -> bool:
+    """Whether one of a run's longest stalls is also, at a like size, among another's."""
+    longest = [(number, stall) for number, stalls in enumerate(runs) for stall in stalls[:3]]
+    return any(
+        first < second and _overlap(one, other) and 0.5 < one.nanos / other.nanos < 2.5
+        for first, one in longest
+        for second, other in longest
+    )
+
+
+def _was_looked_into(stall: Stall, result: Result, results: Sequence[Result]) -> bool:
+    """Whether it came in a long bridging cycle that another run crossed in short ones."""
+    is_close = is_inside(stall.start, stall.end, result.examined)
+    return not is_close and any(is_inside(stall.start, stall.end, other.examined) for other in results)
+
+
+def _scaling(found: dict[Result, list[Stall]]) -> tuple[float, float]:
+    """From the longest stall at the first volume and at the furthest that had any, as far as both runs went."""
+    first, *others = [result for result, stalls in found.items() if stalls]
+    others = [result for result in others if result.load != first.load]
+    through = min(result.reached for result in [first, *others[-1:]])
+    longest = [
+        stall
+        for result in [first, *others[-1:]]
+        for stall in [each for each in found[result] if each.start < through][:1]
+    ]
+    if len(longest) < 2:
+        return 0.0, 0.0
+    low, high = sorted(longest, key=lambda stall: stall.volume)
+    if high.volume < 1.2 * low.volume or not low.volume:
+        return 0.0, 0.0
+    power = math.log(high.nanos / low.nanos) / math.log(high.volume / low.volume)
+    if power < 0.35:
+        return 0.0, 0.0
+    if power < 0.8:  # a fixed part beside one that follows the volume
+        return low.nanos * (high.volume - low.volume) / (high.nanos - low.nanos) - low.volume, 1.0
+    # Two close volumes cannot tell a power of 1.4 from 1, and the difference would be multiplied many times over.
+    return 0.0, min(power, 2.0) if high.volume > 3 * low.volume else 1.0

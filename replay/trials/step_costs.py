@@ -1,0 +1,116 @@
+"""What each step usually costs, and whether that grows with the calls or the rows that it has had."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from replay.engine.jit import Array
+from replay.measure.costs import Growth
+from replay.measure.fit import fit_terms, relative_errors, telling_cycles
+from replay.trials.result import Samples
+
+_FEWEST_CALLS, _BLOCKS = 12, 16
+_OTHER_POWERS = (0.25, 0.5, 0.75, 1.25, 1.5, 2.0)
+_BETTER_FIT = 0.6
+"""A further term, or another power than 1, must leave no more than this share of the drift."""
+_CLEAR_GROWTH, _LEAST_DRIFT = 7, 0.002
+"""Growth must be so many times the drift that is left. A machine that slows down once gives about six."""
+_PLAIN_GROWTH = np.log(4)
+"""A cost that grows fourfold is growing however noisy the machine."""
+_SELDOM = 0.3
+
+
+def _size_terms(rows: Array) -> Array:
+    return np.column_stack([rows > 0, np.sqrt(rows), rows, rows**2])
+
+
+@dataclass(frozen=True)
+class StepCost:
+    parts: Array
+    """Of `_size_terms`. All zero for a step that is seldom called, since each of its calls comes as a stall."""
+    growth: tuple[Growth, ...]
+
+    def grown(self, rows: Array, calls_before: Array, rows_before: Array) -> Array:
+        parts = [each.cost(calls_before if each.by_calls else rows_before, rows) * (rows > 0) for each in self.growth]
+        return sum(parts, np.zeros(len(rows)))
+
+    def usual(self, rows: Array, calls_before: Array, rows_before: Array) -> Array:
+        return _size_terms(rows) @ self.parts + self.grown(rows, calls_before, rows_before)  # type: ignore[no-any-return]
+
+
+def step_history(samples: Samples, step: int) -> tuple[Array, Array, Array]:
+    return samples.step_rows[:, step], samples.step_calls_before[:, step], samples.step_rows_before[:, step]
+
+
+def fit_step(runs: Sequence[Samples], step: int, *, may_grow: bool) -> StepCost:
+    samples = Samples.joined(runs)
+    calls = _Calls(runs, samples, step)
+    growth: list[Growth] = []
+    best = calls.fit(growth)
+    follows = _followed_table(samples, step)
+    while may_grow and len(calls.nanos) >= _FEWEST_CALLS and len(growth) < 2:
+        kinds = {(True, False), (False, False), (False, True)} - {(each.by_calls, each.is_per_row) for each in growth}
+        linear = [Growth(step, by_calls, is_per_row, 1.0, 1.0, *follows) for by_calls, is_per_row in sorted(kinds)]
+        found = min((calls.fit([*growth, each]) for each in linear), key=lambda fit: fit.drift)
+        if found.drift > 0.9 * best.drift:
+            break
+        curved = [calls.fit([*growth, replace(found.growth[-1], power=power)]) for power in _OTHER_POWERS]
+        found = min([found, *curved], key=lambda fit: fit.drift * (_BETTER_FIT if fit is found else 1))
+        is_clear = found.drift < _BETTER_FIT * best.drift and found.last_growth > _CLEAR_GROWTH * found.drift
+        if not (is_clear or (found.last_growth > _PLAIN_GROWTH and not growth)):
+            break
+        best, growth = found, found.growth
+    return StepCost(best.parts * (follows[1] >= _SELDOM), tuple(each for each in growth if each.nanos))
+
+
+def _followed_table(samples: Samples, step: int) -> tuple[int, float, float]:
+    """The table whose batches best predict the step's, and the step's calls and rows for each of that table's."""
+    step_rows = samples.step_rows[:, step]
+    has_rows, is_called = samples.rows[samples.is_paced] > 0, step_rows[samples.is_paced] > 0
+    table = int((has_rows == is_called[:, None]).sum(axis=0).argmax())
+    calls_per_batch = max(is_called.sum(), 1) / max(has_rows[:, table].sum(), 1)
+    return table, float(calls_per_batch), float(step_rows.sum() / max(samples.rows[:, table].sum(), 1))
+
+
+@dataclass(frozen=True)
+class _Fit:
+    parts: Array
+    growth: list[Growth]
+    drift: float
+    """How far blocks of neighbouring calls lie from the fit, as the log of a ratio. Noise averages out."""
+    last_growth: float
+    """The log of the factor by which the last growth comes to raise a call's cost."""
+
+
+class _Calls:
+    """One step's calls in several trials."""
+
+    def __init__(self, runs: Sequence[Samples], samples: Samples, step: int) -> None:
+        chosen = telling_cycles(samples.step_rows[:, step], 60)
+        self.nanos = samples.step_nanos[chosen, step]
+        self._history = [each[chosen] for each in step_history(samples, step)]
+        run = np.repeat(np.arange(len(runs)), [len(each.nanos) for each in runs])[chosen]
+        # State that outlives a trial, such as a global list, makes each later one start dearer.
+        head_starts = [run == number for number in range(1, len(runs))]
+        self._terms = np.column_stack([_size_terms(self._history[0]), *head_starts])
+        kinds = 2 * run + samples.is_paced[chosen]
+        alike = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
+        self._blocks = [block for each in alike for block in np.array_split(each, min(len(each) // 3 + 1, _BLOCKS))]
+
+    def fit(self, growth: Sequence[Growth]) -> _Fit:
+        columns = [StepCost(np.zeros(0), (replace(each, nanos=1.0),)).grown(*self._history) for each in growth]
+        terms = np.column_stack([self._terms, *columns])
+        parts = fit_terms(terms, self.nanos)
+        expected, last = terms @ parts, terms[:, -1] * parts[-1]
+        errors = np.log1p(relative_errors(self.nanos, expected))
+        drifts = np.array([np.median(errors[block]) for block in self._blocks] or [0])
+        return _Fit(
+            parts[:4],
+            [
+                replace(each, nanos=float(part))
+                for each, part in zip(growth, parts[self._terms.shape[1] :], strict=True)
+            ],
+            max(float(np.sqrt(np.mean(drifts**2))), _LEAST_DRIFT),
+            float(np.log1p(np.quantile(relative_errors(expected, expected - last), 0.95))) if len(last) else 0.0,
+        )

@@ -1,0 +1,224 @@
+"""One run through the recording: stretches that are paced and judged, and unjudged bridges between them."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import compress
+from operator import sub
+
+import numpy as np
+
+from replay.measure.costs import Load
+from replay.measure.lag import RowLags
+from replay.times.durations import MAX_NANOS
+from replay.trials.budget import Budget, overhead_ns
+from replay.trials.result import Interval, Result, Samples
+from replay.trials.simulations import TrialSimulation
+from replay.trials.unplayed import Unplayed
+
+SLOW_SHARE = 0.01
+"""A step's excess time is worth a look from this share of `max_lag`."""
+_SAMPLED_AT_FIRST = 2000
+"""After so many paced cycles every second is kept, after twice as many every third, and so on."""
+_CHECK_EVERY_NS = 20_000_000
+_LONGEST_OVERTIME = 3
+"""In multiples of `max_lag`: how long a stretch goes on past its end to see where a rising lag leads."""
+
+
+class Trial:
+    """It ends at its first failure; from then on `is_over`, and its methods do nothing."""
+
+    def __init__(self, sim: TrialSimulation, load: Load, budget: Budget, max_lag_ns: int, cold_ns: int) -> None:
+        """`cold_ns` is added to every lag: it is how much slower a cycle is after a real sleep."""
+        self.load, self._sim, self._loop, self._budget = load, sim, sim.loop, budget
+        self._max_lag_ns, self._cold_ns, self._period_ns = max_lag_ns, cold_ns, sim.settings.target_cycle_ns
+        self._now, self._volumes = budget.timer.monotonic_ns, [table.volume for table in sim.tables]
+        self._release_share(min(1 / load.volume, 1))  # history before `start` is not worth copying
+        self._clock = sim.loop.prepare()
+        sim.settings.set_steps(MAX_NANOS, MAX_NANOS)  # bridges say where each step ends
+        self.steps = list(sim.loop.query.steps())
+        self.history_volume = load.volume
+        self.examined: list[Interval] = []
+        self.cycles = self.rows = self.last_nanos = 0
+        self.failure: float | None = None
+        self.query_error: Exception | None = None
+        self._cut_short_by: str | None = None
+        self._records: list[list[float]] = []
+        self._paced: list[Interval] = []
+        self._recent: deque[tuple[int, list[int]]] = deque(maxlen=3)
+        self._at_worst: list[tuple[int, list[int]]] = []
+        self._worst_lag, self._is_projected = -1, False
+        self._began, self._check_at, self._peak_bytes = 0, 0.0, budget.memory_bytes()
+
+    def begin(self) -> None:
+        self._began = self._now()
+        self._loop.stopwatch.start()
+
+    @contextmanager
+    def on_hold(self) -> Iterator[None]:
+        """For planning, which must not count as lag."""
+        self._loop.stopwatch.stop()
+        yield
+        self._loop.stopwatch.start()
+
+    @property
+    def now(self) -> int:
+        return self._clock.now - self._clock.origin
+
+    @property
+    def end(self) -> int:
+        return self._clock.end - self._clock.origin
+
+    @property
+    def is_over(self) -> bool:
+        return self.failure is not None or self._cut_short_by is not None or self._loop.log.is_complete
+
+    @property
+    def effort_ns(self) -> float:
+        return max(self._now() - self._began, overhead_ns(self.cycles, self.rows, self.load.volume))
+
+    def on_schedule(self, time: float) -> int:
+        """The latest time, up to this one, at which a cycle of a whole run that keeps its schedule would end."""
+        step = self._period_ns * self.load.speed
+        return round(max(time, 0) // step * step)
+
+    def step_to(self, time: float, share: float) -> None:
+        """One cycle that is not judged, with this share of the rows up to a time."""
+        if self.is_over or time <= self.now:
+            return
+        self._release_share(share)
+        self._move(None, min(round(time), self.end))
+        self._cycle(None)
+
+    def pace(self, until: float, unplayed: Unplayed | None = None, effort_ns: float = np.inf) -> None:
+        """Judge the cycles up to a time, or until the trial's effort is so much, and while lag then keeps rising."""
+        if self.is_over:
+            return
+        clock, start = self._clock, self.now
+        self._release_share(1)
+        if clock.pacer is None:
+            self._move(self.load.speed, self.end)
+        # Work on the statistics is done after every cycle, so then the empty ones must run too.
+        skips_empty_cycles = not self._loop.query.statistics.has_work
+        lag = before = 0
+        overtime_ends = np.inf
+        while not self.is_over:
+            has_arrived = self.now >= until or (lag <= self._period_ns and clock.next_row_ns() - clock.origin > until)
+            if has_arrived or (effort_ns < np.inf and self.effort_ns >= effort_ns):
+                overtime_ends = min(overtime_ends, self.effort_ns + _LONGEST_OVERTIME * self._max_lag_ns)
+                is_rising = lag > before and self.last_nanos > self._period_ns
+                if not (is_rising or (unplayed and unplayed.is_waiting)) or self.effort_ns >= overtime_ends:
+                    break
+            clock.skip_wait(and_empty_cycles=skips_empty_cycles)
+            before, lag = lag, self._cycle(unplayed)
+        self._paced.append((start, self.now))
+
+    def sleep_between(self, cycles: int) -> list[int]:
+        """Pace so many cycles from the start with a real sleep before each, and return how far each overslept."""
+        self._release_share(1)
+        self._move(self.load.speed, self.end)
+        overslept: list[int] = []
+        while not self.is_over and len(overslept) < cycles and (pacer := self._clock.pacer):
+            began = self._now()
+            self._budget.timer.sleep(self._period_ns)
+            overslept.append(self._now() - began - self._period_ns)
+            pacer.excuse(self._now() - began)
+            self._clock.skip_wait(and_empty_cycles=True)
+            self._cycle(None)
+        return overslept
+
+    def _release_share(self, share: float) -> None:
+        for table, volume in zip(self._sim.tables, self._volumes, strict=True):
+            if table.volume != share * volume:
+                table.volume = share * volume
+
+    def _move(self, speed: float | None, stop_at: int) -> None:
+        self._sim.settings.speed = speed
+        self._loop.stop_at(self._clock.origin + stop_at)
+        self._loop.replan()
+
+    def _cycle(self, unplayed: Unplayed | None) -> int:
+        """Run one cycle, take note of it, and return its lag."""
+        loop, clock, steps, tables = self._loop, self._clock, self.steps, self._sim.tables
+        start, rows_left = self.now, [table.rows_left for table in tables]
+        calls, rows_in = [step.calls for step in steps], [step.rows_in for step in steps]
+        try:
+            loop.begin(clock)
+            loop.query.data.deliver()
+        except Exception as error:
+            self.query_error = error
+            raise
+        pacer, rows = clock.pacer, list(map(sub, rows_left, [table.rows_left for table in tables]))
+        if unplayed and pacer and any(rows) and (missing := round(unplayed.nanos(self.now, calls, rows_in))):
+            pacer.let_pass(missing)
+            self._is_projected |= missing > SLOW_SHARE * self._max_lag_ns
+        ended = self._now()
+        loop.finish(clock)
+        began = self._now()
+        (nanos, lag), step_nanos = loop.log.last_nanos_and_lag(), [step.last_nanos for step in steps]
+        self.cycles, self.rows, self.last_nanos = self.cycles + 1, self.rows + sum(rows), nanos
+        is_sampled = self.cycles % (1 + self.cycles // _SAMPLED_AT_FIRST) == 0
+        if any(rows) and (is_sampled or pacer is None or nanos > SLOW_SHARE * self._max_lag_ns):
+            cycle = [start, self.now, pacer is not None, nanos, began - ended, self.history_volume]
+            step_rows = map(sub, [step.rows_in for step in steps], rows_in)
+            self._records.append([*cycle, *rows, *step_nanos, *step_rows, *calls, *rows_in])
+        if pacer is not None and any(rows):
+            self._judge(lag + self._cold_ns, step_nanos, calls)
+        if self.effort_ns >= self._check_at or loop.query.interrupts.is_pending:
+            self._check_limits()
+            if pacer is not None:
+                pacer.excuse(self._now() - began)
+        return lag
+
+    def _judge(self, lag: int, step_nanos: list[int], calls_before: list[int]) -> None:
+        # A first call warms its step up. Unless that takes long, it says nothing of what slows the query down.
+        if lag < self._max_lag_ns / 2 and 0 in compress(calls_before, step_nanos):
+            return
+        self._recent.append((self.now, step_nanos))
+        if lag > self._worst_lag:
+            self._worst_lag = lag
+            self._at_worst = [each for each in self._recent if each[0] >= self.now - lag * self.load.speed]
+            if lag > self._max_lag_ns:
+                self.failure = self.now
+
+    def _check_limits(self) -> None:
+        budget, self._check_at = self._budget, self.effort_ns + _CHECK_EVERY_NS
+        self._peak_bytes = max(self._peak_bytes, budget.memory_bytes())
+        budget.show()
+        if self._loop.log.is_complete:
+            return
+        if self._loop.query.interrupts.is_pending:
+            self._cut_short_by = "Ctrl-C"
+        elif budget.left_ns <= 0:
+            self._cut_short_by = "time"
+        elif self._peak_bytes > budget.most_memory_bytes:
+            self._cut_short_by = "memory"
+
+    def interrupted(self) -> None:
+        self._cut_short_by = "Ctrl-C"
+
+    def samples(self) -> Samples:
+        return Samples.of(self._records, len(self._volumes), len(self.steps))
+
+    def result(self) -> Result:
+        loop, log, wall_ns = self._loop, self._loop.log, self._now() - self._began
+        clocks, lags = log.field("clock", log.cycles) - log.origin, log.field("lag", log.cycles)
+        row_lags = RowLags.of(log, loop.feeds, self._volumes)
+        return Result(
+            load=self.load,
+            samples=self.samples(),
+            clocks=clocks[lags > 0],
+            lags=lags[lags > 0] + self._cold_ns,
+            paced=self._paced,
+            examined=[*self._paced, *self.examined],
+            reached=self.now,
+            cut_short_by=self._cut_short_by,
+            failure=self.failure,
+            is_projected=self._is_projected,
+            slowest_step=int(np.sum([each[1] for each in self._at_worst], axis=0).argmax()) if self._at_worst else None,
+            wall_ns=wall_ns,
+            effort_ns=self.effort_ns,
+            peak_memory_bytes=max(self._peak_bytes, self._budget.memory_bytes()),
+            row_lags=RowLags(row_lags.nanos + self._cold_ns, row_lags.rows),
+            profile=self._sim.profile(),
+        )
