@@ -33,7 +33,7 @@ def built_in_operators(sim, works):
 
 
 def sink(sim, works):
-    _quoted_trades(sim).write_csv("quoted.csv.gz")
+    _quotes(sim).write_csv("quotes.csv.gz")
 
 
 def pandas_per_batch(sim, works):

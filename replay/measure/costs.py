@@ -11,6 +11,9 @@ from replay.measure.fit import cycles_by_size, fit_terms
 _MOST_TABLES_IN_DETAIL = 8
 _LEAST_CURVE, _OF_EACH_SIZE = 0.3, 40
 
+Scaling = tuple[float, float]
+"""`(base, power)`: a stall is in proportion to `(base + volume) ** power`. A refit on all rows has (0, 1)."""
+
 
 @dataclass(frozen=True)
 class Load:
@@ -54,8 +57,7 @@ class Stall:
     nanos: float
     volume: float = 1.0
     """The volume of the history that the query had then."""
-    scaling: tuple[float, float] = (0.0, 0.0)
-    """`(base, power)`: the stall is in proportion to `(base + volume) ** power`, as a refit on all rows is."""
+    scaling: Scaling = (0.0, 0.0)
 
     def at_volume(self, volume: float) -> float:
         base, power = self.scaling

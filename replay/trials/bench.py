@@ -1,6 +1,7 @@
 """Runs trials of one query, and keeps the model that they teach. The model only says where to look."""
 
 import gc
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -36,7 +37,7 @@ class Bench:
         self._query, self._options, self._opened = query, options, Opened()
         self.results: list[Result] = []
         """Of every run, also those that only bridge."""
-        self._rows_uncollected = 0
+        self._rows_uncollected = math.inf
         self.cold_ns, self.ran_beside_another = 0, False
         self.query_error: Exception | None = None
         """What the query raised in the latest trial."""
@@ -49,7 +50,7 @@ class Bench:
         """Its result is the last of `results` once the block ends, also by Ctrl-C."""
         self.budget.check()
         self.ran_beside_another |= is_any_simulation_running()
-        if self._rows_uncollected > _COLLECTED_FROM_ROWS:  # earlier trials' state must not weigh on this one
+        if self._rows_uncollected > _COLLECTED_FROM_ROWS:  # earlier runs' state must not weigh on this trial
             self._rows_uncollected = 0
             gc.collect()
         sim = TrialSimulation(self._query, self._opened, **self._options, volume=load.volume)

@@ -204,9 +204,9 @@ class Findings:
             rest = "the rest" if had > 0.99 else f"a share of the rest ({had:.0%} of all rows)"
             covered = f"Trials paced {share} of the rows (the start, the worst stretches{end}), and ran {rest} in bulk"
         best = self.volume.results.get(self.volume.passed) if self.volume else None
-        if best is None:
+        if best is None or self.volume is None:
             return f"{covered}."
-        stretches = merged(best.paced)
+        stretches = merged([*best.paced, *self.volume.widely_paced])
         worst = "the worst stretch" if len(stretches) == 1 else f"the {len(stretches)} worst stretches"
         is_whole = stretches == [(0, self.bench.end)]
         return f"{covered}. The headroom held on {'all of it' if is_whole else worst}."

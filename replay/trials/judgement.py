@@ -95,10 +95,10 @@ class Judgement:
         self.doubt = f"One trial failed, and there was no time to see whether that comes again. {_MORE_TIME}"
         stretches = bench.stretches(self.load)
         again = [stretches.around(time), stretches.between(time - 2 * limit_ns * self.load.speed, time)]
-        if (cycle := stretches.run.first_past(limit_ns)) is not None:
-            again += [stretches.around(stretches.run.clock[each]) for each in (cycle, stretches.run.lag.argmax())]
+        if is_expected := not bench.model_passes(self.load):
+            again += stretches.worst(0, 1)
         # Where growth explains the failure, it stands in for the history.
-        result = self._attempt(again, [], is_grave=cycle is None or not bench.model.costs.growth)
+        result = self._attempt(again, [], is_grave=not (is_expected and bench.model.costs.growth))
         if result.passed:  # a stall that comes with the number of calls needs all of them again
             self.results.append(result := self._explore())
         if result.passed is False:

@@ -49,8 +49,8 @@ class Samples:
     step_rows_before: Array
 
     @classmethod
-    def of(cls, records: Sequence[Sequence[float]], tables: int, steps: int) -> "Samples":
-        """Each record holds the fields' values in their order."""
+    def of(cls, records: Sequence[float], tables: int, steps: int) -> "Samples":
+        """From each cycle's values in the order of the fields, one cycle after another."""
         values = np.array(records, np.float64).reshape(-1, 6 + tables + 4 * steps)
         start, end, is_paced, nanos, between, history_volume = values[:, :6].T
         by_step = np.hsplit(values[:, 6 + tables :], 4)

@@ -10,7 +10,7 @@ from replay.measure.costs import Load
 from replay.measure.paced_model import highest
 from replay.measure.verdict import LEAST_LOAD
 from replay.trials.bench import Bench
-from replay.trials.result import Result
+from replay.trials.result import Interval, Result, is_inside
 from replay.trials.stretches import Stretch
 
 RESOLUTION = 1.03
@@ -33,10 +33,14 @@ class Search:
         """The data times at which wide trials failed."""
         self._confirmed = float(keeps_up)
         """The highest value that has passed a wide trial."""
+        self._wide_from = 0.0
+        """Where the last wide trial failed. The stretches before that have passed at a value no lower than the next."""
         self._guess, self._stride = 1.0, RESOLUTION
         self._highest_with_batches_of = cache(self._find_highest_with_batches_of)
         self.results: dict[float, Result] = {}
         """The latest trial of each value."""
+        self.widely_paced: list[Interval] = []
+        """The stretches that wide trials passed."""
         self.ended_by: Literal["time", "memory", "edge", "range"] = "time"
 
     @property
@@ -72,16 +76,19 @@ class Search:
             self._record(value, result, is_wide=is_wide or stretches[0].is_whole)
 
     def _record(self, value: float, result: Result, *, is_wide: bool) -> None:
-        self.results[value] = result
         if result.failure is not None and value == self.passed:
-            # The short trials did not have this stretch, so their passes say nothing of it.
-            self._trouble.append(result.failure)
-            for doubted in [each for each in self._votes if self._confirmed < each <= value]:
-                del self._votes[doubted]
+            self._wide_from = result.failure
+            if not is_inside(result.failure, result.failure, self.results[value].paced):
+                # The short trials did not have this stretch, so their passes say nothing of it.
+                self._trouble.append(result.failure)
+                for doubted in [each for each in self._votes if self._confirmed < each <= value]:
+                    del self._votes[doubted]
             self._stride, self.ended_by = RESOLUTION, "time"
+        self.results[value] = result
         self._votes[value].append(result.failure is None)
-        if result.passed and is_wide:
-            self._confirmed = value
+        if is_wide:
+            self.widely_paced += [each for each in result.paced if result.passed or each is not result.paced[-1]]
+            self._confirmed = value if result.passed else self._confirmed
 
     def _next(self) -> float | None:
         """The value to try, if any is left. The best one so far comes again to be tried widely."""
@@ -89,12 +96,13 @@ class Search:
         ceiling = self._highest_with_batches_of(bench.most_rows)
         self._guess = highest(lambda value: bench.model_passes(self._load_at(value)), self._guess, LEAST_LOAD, ceiling)
         is_at_edge = failed <= max(passed * RESOLUTION * 1.001, LEAST_LOAD)
-        is_surprise = self._guess > failed * RESOLUTION**2
-        if (
-            self._has_found_nothing
-            and self.results
-            and bench.budget.left_ns < _FEW_TRIALS * bench.results[-1].effort_ns
-        ):
+        # A failure that the model did not expect is tried again at once, unless the model has been wrong before.
+        has_failed_twice = any(votes.count(False) >= 2 for value, votes in self._votes.items() if value in self.results)
+        is_surprise = self._guess > failed * RESOLUTION**2 and not has_failed_twice
+        if failed in self.results:
+            self._stride = max(self._stride, min(self.results[failed].worst_lag / bench.max_lag_ns, _LONGEST_STRIDE))
+        shortest_ns = min((result.effort_ns for result in list(self.results.values())[-2:]), default=0)
+        if self._has_found_nothing and bench.budget.left_ns < _FEW_TRIALS * shortest_ns:
             is_surprise, self._stride = False, 2  # a rough figure is better than none
         if (is_at_edge or is_surprise) and self._votes[failed].count(False) < 2:
             return failed
@@ -125,7 +133,8 @@ class Search:
             return [stretches.whole()]
         trouble = [stretches.around(time) for time in self._trouble]
         if is_wide:
-            return [*stretches.worst(affordable_ns, _WIDE_STRETCHES), stretches.around(self._bench.end), *trouble]
+            worst = [each for each in stretches.worst(affordable_ns, _WIDE_STRETCHES) if each.start >= self._wide_from]
+            return [*worst, stretches.around(self._bench.end), *trouble]
         # Where a stall is the worst, the largest batch must be measured too, or the model would never learn of it.
         return trouble[-1:] or [
             *stretches.worst(0, 1),

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from replay.measure.costs import Stall
+from replay.measure.costs import Scaling, Stall
 from replay.trials.result import Result, is_inside
 from replay.trials.step_costs import StepCost, step_history
 from replay.trials.trial import SLOW_SHARE
@@ -14,6 +14,10 @@ from replay.trials.trial import SLOW_SHARE
 _MOST_STALLS = 300
 _LARGE_SHARE = 0.1
 """Two stalls of this share of `max_lag` are believed wherever they fall."""
+_STEADY: Scaling = (0.0, 0.0)
+_LONGER, _FAR = 1.25, 3
+"""Stalls follow the volume if they get so many times longer. Volumes so many times apart settle whether they do."""
+_FEWEST_FOR_TREND = 5
 
 
 def stalls_in(result: Result, step: int, cost: StepCost, max_lag_ns: int) -> list[Stall]:
@@ -35,7 +39,7 @@ def believed_stalls(results: Sequence[Result], step: int, cost: StepCost, max_la
     large = [stall for stalls in found.values() for stall in stalls if stall.nanos > _LARGE_SHARE * max_lag_ns]
     if len(large) < min(2, len(results)) and not _come_again(list(found.values())):
         return []
-    scaling = _scaling(found)
+    scaling = _scaling(found, step)
     # At another volume, a stall that a count of rows triggers comes at another time. It is still the same stall.
     same_volume = [result for result in results if result.load == results[0].load]
     reached = max(result.reached for result in same_volume)
@@ -79,25 +83,47 @@ def _was_looked_into(stall: Stall, result: Result, results: Sequence[Result]) ->
     return not is_close and any(is_inside(stall.start, stall.end, other.examined) for other in results)
 
 
-def _scaling(found: dict[Result, list[Stall]]) -> tuple[float, float]:
-    """From the longest stall at the first volume and at the furthest that had any, as far as both runs went."""
-    first, *others = [result for result, stalls in found.items() if stalls]
-    others = [result for result in others if result.load != first.load]
-    through = min(result.reached for result in [first, *others[-1:]])
-    longest = [
-        stall
-        for result in [first, *others[-1:]]
-        for stall in [each for each in found[result] if each.start < through][:1]
-    ]
-    if len(longest) < 2:
-        return 0.0, 0.0
-    low, high = sorted(longest, key=lambda stall: stall.volume)
-    if high.volume < 1.2 * low.volume or not low.volume:
-        return 0.0, 0.0
+def _scaling(found: dict[Result, list[Stall]], step: int) -> Scaling:
+    """Where the two kinds of evidence differ, the one that gives the longer stalls is believed."""
+    first = next(result for result, stalls in found.items() if stalls)
+    others = [result for result, stalls in found.items() if stalls and result.load != first.load]
+    candidates = [_by_trend(first, found[first], step)]
+    if others:
+        through = min(first.reached, others[-1].reached)
+        longest = {result: next((each for each in found[result] if each.start < through), None) for result in found}
+        # Noise only adds time, so of several runs at one volume the shortest is the truest.
+        near = min(filter(None, (longest[each] for each in found if each.load == first.load)), key=_nanos, default=None)
+        if near and (far := longest[others[-1]]):
+            low, high = sorted((near, far), key=lambda stall: stall.volume)
+            if high.volume > _FAR * low.volume and high.nanos < _LONGER * low.nanos:
+                return _STEADY
+            candidates.append(_by_volumes(low, high))
+    return max(candidates, key=lambda scaling: Stall(step, 0, 0, 1, 1, scaling).at_volume(10))
+
+
+def _nanos(stall: Stall) -> float:
+    return stall.nanos
+
+
+def _by_trend(result: Result, stalls: list[Stall], step: int) -> Scaling:
+    """Stalls that lengthen through one run, as pauses for garbage collection do, follow the rows so far."""
+    if len(stalls) < _FEWEST_FOR_TREND:
+        return _STEADY
+    cycles = result.samples.end.searchsorted([each.end for each in stalls])
+    rows, nanos = result.samples.step_rows_before[cycles, step], np.array([each.nanos for each in stalls])
+    one, other = (rows[:, None] < rows).nonzero()
+    slopes = (nanos[other] - nanos[one]) / (rows[other] - rows[one])
+    if not len(slopes) or np.quantile(slopes, 0.3) <= 0:
+        return _STEADY
+    grown, base = np.median(slopes) * rows.max(), max(np.median(nanos - np.median(slopes) * rows), 0)
+    return (base / grown * stalls[rows.argmax()].volume, 1.0) if base + grown > _LONGER * base else _STEADY
+
+
+def _by_volumes(low: Stall, high: Stall) -> Scaling:
+    if not 0 < _LONGER * low.volume < high.volume or high.nanos < _LONGER * low.nanos:
+        return _STEADY
     power = math.log(high.nanos / low.nanos) / math.log(high.volume / low.volume)
-    if power < 0.35:
-        return 0.0, 0.0
-    if power < 0.8:  # a fixed part beside one that follows the volume
+    if power < 1:  # a fixed part beside one that follows the volume
         return low.nanos * (high.volume - low.volume) / (high.nanos - low.nanos) - low.volume, 1.0
     # Two close volumes cannot tell a power of 1.4 from 1, and the difference would be multiplied many times over.
-    return 0.0, min(power, 2.0) if high.volume > 3 * low.volume else 1.0
+    return 0.0, min(power, 2.0) if high.volume > _FAR * low.volume else 1.0

@@ -12,8 +12,8 @@ from replay.trials.result import Samples
 
 _FEWEST_CALLS, _BLOCKS = 12, 16
 _OTHER_POWERS = (0.25, 0.5, 0.75, 1.25, 1.5, 2.0)
-_BETTER_FIT = 0.6
-"""A further term, or another power than 1, must leave no more than this share of the drift."""
+_BETTER_FIT, _BETTER_POWER = 0.6, 0.33
+"""The share of the drift that a further term may leave, and a power other than 1. Caches bend a line a little."""
 _CLEAR_GROWTH, _LEAST_DRIFT = 7, 0.002
 """Growth must be so many times the drift that is left. A machine that slows down once gives about six."""
 _PLAIN_GROWTH = np.log(4)
@@ -56,12 +56,15 @@ def fit_step(runs: Sequence[Samples], step: int, *, may_grow: bool) -> StepCost:
         if found.drift > 0.9 * best.drift:
             break
         curved = [calls.fit([*growth, replace(found.growth[-1], power=power)]) for power in _OTHER_POWERS]
-        found = min([found, *curved], key=lambda fit: fit.drift * (_BETTER_FIT if fit is found else 1))
+        found = min([found, *curved], key=lambda fit: fit.drift * (_BETTER_POWER if fit is found else 1))
         is_clear = found.drift < _BETTER_FIT * best.drift and found.last_growth > _CLEAR_GROWTH * found.drift
         if not (is_clear or (found.last_growth > _PLAIN_GROWTH and not growth)):
             break
         best, growth = found, found.growth
-    return StepCost(best.parts * (follows[1] >= _SELDOM), tuple(each for each in growth if each.nanos))
+    return StepCost(
+        best.parts * (follows[1] >= _SELDOM),
+        tuple(replace(each, nanos=each.nanos * best.latest) for each in growth if each.nanos),
+    )
 
 
 def _followed_table(samples: Samples, step: int) -> tuple[int, float, float]:
@@ -81,6 +84,8 @@ class _Fit:
     """How far blocks of neighbouring calls lie from the fit, as the log of a ratio. Noise averages out."""
     last_growth: float
     """The log of the factor by which the last growth comes to raise a call's cost."""
+    latest: float
+    """The factor that takes the growth through the calls with most history, from which it will be extended."""
 
 
 class _Calls:
@@ -105,6 +110,8 @@ class _Calls:
         expected, last = terms @ parts, terms[:, -1] * parts[-1]
         errors = np.log1p(relative_errors(self.nanos, expected))
         drifts = np.array([np.median(errors[block]) for block in self._blocks] or [0])
+        grown = terms[:, self._terms.shape[1] :] @ parts[self._terms.shape[1] :]
+        is_latest = (grown >= np.quantile(grown, 0.8)) & (grown > expected / 2) if len(grown) else grown > 0
         return _Fit(
             parts[:4],
             [
@@ -113,4 +120,5 @@ class _Calls:
             ],
             max(float(np.sqrt(np.mean(drifts**2))), _LEAST_DRIFT),
             float(np.log1p(np.quantile(relative_errors(expected, expected - last), 0.95))) if len(last) else 0.0,
+            1 + float(np.median((self.nanos - expected)[is_latest] / grown[is_latest])) if is_latest.any() else 1.0,
         )

@@ -51,15 +51,20 @@ class Stretches:
         return self._around(int(self.run.rows.argmax()), 0)
 
     def worst(self, allowance_ns: float, most: int, *, after: float = 0, widened: bool = False) -> list[Stretch]:
-        """The worst first: always one, and more while they fit. If the model fails, its first failure is the worst."""
+        """The worst first: always one, and more while they fit.
+
+        If the model fails, they are its first failure and its longest lag, since a trial may just pass the first.
+        """
         strain = np.minimum(self.run.strain(self._period_ns), self._max_lag_ns)
         strain[1:] *= (strain[1:] >= strain[:-1]) | (self.run.is_late[1:] == 0)  # a backlog's decline is no new peak
         strain[: self._cycle_at(after + 1)] = 0
-        chosen: list[Stretch] = []
+        fails = bool(strain.max(initial=0) == self._max_lag_ns) and not widened
+        chosen = [self._around(int(self.run.lag.argmax()), 0)] * fails
+        most += fails
         while len(chosen) < most and strain.any():
             peak = int(strain.argmax())
             stretch = self._around(peak, allowance_ns / most if widened else 0)
-            if chosen and sum(each.effort_ns for each in [*chosen, stretch]) > allowance_ns:
+            if len(chosen) > fails and sum(each.effort_ns for each in [*chosen, stretch]) > allowance_ns:
                 break
             chosen.append(stretch)
             strain[min(self._cycle_at(stretch.start), peak) : max(self._cycle_at(stretch.end), peak) + 1] = 0

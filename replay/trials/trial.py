@@ -1,5 +1,6 @@
 """One run through the recording: stretches that are paced and judged, and unjudged bridges between them."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,7 +44,7 @@ class Trial:
         self.failure: float | None = None
         self.query_error: Exception | None = None
         self._cut_short_by: str | None = None
-        self._records: list[list[float]] = []
+        self._records = array("d")  # not a list, which would lengthen the query's own pauses for garbage collection
         self._paced: list[Interval] = []
         self._recent: deque[tuple[int, list[int]]] = deque(maxlen=3)
         self._at_worst: list[tuple[int, list[int]]] = []
@@ -161,7 +162,7 @@ class Trial:
         if any(rows) and (is_sampled or pacer is None or nanos > SLOW_SHARE * self._max_lag_ns):
             cycle = [start, self.now, pacer is not None, nanos, began - ended, self.history_volume]
             step_rows = map(sub, [step.rows_in for step in steps], rows_in)
-            self._records.append([*cycle, *rows, *step_nanos, *step_rows, *calls, *rows_in])
+            self._records.extend([*cycle, *rows, *step_nanos, *step_rows, *calls, *rows_in])
         if pacer is not None and any(rows):
             self._judge(lag + self._cold_ns, step_nanos, calls)
         if self.effort_ns >= self._check_at or loop.query.interrupts.is_pending:
