@@ -86,6 +86,7 @@ COSTS = {
     "long stall": lambda call: usual(call) + 3 * SECOND * call.reaches(270 * SECOND),
     "stall at a row": lambda call: usual(call) + 3 * SECOND * (call.rows_before < 900 <= call.rows_before + call.rows),
     "pauses": lambda call: usual(call) + 200 * MS * (call.rows_before % 3000 + call.rows >= 3000),
+    "flushes": lambda call: usual(call) + 200_000 * 100 * ((call.rows_before % 100 + call.rows) // 100),
     "too slow for a burst": lambda call: 2 * MS + 1_800_000 * call.rows,
     "too slow for anything": lambda call: 1500 * MS,
 }

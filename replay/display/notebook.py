@@ -1,4 +1,4 @@
-"""What a panel needs of IPython: which cell shows it, when that cell is run again, and what cells are called."""
+"""What a panel needs of IPython: which cell shows it, and when that cell is run again."""
 
 import os
 import re
@@ -11,10 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
+from replay.engine.origin import place_of
 from replay.run import process
 from replay.simulation import AutoTuningSimulation
 
-_CELL_FILE = re.compile(r"(?:[A-Za-z]:)?[^\s:]*ipykernel_\d+[/\\]\d+\.py")
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), f"{Path(__file__).parents[1]}{os.sep}")
 _OUTPUT_HISTORY = re.compile(r"_+|_\d+|_oh|Out")
 
@@ -28,19 +28,12 @@ def in_notebook() -> bool:
     return hasattr(shell(), "kernel")
 
 
-def _cell_name(file: str) -> str | None:
-    name = shell().compile.format_code_name(file) if in_notebook() else None
-    return None if name is None else " ".join(name)
-
-
 def failure_text(failure: BaseException) -> str:
-    """The error, its notes, and the user's line that raised it, with cells in place of the kernel's files."""
+    """The error, its notes, and the user's line that raised it."""
     lines = "".join(traceback.format_exception_only(failure)).strip().split("\n")
     own = [frame for frame in traceback.extract_tb(failure.__traceback__) if not frame.filename.startswith(_LIBRARIES)]
-    text = "\n".join([*lines, *(f"Raised at {each.filename}:{each.lineno}: {each.line}" for each in own[-1:])])
-    return re.sub(
-        rf"({_CELL_FILE.pattern}):(\d+)", lambda place: f"{_cell_name(place[1]) or place[1]}, line {place[2]}", text
-    )
+    raised = [f"Raised at {place_of(each.filename, each.lineno)}: {each.line}" for each in own[-1:]]
+    return "\n".join([*lines, *raised])
 
 
 class Shown(Protocol):

@@ -106,8 +106,8 @@ def _failure(sim: AutoTuningSimulation) -> str:
     if (failure := sim.view.failure) is None:
         return ""
     message = "The run failed: " + "".join(traceback.format_exception_only(failure)).strip()
-    for file in {step.origin.file for step in sim.view.steps()}:
-        message = message.replace(file, PurePath(file).name)
+    for place in {step.origin.place for step in sim.view.steps()}:
+        message = message.replace(place, PurePath(place).name)
     return markup.text("pre", message, f"border-left:4px solid {COLOURS[False]};padding:4px 14px;white-space:pre-wrap")
 
 
@@ -179,7 +179,7 @@ def _query(sim: AutoTuningSimulation) -> str:
     for step in sim.view.steps():
         origin = step.origin
         code = markup.text("code", origin.code, "white-space:pre-wrap;margin-right:12px")
-        place = markup.text("small", f"{PurePath(origin.file).name}:{origin.line}", "opacity:.7")
+        place = markup.text("small", PurePath(origin.place).name, "opacity:.7")
         described = f"{step.label}: {step.path}" if isinstance(step, Node) else step.label
         lines.setdefault(code + place, []).append(markup.text("li", described))
     listing = "".join(f'{line}<ul style="margin:2px 0 10px">{"".join(steps)}</ul>' for line, steps in lines.items())

@@ -3,6 +3,7 @@
 import inspect
 import linecache
 import re
+import sys
 from dataclasses import dataclass
 
 _LIBRARY = re.compile(r"replay(\.(?!cli\.demo$).*)?")
@@ -10,12 +11,18 @@ _LIBRARY = re.compile(r"replay(\.(?!cli\.demo$).*)?")
 
 @dataclass(frozen=True)
 class Origin:
-    file: str
-    line: int
+    place: str
     code: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}" + (f": {self.code}" if self.code else "")
+        return self.place + (f": {self.code}" if self.code else "")
+
+
+def place_of(file: str, line: int | None) -> str:
+    """`query.py:12`, or `Cell In[3], line 12` in place of a notebook kernel's temporary file."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell and shell.compile.format_code_name(file)
+    return f"{' '.join(cell)}, line {line}" if cell else f"{file}:{line}"
 
 
 def caller() -> Origin:
@@ -25,4 +32,4 @@ def caller() -> Origin:
     while frame.f_back and _LIBRARY.fullmatch(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     file, line = frame.f_code.co_filename, frame.f_lineno
-    return Origin(file, line, linecache.getline(file, line).strip())
+    return Origin(place_of(file, line), linecache.getline(file, line).strip())

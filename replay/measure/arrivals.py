@@ -41,7 +41,8 @@ class Arrivals:
     ) -> "Arrivals":
         """Counted before any run, by reading the recordings. `check` is called after each frame."""
         bucket_ns = max(period_ns // _BUCKETS_PER_PERIOD, 1)
-        bucket_ns *= (end - log.origin) // bucket_ns // _MOST_BUCKETS + 1
+        if sum(feed.recording.rows for feed in feeds) > _MOST_BUCKETS:
+            bucket_ns *= (end - log.origin) // bucket_ns // _MOST_BUCKETS + 1
         times, rows, blur_ns = [], [], 0
         for feed in feeds:
             recording, firsts, counts = feed.recording, [NO_INTS], [NO_INTS]

@@ -57,10 +57,14 @@ class Forecast:
         is_stall = (excess > factor * expected / 2) & (excess > _LEAST_STALL * self._max_lag_ns)
         ends = (self._clocks - self._log.origin).astype(np.float64)
         stalls = [Stall(0, ends[cycle], ends[cycle], excess[cycle]) for cycle in np.flatnonzero(is_stall)]
+        costs, totals = costs.times(factor), self._rows.sum(axis=1)
+        if totals.any() and 2 * totals[totals > 0].min() > totals.max():
+            # Cycles of one size cannot tell a fixed cost from that of their rows, so it may be either.
+            costs = replace(costs, per_row=np.maximum(costs.per_row, self._nanos.sum() / totals.sum()))
         gaps = np.diff(self._log.field("elapsed", len(ends))) - self._nanos[1:]
         gaps = gaps[(self._lags[1:] == NO_LAG) | (self._nanos[:-1] >= period_ns)]  # in the others, it slept
         between = max(float(np.quantile(gaps, 0.25)), 0.0) if len(gaps) else 0.0
-        return replace(costs.times(factor), between=between, stalls=tuple(stalls))
+        return replace(costs, between=between, stalls=tuple(stalls))
 
     def capacity(self, profile: "pd.DataFrame", unknown_steps: Sequence[str]) -> Capacity:
         """`unknown_steps` are those whose cost need not follow their rows, which large cycles cannot price."""
@@ -149,6 +153,8 @@ class Forecast:
             run = self._model.run(Load())
             rows, clocks, lags = self._row_lags(run), log.origin + run.clock.astype(np.int64), run.lag
         verdict = with_lag(verdict, rows, clocks, lags, log.zone)
+        if verdict.keeps_up is not False:
+            return replace(verdict, fails_at=None)
         is_late = (self._lags > self._max_lag_ns) & (self._speeds <= 1) & (self._volume <= 1)
         return (
             replace(verdict, fails_at=timestamp(self._clocks[is_late.argmax()], log.zone)) if is_late.any() else verdict

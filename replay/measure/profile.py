@@ -94,7 +94,7 @@ class Profile:
             (
                 number,
                 step.label,
-                f"{step.origin.file}:{step.origin.line}",
+                step.origin.place,
                 step.origin.code,
                 step.calls,
                 step.rows_in,

@@ -14,6 +14,7 @@ from replay.measure.lag import RowLags
 from replay.measure.paced_model import PacedModel
 from replay.measure.wording import sentences
 from replay.outputs.formats import to_pandas
+from replay.outputs.partial_files import target_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -150,7 +151,7 @@ class Capacity:
         """
         from replay.display.report import write_verdict
 
-        return write_verdict(self, Path(path).expanduser().resolve())
+        return write_verdict(self, target_path(path))
 
     def __repr__(self) -> str:
         return "\n".join(self.lines())

@@ -9,12 +9,26 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from replay.errors import OutputError
+
 if sys.platform != "win32":
     import fcntl
 
 _SUFFIX = ".replay.partial"
 _LONGEST_STEM = 40
 """Of the target's name, so that the whole stays within any file system's limit."""
+
+
+def target_path(name: str | os.PathLike[str]) -> Path:
+    """The full path of a file that a partial one may replace."""
+    if not isinstance(name, str | os.PathLike):
+        raise OutputError(f"Expected the path of a file to write, but got {name!r}.")
+    if os.path.exists(given := Path(name).expanduser()) and not (given.is_file() or given.is_dir()):
+        raise OutputError(
+            f"{name} is a pipe or a device, which a finished file would replace. Name a regular file, or write to"
+            " it from a subscriber."
+        )
+    return given.resolve()
 
 
 class PartialFile:

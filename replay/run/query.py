@@ -22,6 +22,7 @@ from replay.errors import OutputError, StateError
 from replay.outputs.history import Contents, History
 from replay.outputs.outlets import Outlet, Subscriber
 from replay.outputs.output_files import OutputFile
+from replay.outputs.partial_files import target_path
 from replay.outputs.sinks import Sink
 from replay.run.turns import Turns
 
@@ -178,14 +179,7 @@ class Query:
                 sink.file.publish(may_replace=True)
 
     def output_path(self, name: str | os.PathLike[str]) -> Path:
-        if not isinstance(name, str | os.PathLike):
-            raise OutputError(f"Expected the path of a file to write, but got {name!r}.")
-        path = Path(name).expanduser().resolve()
-        if os.path.exists(given := Path(name).expanduser()) and not (given.is_file() or given.is_dir()):
-            raise OutputError(
-                f"{name} is a pipe or a device, which a finished file would replace. Name a regular file, or write to"
-                " it from a subscriber."
-            )
+        path = target_path(name)
         if any(path == file.path for file in self.files):
             raise OutputError(f"{path} is being written by another sink of this simulation. Choose another name.")
         _require_apart(self._source_paths, [path])

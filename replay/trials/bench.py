@@ -79,7 +79,7 @@ class Bench:
     def _get_to_know(self, sim: TrialSimulation, trial: Trial) -> None:
         loop, period_ns = sim.loop, sim.settings.target_cycle_ns
         self.origin, self.zone, self.end = loop.log.origin, loop.log.zone, trial.end
-        self.steps = [(step.label, f"{step.origin.file}:{step.origin.line}") for step in trial.steps]
+        self.steps = [(step.label, step.origin.place) for step in trial.steps]
         self._may_grow = [not step.cost_follows_batch for step in trial.steps]
         self.most_rows = self.budget.most_batch_bytes / max(feed.row_bytes for feed in loop.feeds)
         arrivals = Arrivals.read(loop.log, loop.feeds, self.origin + self.end, period_ns, self.budget.check)

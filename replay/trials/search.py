@@ -34,7 +34,7 @@ class Search:
         self._confirmed = float(keeps_up)
         """The highest value that has passed a wide trial."""
         self._wide_from = 0.0
-        """Where the last wide trial failed. The stretches before that have passed at a value no lower than the next."""
+        """Where the last wide trial failed. The next need not repeat the stretches that it passed on the way."""
         self._guess, self._stride = 1.0, RESOLUTION
         self._highest_with_batches_of = cache(self._find_highest_with_batches_of)
         self.results: dict[float, Result] = {}

@@ -1,5 +1,6 @@
 """Builds the user's query afresh for each trial."""
 
+import logging
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +16,21 @@ Opened = dict[int, tuple[object, str, Recording]]
 """For each table by its position: the source, the other arguments of `add_table`, and what they opened."""
 
 
+class _WithoutWarnings(logging.LoggerAdapter[logging.Logger]):
+    """The first trial has given them already."""
+
+    def warning(self, *message: Any, **options: Any) -> None:
+        pass
+
+
 class TrialSimulation(AutoTuningSimulation):
     """Its sinks leave no files, its tables' volume can change as it runs, and its sources are opened only once."""
 
     def __init__(self, query: Query, opened: Opened, **options: Any) -> None:
-        super().__init__(**options, progress=False)
+        if opened:
+            options["logger"] = _WithoutWarnings(options.get("logger") or logging.getLogger("replay"))
+        options.update(tuning="lookahead", progress=False)  # stepping by events would cut a bridge's steps short
+        super().__init__(**options)
         self.loop, self.tables, self._opened = self._loop, list[VolumeFeed](), opened
         self.loop.query.keeps_files = False
         self._returned = query(self)  # a table keeps its rows only while it is held, and that work must count

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from replay.engine.jit import Array
 from replay.measure.costs import Scaling, Stall
 from replay.trials.result import Result, is_inside
 from replay.trials.step_costs import StepCost, step_history
@@ -17,7 +18,7 @@ _LARGE_SHARE = 0.1
 _STEADY: Scaling = (0.0, 0.0)
 _LONGER, _FAR = 1.25, 3
 """Stalls follow the volume if they get so many times longer. Volumes so many times apart settle whether they do."""
-_FEWEST_FOR_TREND = 5
+_FEWEST_FOR_TREND, _LEAST_POWER = 5, 0.2
 
 
 def stalls_in(result: Result, step: int, cost: StepCost, max_lag_ns: int) -> list[Stall]:
@@ -87,6 +88,7 @@ def _scaling(found: dict[Result, list[Stall]], step: int) -> Scaling:
     """Where the two kinds of evidence differ, the one that gives the longer stalls is believed."""
     first = next(result for result, stalls in found.items() if stalls)
     others = [result for result, stalls in found.items() if stalls and result.load != first.load]
+    others = [result for result in others if not _follow_the_batch(result, found[result], step)]
     candidates = [_by_trend(first, found[first], step)]
     if others:
         through = min(first.reached, others[-1].reached)
@@ -105,12 +107,24 @@ def _nanos(stall: Stall) -> float:
     return stall.nanos
 
 
+def _follow_the_batch(result: Result, stalls: list[Stall], step: int) -> bool:
+    """Flushing a buffer takes longer after a larger batch, not after a longer history. Trials meet that as it is."""
+    rows, _, rows_before = _history_at(result, stalls, step)
+    terms = np.column_stack([np.log1p(rows), np.log1p(rows_before + rows), np.ones(len(rows))])
+    by_batch, by_history, _ = np.linalg.lstsq(terms, np.log([each.nanos for each in stalls]))[0]
+    return len(stalls) >= _FEWEST_FOR_TREND and bool(by_batch > max(by_history, _LEAST_POWER))
+
+
+def _history_at(result: Result, stalls: list[Stall], step: int) -> list[Array]:
+    cycles = result.samples.end.searchsorted([each.end for each in stalls])
+    return [each[cycles] for each in step_history(result.samples, step)]
+
+
 def _by_trend(result: Result, stalls: list[Stall], step: int) -> Scaling:
     """Stalls that lengthen through one run, as pauses for garbage collection do, follow the rows so far."""
-    if len(stalls) < _FEWEST_FOR_TREND:
+    if len(stalls) < _FEWEST_FOR_TREND or _follow_the_batch(result, stalls, step):
         return _STEADY
-    cycles = result.samples.end.searchsorted([each.end for each in stalls])
-    rows, nanos = result.samples.step_rows_before[cycles, step], np.array([each.nanos for each in stalls])
+    rows, nanos = _history_at(result, stalls, step)[-1], np.array([each.nanos for each in stalls])
     one, other = (rows[:, None] < rows).nonzero()
     slopes = (nanos[other] - nanos[one]) / (rows[other] - rows[one])
     if not len(slopes) or np.quantile(slopes, 0.3) <= 0:

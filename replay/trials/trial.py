@@ -40,7 +40,7 @@ class Trial:
         self.steps = list(sim.loop.query.steps())
         self.history_volume = load.volume
         self.examined: list[Interval] = []
-        self.cycles = self.rows = self.last_nanos = 0
+        self.cycles = self.rows = self._last_nanos = self._between_ns = 0
         self.failure: float | None = None
         self.query_error: Exception | None = None
         self._cut_short_by: str | None = None
@@ -99,20 +99,20 @@ class Trial:
         self._release_share(1)
         if clock.pacer is None:
             self._move(self.load.speed, self.end)
-        # Work on the statistics is done after every cycle, so then the empty ones must run too.
-        skips_empty_cycles = not self._loop.query.statistics.has_work
         lag = before = 0
         overtime_ends = np.inf
         while not self.is_over:
             has_arrived = self.now >= until or (lag <= self._period_ns and clock.next_row_ns() - clock.origin > until)
             if has_arrived or (effort_ns < np.inf and self.effort_ns >= effort_ns):
                 overtime_ends = min(overtime_ends, self.effort_ns + _LONGEST_OVERTIME * self._max_lag_ns)
-                is_rising = lag > before and self.last_nanos > self._period_ns
+                is_rising = lag > before and self._last_nanos > self._period_ns
                 if not (is_rising or (unplayed and unplayed.is_waiting)) or self.effort_ns >= overtime_ends:
                     break
-            clock.skip_wait(and_empty_cycles=skips_empty_cycles)
+            # Work on the statistics follows empty cycles too. If it is slow, a row may have to wait for one of those.
+            clock.skip_wait(and_empty_cycles=self._between_ns < self._period_ns / 2)
             before, lag = lag, self._cycle(unplayed)
-        self._paced.append((start, self.now))
+        is_idle_until = not self.is_over and clock.next_row_ns() - clock.origin > until
+        self._paced.append((start, max(self.now, until) if is_idle_until else self.now))
 
     def sleep_between(self, cycles: int) -> list[int]:
         """Pace so many cycles from the start with a real sleep before each, and return how far each overslept."""
@@ -156,11 +156,12 @@ class Trial:
         ended = self._now()
         loop.finish(clock)
         began = self._now()
+        self._between_ns = began - ended
         (nanos, lag), step_nanos = loop.log.last_nanos_and_lag(), [step.last_nanos for step in steps]
-        self.cycles, self.rows, self.last_nanos = self.cycles + 1, self.rows + sum(rows), nanos
+        self.cycles, self.rows, self._last_nanos = self.cycles + 1, self.rows + sum(rows), nanos
         is_sampled = self.cycles % (1 + self.cycles // _SAMPLED_AT_FIRST) == 0
         if any(rows) and (is_sampled or pacer is None or nanos > SLOW_SHARE * self._max_lag_ns):
-            cycle = [start, self.now, pacer is not None, nanos, began - ended, self.history_volume]
+            cycle = [start, self.now, pacer is not None, nanos, self._between_ns, self.history_volume]
             step_rows = map(sub, [step.rows_in for step in steps], rows_in)
             self._records.extend([*cycle, *rows, *step_nanos, *step_rows, *calls, *rows_in])
         if pacer is not None and any(rows):

@@ -238,3 +238,9 @@ def test_where_there_is_nothing_to_go_by_it_says_why(rows, max_lag, advice):
 
 def test_the_html_form_is_escaped():
     assert "&lt;b&gt;" in Capacity(SECOND, reason="<b>")._repr_html_()
+
+
+@pytest.mark.parametrize("step", ["100ms", "1h"])
+def test_cycles_of_one_size_do_not_make_rows_free(step):
+    forecast = costed([evenly(20_000)], [100_000], min_step=step, max_step=step).run().capacity()
+    assert forecast.headroom <= 10.1 and not forecast.headroom_is_lower_bound

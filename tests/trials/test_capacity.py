@@ -138,3 +138,25 @@ def test_the_plot_and_the_page_show_every_trial(cost, tmp_path):
     page = verdict.report(tmp_path / "verdict.html").read_text("utf-8")
     assert page.index(verdict.lines()[0]) < page.index("<img")
     assert len(re.findall(">(passed|failed)<", page)) == len(verdict.trials)
+
+
+def test_a_warning_comes_once_and_tuning_does_not_matter(caplog):
+    timer = ManualTimer()
+
+    def query(sim):
+        table = sim.add_table(pl.concat([ROWS, ROWS.clear(1)]), on_null="drop")
+        table.subscribe(lambda batch: timer.advance(2 * MS + 30_000 * len(batch)))
+
+    assert replay.capacity(query, timer=timer, tuning="event").headroom == verdict_of(ROWS, usual).headroom
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize(("each", "keeps_up"), [(MS, True), (1200 * MS, False)])
+def test_work_on_the_statistics_counts(each, keeps_up):
+    timer = ManualTimer()
+
+    def query(sim):
+        charging(evenly(20, 3700 * MS), lambda call: 10 * MS * call.rows, timer)(sim)
+        sim.get_statistics_table().subscribe(lambda row: timer.advance(each))
+
+    assert replay.capacity(query, timer=timer, time_limit="10m").keeps_up is keeps_up
