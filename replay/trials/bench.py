@@ -14,6 +14,7 @@ from replay.measure.arrivals import Arrivals
 from replay.measure.costs import Costs, Load, Stall
 from replay.measure.fit import mean_factor
 from replay.measure.paced_model import PacedModel, PaperRun
+from replay.measure.verdict import LEAST_LOAD
 from replay.measure.wording import format_factor
 from replay.run.process import is_any_simulation_running
 from replay.trials.bridge import Bridge
@@ -26,7 +27,7 @@ from replay.trials.stretches import Stretch, Stretches
 from replay.trials.trial import Trial
 from replay.trials.unplayed import Unplayed
 
-_MOST_STEPS_FITTED = 8
+_MOST_STEPS_FITTED, _FEWEST_ROWS = 8, 3
 _COLLECTED_FROM_ROWS = 200_000
 _SLEPT_CYCLES, _SLEPT_SHARE = 10, 0.03
 
@@ -80,6 +81,7 @@ class Bench:
         loop, period_ns = sim.loop, sim.settings.target_cycle_ns
         self.origin, self.zone, self.end = loop.log.origin, loop.log.zone, trial.end
         self.steps = [(step.label, step.origin.place) for step in trial.steps]
+        self.has_new_keys = bool(sim.settings.new_keys)
         self._may_grow = [not step.cost_follows_batch for step in trial.steps]
         self.most_rows = self.budget.most_batch_bytes / max(feed.row_bytes for feed in loop.feeds)
         arrivals = Arrivals.read(loop.log, loop.feeds, self.origin + self.end, period_ns, self.budget.check)
@@ -96,6 +98,12 @@ class Bench:
     @property
     def calls_user_code(self) -> bool:
         return any(label.startswith(("subscribe", "map_batches")) for label, _ in self.steps)
+
+    @property
+    def least_volume(self) -> float:
+        """A lower one would leave no rows, and pass by doing nothing."""
+        rows = self.model.arrivals.table_rows
+        return float(np.clip(_FEWEST_ROWS / rows.max(), LEAST_LOAD, 1))
 
     @property
     def largest_batch(self) -> float:

@@ -9,7 +9,7 @@ from replay.display.trial_progress import TrialProgress
 from replay.errors import SettingError
 from replay.measure.costs import Load
 from replay.measure.forecast import no_room_for_work
-from replay.measure.verdict import Capacity
+from replay.measure.verdict import LEAST_LOAD, Capacity
 from replay.run.process import stop_unreachable_runs
 from replay.run.settings import positive_duration
 from replay.simulation import AutoTuningSimulation
@@ -96,8 +96,10 @@ def _measure(
 
 def _search(bench: Bench, findings: Findings) -> None:
     keeps_up, budget = bool(findings.judgement.keeps_up), bench.budget
-    findings.volume = Search(bench, lambda volume: Load(volume=volume), MOST_VOLUME, keeps_up=keeps_up)
-    findings.speed = Search(bench, Load, math.ceil(bench.model.all_at_once), keeps_up=keeps_up)
+    findings.volume = Search(
+        bench, lambda volume: Load(volume=volume), bench.least_volume, MOST_VOLUME, keeps_up=keeps_up
+    )
+    findings.speed = Search(bench, Load, LEAST_LOAD, math.ceil(bench.model.all_at_once), keeps_up=keeps_up)
     try:
         learn_history(bench, findings.judgement)
         findings.volume.run(_HEADROOM_SHARE * budget.left_ns)

@@ -49,6 +49,7 @@ class Findings:
         notes = [
             self._edge(verdict),
             *self._growth(),
+            self._unused(verdict),
             self._noise(),
             self._cold(),
             self._company(),
@@ -122,10 +123,12 @@ class Findings:
         search = self.volume
         if self.volume_error is not None:
             error = f"{type(self.volume_error).__name__}: {str(self.volume_error).partition(chr(10))[0].rstrip('.')}."
-            return (
-                f"At another volume the query raised {error} If it needs distinct rows, name their keys with new_keys=,"
-                " or add that table with volume=1."
+            remedy = (
+                "It must take the copies' keys, such as IBM~2, or do without new_keys=."
+                if self.bench.has_new_keys
+                else "If it needs distinct rows, name their keys with new_keys=, or add that table with volume=1."
             )
+            return f"At another volume the query raised {error} {remedy}"
         if search is None:
             return None
         cause = "Ctrl-C" if self.was_interrupted and search.ended_by == "time" else f"the {search.ended_by} limit"
@@ -162,6 +165,13 @@ class Findings:
         return f"The cost of {format_step(*self.bench.steps[growth.step])} grows with {history}." + (
             " Lag includes the cost that it would have reached in a whole run." if counted else ""
         )
+
+    def _unused(self, verdict: Capacity) -> str | None:
+        called = {step for result in self.bench.results for step in result.profile.query("Calls > 0")["Step"]}
+        unused = [step for number, step in enumerate(self.bench.steps) if number not in called]
+        if not (unused and verdict.keeps_up):
+            return None
+        return f"No rows reached {format_step(*unused[0])}, so its cost is not in these figures."
 
     def _noise(self) -> str | None:
         noise = self.judgement.noise

@@ -2,7 +2,6 @@
 
 from replay.measure.costs import Load
 from replay.measure.paced_model import highest
-from replay.measure.verdict import LEAST_LOAD
 from replay.sources.volume import MOST_VOLUME
 from replay.trials.bench import Bench
 from replay.trials.judgement import Judgement
@@ -22,13 +21,13 @@ def learn_history(bench: Bench, judgement: Judgement) -> None:
         bench.learn_steps(results)
 
     def guess() -> float:
-        return highest(lambda volume: bench.model_passes(Load(volume=volume)), 1, LEAST_LOAD, MOST_VOLUME)
+        return highest(lambda volume: bench.model_passes(Load(volume=volume)), 1, bench.least_volume, MOST_VOLUME)
 
     had = float(results[0].samples.history_volume[-1])
     if not judgement.keeps_up:  # what lies past the failure has not been seen at all
-        cross(max(min(had / _FAR, guess() or 1), LEAST_LOAD))
+        cross(max(min(had / _FAR, guess() or 1), bench.least_volume))
     elif bench.model.costs.stalls:
-        cross(2.0 if had > 0.9 else max(had / _FAR, LEAST_LOAD))
+        cross(2.0 if had > 0.9 else max(had / _FAR, bench.least_volume))
     costs = bench.model.costs
     follows_volume = any(each.scaling[1] for each in costs.stalls) or any(not each.by_calls for each in costs.growth)
     if follows_volume and had > 0.9 and (volume := guess()) > _FAR:

@@ -8,13 +8,12 @@ from typing import Literal
 
 from replay.measure.costs import Load
 from replay.measure.paced_model import highest
-from replay.measure.verdict import LEAST_LOAD
 from replay.trials.bench import Bench
 from replay.trials.result import Interval, Result, is_inside
 from replay.trials.stretches import Stretch
 
 RESOLUTION = 1.03
-_LONGEST_STRIDE = 4
+_LONGEST_STRIDE, _HURRIED_MARGIN = 4, 1.08
 _REACH = 10
 """A trial's batches are at most so many times the largest measured, since one cycle cannot be cut short."""
 _SHORT_SHARE, _WIDE_SHARE = 0.04, 0.3
@@ -25,9 +24,11 @@ _WIDE_STRETCHES, _FEW_TRIALS, _MOST_TRIALS = 8, 4, 40
 class Search:
     """Each value is tried on the stretch that the model ranks worst, and the best on more of the recording."""
 
-    def __init__(self, bench: Bench, load_at: Callable[[float], Load], most: float, *, keeps_up: bool) -> None:
+    def __init__(
+        self, bench: Bench, load_at: Callable[[float], Load], least: float, most: float, *, keeps_up: bool
+    ) -> None:
         """`keeps_up` is the result at 1, which has been decided already."""
-        self._bench, self._load_at, self._most = bench, load_at, most
+        self._bench, self._load_at, self._least, self._most = bench, load_at, least, most
         self._votes: defaultdict[float, list[bool]] = defaultdict(list, {1.0: [keeps_up] * 2})
         self._trouble: list[float] = []
         """The data times at which wide trials failed."""
@@ -94,16 +95,18 @@ class Search:
         """The value to try, if any is left. The best one so far comes again to be tried widely."""
         bench, passed, failed = self._bench, self.passed, self.failed
         ceiling = self._highest_with_batches_of(bench.most_rows)
-        self._guess = highest(lambda value: bench.model_passes(self._load_at(value)), self._guess, LEAST_LOAD, ceiling)
-        is_at_edge = failed <= max(passed * RESOLUTION * 1.001, LEAST_LOAD)
+        self._guess = highest(lambda value: bench.model_passes(self._load_at(value)), self._guess, self._least, ceiling)
+        is_at_edge = failed <= max(passed * RESOLUTION * 1.001, self._least)
         # A failure that the model did not expect is tried again at once, unless the model has been wrong before.
         has_failed_twice = any(votes.count(False) >= 2 for value, votes in self._votes.items() if value in self.results)
         is_surprise = self._guess > failed * RESOLUTION**2 and not has_failed_twice
         if failed in self.results:
             self._stride = max(self._stride, min(self.results[failed].worst_lag / bench.max_lag_ns, _LONGEST_STRIDE))
         shortest_ns = min((result.effort_ns for result in list(self.results.values())[-2:]), default=0)
+        margin = RESOLUTION**0.5
         if self._has_found_nothing and bench.budget.left_ns < _FEW_TRIALS * shortest_ns:
-            is_surprise, self._stride = False, 2  # a rough figure is better than none
+            # Time is short, so aim low: a rough figure is better than none.
+            is_surprise, margin, self._stride = False, _HURRIED_MARGIN, max(self._stride, _HURRIED_MARGIN) ** 2
         if (is_at_edge or is_surprise) and self._votes[failed].count(False) < 2:
             return failed
         if is_at_edge or passed >= ceiling:
@@ -112,8 +115,8 @@ class Search:
         low, high = passed * self._stride, failed / self._stride
         if low >= high:
             return math.sqrt(passed * failed)
-        aim = self._guess if self._guess == ceiling else self._guess / RESOLUTION**0.5
-        value = max(min(max(aim, low), high), LEAST_LOAD)
+        aim = self._guess if self._guess == ceiling else self._guess / margin
+        value = max(min(max(aim, low), high), self._least)
         # While the model keeps pointing at what has been ruled out, move away from it ever faster.
         self._stride = RESOLUTION if value == aim else min(self._stride**2, _LONGEST_STRIDE)
         reach = self._highest_with_batches_of(_REACH * bench.largest_batch)
@@ -129,7 +132,7 @@ class Search:
 
     def _stretches(self, value: float, affordable_ns: float, *, is_wide: bool) -> list[Stretch]:
         stretches = self._bench.stretches(self._load_at(value))
-        if stretches.whole().effort_ns <= affordable_ns or not len(stretches.run.clock):
+        if stretches.whole().effort_ns <= affordable_ns:
             return [stretches.whole()]
         trouble = [stretches.around(time) for time in self._trouble]
         if is_wide:

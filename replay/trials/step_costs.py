@@ -18,7 +18,7 @@ _CLEAR_GROWTH, _LEAST_DRIFT = 7, 0.002
 """Growth must be so many times the drift that is left. A machine that slows down once gives about six."""
 _PLAIN_GROWTH = np.log(4)
 """A cost that grows fourfold is growing however noisy the machine."""
-_SELDOM = 0.3
+_SELDOM, _STEEPEST = 0.3, 0.25
 
 
 def _size_terms(rows: Array) -> Array:
@@ -62,8 +62,7 @@ def fit_step(runs: Sequence[Samples], step: int, *, may_grow: bool) -> StepCost:
             break
         best, growth = found, found.growth
     return StepCost(
-        best.parts * (follows[1] >= _SELDOM),
-        tuple(replace(each, nanos=each.nanos * best.latest) for each in growth if each.nanos),
+        best.parts * (follows[1] >= _SELDOM), tuple(calls.extended(each, best) for each in growth if each.nanos)
     )
 
 
@@ -102,6 +101,15 @@ class _Calls:
         kinds = 2 * run + samples.is_paced[chosen]
         alike = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
         self._blocks = [block for each in alike for block in np.array_split(each, min(len(each) // 3 + 1, _BLOCKS))]
+
+    def extended(self, growth: Growth, fit: _Fit) -> Growth:
+        """A growth that passes through the latest calls, and goes on more steeply the worse it fitted.
+
+        A long history is slower for each item than a short one, as it outgrows caches, and to err low is a false pass.
+        """
+        reached = max(np.quantile(self._history[1 if growth.by_calls else 2], 0.9), 1)
+        steeper = min(fit.drift, _STEEPEST) if fit.drift > _LEAST_DRIFT else 0
+        return replace(growth, nanos=float(growth.nanos * fit.latest / reached**steeper), power=growth.power + steeper)
 
     def fit(self, growth: Sequence[Growth]) -> _Fit:
         columns = [StepCost(np.zeros(0), (replace(each, nanos=1.0),)).grown(*self._history) for each in growth]

@@ -160,3 +160,16 @@ def test_work_on_the_statistics_counts(each, keeps_up):
         sim.get_statistics_table().subscribe(lambda row: timer.advance(each))
 
     assert replay.capacity(query, timer=timer, time_limit="10m").keeps_up is keeps_up
+
+
+@pytest.mark.parametrize("rows", [1, 4, 300])
+@pytest.mark.parametrize("cost", [lambda call: 2 * SECOND, lambda call: 2 * SECOND * (call.calls_before == 0)])
+def test_a_volume_that_leaves_no_rows_is_no_headroom(rows, cost):
+    verdict = verdict_of(evenly(rows, 7 * SECOND), cost)
+    assert (verdict.keeps_up, verdict.headroom, verdict.max_speed) == (False, 0, None)
+
+
+def test_a_step_that_got_no_rows_is_named():
+    timer = ManualTimer()
+    verdict = replay.capacity(lambda sim: charging(ROWS, usual, timer)(sim).head(0).subscribe(print), timer=timer)
+    assert "No rows reached subscribe(print)" in str(verdict)

@@ -1,4 +1,4 @@
-"""The panel in real JupyterLab. Set REPLAY_SCREENSHOTS to a folder to keep pictures of it."""
+"""The panel in real JupyterLab, and the report on a phone. Set REPLAY_SCREENSHOTS to a folder to keep pictures."""
 
 import importlib.util
 import os
@@ -12,6 +12,10 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from manual_zoo import bursty, charging, usual
+
+import replay
+from replay.testing import ManualTimer
 
 sync_api = pytest.importorskip("playwright.sync_api", reason="playwright is missing: install the browser extra")
 
@@ -230,3 +234,25 @@ def test_an_error_during_step_is_shown_with_its_line_and_survives_reopening(page
     expect(page.locator('[data-saved-figure="State"] b')).to_be_visible()
     expect(page.get_by_text("model not found").or_(page.get_by_text("Loading widget"))).to_be_hidden()
     photograph(page, page, "reopened")
+
+
+@pytest.mark.parametrize("kind", ["verdict", "run"])
+def test_a_phone_shows_both_answers_on_its_first_screen(page, tmp_path, kind):
+    timer, path = ManualTimer(), tmp_path / "report.html"
+    query = charging(bursty(60), usual, timer)
+    if kind == "verdict":
+        replay.capacity(query, timer=timer).report(path)
+    else:
+        query(sim := replay.AutoTuningSimulation(timer=timer, speed=1))
+        sim.run().report(path)
+    page.set_viewport_size({"width": 390, "height": 664})
+    page.goto(path.as_uri())
+    for answer in ("× the recorded volume.", "The slowest step"):
+        box = page.get_by_text(answer).first.bounding_box()
+        assert box["y"] + box["height"] < 664
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    # The charts' smallest text is 8.3 points, at 170 pixels to the inch.
+    scales = page.evaluate("[...document.images].map(image => image.width / image.naturalWidth)")
+    assert min(scales) * 8.3 * 170 / 72 > 8.5
+    if folder := os.environ.get("REPLAY_SCREENSHOTS"):
+        page.screenshot(path=Path(folder, f"report-{kind}.png"), full_page=True)
