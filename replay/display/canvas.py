@@ -24,7 +24,7 @@ _BY_TITLE: dict[str, Any] = {
     "handletextpad": 0.4,
     "frameon": False,
 }
-_LEGEND_CHARACTERS = 50
+_CHARACTERS_PER_INCH = 12.5
 _BUCKETS = 1000
 _ROUND_SECONDS = np.array([*10.0 ** np.arange(-9, 2), 60, 600, 3600, 6 * 3600, *86_400 * 10.0 ** np.arange(6)])
 
@@ -71,11 +71,19 @@ def legend(ax: Axes) -> None:
     """Names are shown as they are, though matplotlib would hide `_this` and typeset `$that$`."""
     named = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
     if named:
-        fits_by_title = sum(len(str(line.get_label())) + 5 for line in named) <= _LEGEND_CHARACTERS
+        characters = sum(len(str(line.get_label())) + 5 for line in named) + len(ax.get_title("left"))
+        fits_by_title = characters <= _CHARACTERS_PER_INCH * _inches_across(ax)
         place = _BY_TITLE | {"ncols": len(named)} if fits_by_title else {"loc": "best"}
         box = ax.legend(named, ["name"] * len(named), fontsize="small", edgecolor="none", **place)
         for entry, line in zip(box.get_texts(), named, strict=True):
             entry.set(text=line.get_label(), parse_math=False)
+
+
+def _inches_across(ax: Axes) -> float:
+    """Of the chart's place in its figure, since the Axes has not been laid out yet."""
+    place = ax.get_subplotspec()
+    share = 1 if place is None else len(place.colspan) / place.get_gridspec().ncols
+    return share * ax.figure.bbox.width / ax.figure.dpi
 
 
 def from_zero(ax: Axes) -> None:

@@ -191,6 +191,7 @@ def _query(sim: AutoTuningSimulation) -> str:
 def _settings(sim: AutoTuningSimulation) -> str:
     settings = dict(vars(sim.settings))
     target, bounds = settings.pop("target_cycle_ns"), settings.pop("bounds")
+    del settings["min_step_ns"], settings["max_step_ns"]
     durations = {"target_cycle": target, "min_step": bounds.shortest, "max_step": bounds.longest}
     return markup.pairs([*((name, format_duration(each)) for name, each in durations.items()), *settings.items()])
 

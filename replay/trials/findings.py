@@ -49,6 +49,7 @@ class Findings:
         notes = [
             self._edge(verdict),
             *self._growth(),
+            self._extended(),
             self._unused(verdict),
             self._noise(),
             self._cold(),
@@ -165,6 +166,13 @@ class Findings:
         return f"The cost of {format_step(*self.bench.steps[growth.step])} grows with {history}." + (
             " Lag includes the cost that it would have reached in a whole run." if counted else ""
         )
+
+    def _extended(self) -> str | None:
+        best = self.volume.results.get(self.volume.passed) if self.volume else None
+        follows_history = self._growth() or any(stall.scaling[1] for stall in self.bench.model.costs.stalls)
+        if not (best and best.is_projected and follows_history):
+            return None
+        return "The headroom is extended from a shorter history than a whole run has, and may be too high."
 
     def _unused(self, verdict: Capacity) -> str | None:
         called = {step for result in self.bench.results for step in result.profile.query("Calls > 0")["Step"]}

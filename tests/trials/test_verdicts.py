@@ -43,6 +43,11 @@ def test_paced_runs_bear_out_the_speed(name):
     assert first_failure(ROWS, cost, speed=1.5 * speed) is not None
 
 
+@pytest.mark.parametrize(("name", "is_extended"), [("refit on all rows", True), ("steady refit", False)])
+def test_a_headroom_that_was_extended_says_so(name, is_extended):
+    assert ("may be too high" in str(verdict_of(ROWS, COSTS[name], time_limit="30s"))) is is_extended
+
+
 def test_a_trial_of_the_whole_recording_is_a_paced_run():
     timer = ManualTimer()
     sim = replay.AutoTuningSimulation(timer=timer, speed=1)
