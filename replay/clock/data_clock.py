@@ -16,14 +16,9 @@ _LONG_REPLAY_NS = 365 * NANOS_PER_DAY
 """Beyond this, stepping through the empty stretches an hour at a time would take many thousands of cycles."""
 
 
-def stray_gap_ns(longest_step: float) -> float:
-    """The longest stretch with no rows that the clock steps through."""
-    return max(_STRAY_GAP_NS, _STRAY_GAP_STEPS * longest_step)
-
-
 def is_stray_gap(gap_ns: int, longest_step: float) -> bool:
     """Whether a stretch with no rows is so long that only a wrong timestamp can explain it."""
-    return gap_ns > stray_gap_ns(longest_step)
+    return gap_ns > max(_STRAY_GAP_NS, _STRAY_GAP_STEPS * longest_step)
 
 
 class DataClock:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -70,6 +71,11 @@ class Arrivals:
             np.array([each.sum() for each in rows], np.float64),
             blur_ns,
         )
+
+    @cached_property
+    def running_rows(self) -> Array:
+        """The rows of all tables before each entry, and then their total."""
+        return np.concatenate([[0], self.rows.cumsum()])
 
     @property
     def span_ns(self) -> float:

@@ -23,7 +23,7 @@ from replay.times.durations import format_duration
 if TYPE_CHECKING:
     import pandas as pd
 
-MEASURE_IT = "To measure it: replay.capacity(query), where query(sim) builds the tables."
+_MEASURE_IT = "To measure it: replay.capacity(query), where query(sim) builds the tables."
 _SCAN_STEP, _SCAN_LENGTH = 0.99, 20
 _LEAST_STALL = 0.05
 """As a share of `max_lag`."""
@@ -90,7 +90,7 @@ class Forecast:
             rows_per_second=model.steady_rows_per_second(limit),
             bottleneck=slowest["Label"],
             bottleneck_line=slowest["Line"],
-            notes=(*self._measured_lag(), MEASURE_IT),
+            notes=(*self._measured_lag(), _MEASURE_IT),
         )
         return with_busiest(self._with_lag(verdict), model, self._log.origin, self._log.zone)
 

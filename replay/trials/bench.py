@@ -169,10 +169,10 @@ class Bench:
         samples, latest, before = Samples.joined(runs), runs[-1], self.model.costs
         if not len(samples.nanos):
             return
-        costs = Costs.fitted(samples.rows, self._ordinary_nanos(samples), in_detail=True)
-        factor = mean_factor(
-            self._ordinary_nanos(latest)[latest.is_paced], costs.of_batches(latest.rows[latest.is_paced])
-        )
+        nanos = self._ordinary_nanos(samples)
+        costs = Costs.fitted(samples.rows, nanos, in_detail=True)
+        latest_nanos = nanos[len(nanos) - len(latest.nanos) :]
+        factor = mean_factor(latest_nanos[latest.is_paced], costs.of_batches(latest.rows[latest.is_paced]))
         between = float(np.median(samples.between))
         costs = replace(costs.times(factor), between=between, growth=before.growth, stalls=before.stalls)
         self.model = replace(self.model, costs=costs)

@@ -39,7 +39,7 @@ class Bridge:
         self._allowance_ns = self._left_ns = allowance_ns
         self._overdraft_ns = overdraft_ns
         self._in_short_steps = sorted(in_short_steps)
-        self._rows_through: Array = np.concatenate([[0], arrivals.rows.cumsum()]) * trial.load.volume
+        self._rows_through: Array = arrivals.running_rows * trial.load.volume
         self._aim_rows = self._rows_through[-1] / large_batches
         self._batch_rows, self._share, self._left_out = float(_FIRST_ROWS), float(allowance_ns > 0), 0.0
         self._recent: deque[tuple[float, int]] = deque(maxlen=4 * len(_SIZES))

@@ -97,11 +97,10 @@ class Findings:
 
     def _share_paced(self) -> float:
         arrivals = self.bench.model.arrivals
-        rows_through = np.concatenate([[0], arrivals.rows.cumsum()])
         paced = np.array(merged([each for result in self.judgement.results for each in result.paced])).reshape(-1, 2)
         edges = arrivals.times.searchsorted(paced, "right")
         edges[:, 0] *= paced[:, 0] > 0  # the first cycle takes the rows at the origin too
-        return float(np.diff(rows_through[edges]).sum() / rows_through[-1])
+        return float(np.diff(arrivals.running_rows[edges]).sum() / arrivals.running_rows[-1])
 
     def _with_limits(self, verdict: Capacity) -> Capacity:
         bench, volume, speed = self.bench, self.volume, self.speed
