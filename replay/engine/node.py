@@ -9,6 +9,7 @@ import polars as pl
 
 from replay.engine.change import Change, Kind
 from replay.engine.jit import Array
+from replay.engine.lineage import Lineage
 from replay.engine.profiled import Profiled
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import gather
@@ -79,6 +80,7 @@ class Node(Profiled):
         timed_by: Sequence["Node"],
         backlog: Backlog | None,
         is_history: IdTest,
+        lineage: Lineage,
         runs_every_cycle: bool,
         can_retry: bool,
         cost_follows_batch: bool,
@@ -96,6 +98,7 @@ class Node(Profiled):
             timed_by: The parents whose clock times its rows carry. Its frontier is never ahead of theirs.
             backlog: Its own rows that stay open behind those frontiers, if there can be any.
             is_history: Tells which ids are of rows from before `start`, which are never handed over.
+            lineage: Which columns it copies, which rows can affect each other, and how it numbers its own.
             runs_every_cycle: Whether the clock alone can change the table, with no change in any input.
             can_retry: Whether `compute` can be called again for the same cycle after it has raised.
             cost_follows_batch: Whether its time in a cycle is known not to grow with the rows before.
@@ -104,7 +107,7 @@ class Node(Profiled):
         self.schema, self.kind, self.order = dict(schema), kind, order
         self.time_column, self.clocks, self.bar_ends = time_column, clocks, bar_ends
         self.is_history, self.runs_every_cycle, self.can_retry = is_history, runs_every_cycle, can_retry
-        self.cost_follows_batch, self.path = cost_follows_batch, path
+        self.lineage, self.cost_follows_batch, self.path = lineage, cost_follows_batch, path
         self._timed_by = tuple(timed_by)
         # Gathered once, so that no question in a cycle has to walk up a long chain of operators.
         backlogs = [each for parent in timed_by for each in parent._backlogs]

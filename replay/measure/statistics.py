@@ -7,6 +7,7 @@ import polars as pl
 
 from replay.engine.change import Change, Kind, never_history
 from replay.engine.jit import Array
+from replay.engine.lineage import Ids, Lineage
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.order import Order
@@ -150,6 +151,7 @@ class StatisticsSource(Node):
             timed_by=[],
             backlog=None,
             is_history=never_history,
+            lineage=Lineage({}, keys=None, ids=Ids.NEW),
             runs_every_cycle=True,
             can_retry=False,
             cost_follows_batch=True,

@@ -14,6 +14,7 @@ from replay.measure.profile import Profile
 from replay.measure.statistics import NO_LAG, StatisticsLog
 from replay.run.query import Query
 from replay.run.settings import Settings
+from replay.run.work import Work
 from replay.sources.feed import Feed
 from replay.sources.volume import VolumeFeed, require_new_keys
 from replay.times.durations import MAX_NANOS
@@ -42,6 +43,7 @@ class Loop:
 
     def __init__(self, settings: Settings, query: Query, timer: Timer, logger: logging.Logger) -> None:
         self.settings, self.query, self.timer, self.logger = settings, query, timer, logger
+        self.work = Work(query.data.compute, query.tidy)
         self.feeds: list[Feed] = []
         """The tables as they were recorded."""
         self.tables: list[Feed | VolumeFeed] = []
@@ -146,9 +148,9 @@ class Loop:
                 reached = min(through, max(known, upcoming))
                 self._read_through(reached)
                 tick.clock = reached
-            self.query.data.compute(tick, 0)
+            self.work.compute(tick, 0)
             self.query.statistics.compute(tick, 0)  # a join of the statistics with a table needs its history
-            self.query.tidy(self._memory_budget)
+            self.work.tidy(self._memory_budget)
         tick.is_history = False
 
     def _read_through(self, time_ns: int) -> None:
@@ -203,7 +205,10 @@ class Loop:
         else:
             self._read_without_lag(clock, clock.pacer)
         self._began = self._now()
-        self.query.data.compute(tick, self._began)
+        if excused_ns := self.work.compute(tick, self._began):
+            self._began += excused_ns
+            if clock.pacer is not None:
+                clock.pacer.excuse(excused_ns)
         self.phase = _DELIVER
         self.cycles_computed += 1
 
@@ -287,6 +292,6 @@ class Loop:
 
     def _tidy(self, clock: DataClock) -> None:
         self._untidy_rows, began = 0, self._now()
-        self.query.tidy(self._memory_budget)
+        self.work.tidy(self._memory_budget)
         if clock.pacer is not None:
             clock.pacer.excuse(self._now() - began)

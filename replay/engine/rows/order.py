@@ -31,6 +31,8 @@ class SortKey:
     column: str
     descending: bool = False
     nulls_last: bool = False
+    holds_ids: bool = False
+    """Whether the values are row ids, which mean nothing to another worker."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import polars as pl
 from replay.engine.change import Change, Kind, RowCounter, never_history
 from replay.engine.inputs import Inputs, require_function, require_new
 from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, grown, positions
+from replay.engine.lineage import Ids, Lineage, grouped_by
 from replay.engine.node import Node, Tick
 from replay.engine.operators.groups.accumulators import Accumulator, accumulator
 from replay.engine.rows.batch import Batch
@@ -77,6 +78,9 @@ class Grouping(Node):
             needs = self._inputs.schema, parent.order, list(self._accumulators.values())
             self._held = AgeingRows(*needs, folds_in_order=False) if parent.kind is Kind.CHANGES else OpenRows(*needs)
             self._path = "general: also holds the rows that can change, and refolds them for each touched group"
+
+    def _lineage(self, by: Sequence[str], ids: Ids) -> Lineage:
+        return Lineage(self._firsts | self._lasts, grouped_by(by), ids)
 
     def _leading_columns(self, groups: Array) -> dict[str, Column]:
         return {}
@@ -192,6 +196,7 @@ class Aggregate(Grouping):
             timed_by=[parent],
             backlog=None,
             is_history=self._counter.is_history if appends else is_history,
+            lineage=self._lineage(by, Ids.RENUMBERED if appends else Ids.KEPT),
             runs_every_cycle=False,
             can_retry=False,
             cost_follows_batch=has_few_open_rows and not self._inputs.calls_python,

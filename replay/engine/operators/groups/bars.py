@@ -21,6 +21,7 @@ from replay.engine.jit import (
     kernel,
     writes,
 )
+from replay.engine.lineage import Ids
 from replay.engine.node import IdTest, Node, Tick
 from replay.engine.operators.groups.aggregate import NO_ID, Grouping
 from replay.engine.rows.batch import Batch
@@ -145,6 +146,7 @@ class Bars(Grouping):
             timed_by=[parent],
             backlog=None,
             is_history=self._history,
+            lineage=self._lineage(by, Ids.KEPT),
             runs_every_cycle=True,
             can_retry=False,
             cost_follows_batch=not self._inputs.calls_python,

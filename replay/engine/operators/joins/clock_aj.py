@@ -101,6 +101,7 @@ class ClockAj(Node):
             timed_by=[left],
             backlog=None,
             is_history=left.is_history,
+            lineage=spec.lineage,
             runs_every_cycle=False,
             can_retry=False,
             cost_follows_batch=True,

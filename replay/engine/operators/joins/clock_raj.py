@@ -60,6 +60,7 @@ class ClockRaj(Node):
             timed_by=[left],
             backlog=Backlog(self._oldest_waiting, has_deadline=spec.match.tolerance is not None),
             is_history=left.is_history,
+            lineage=spec.lineage,
             runs_every_cycle=True,
             can_retry=False,
             cost_follows_batch=True,

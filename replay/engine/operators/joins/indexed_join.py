@@ -97,6 +97,7 @@ class IndexedJoin(Node):
             timed_by=[left],
             backlog=Backlog(self._oldest_open, has_deadline and right.settles_promptly) if settles else None,
             is_history=left.is_history,
+            lineage=spec.lineage,
             runs_every_cycle=settles,
             can_retry=False,
             cost_follows_batch=right.kind is not Kind.CHANGES,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node
 from replay.engine.operators.joins.asof_match import AsOfMatch
 from replay.engine.operators.joins.lateness import Lateness
@@ -28,6 +29,7 @@ class JoinSpec:
     """Of the joined table."""
     match: AsOfMatch | None
     lateness: Lateness | None
+    lineage: Lineage
 
     def state_bytes(self) -> int:
         return self.left_keys.state_bytes()
@@ -73,7 +75,9 @@ def join_spec(
     added = {name: right.schema[original] for name, original in originals.items()}
     promise = None if match is None or lateness is None else Lateness(right, match, lateness)
     bar_ends = {**left.bar_ends, **right.bar_ends_in(originals)}
-    return JoinSpec(left_keys, right_keys, [pair.right for pair in keys], originals, added, bar_ends, match, promise)
+    lineage = Lineage(unchanged(left.schema), [(pair.left, pair.right) for pair in keys], Ids.KEPT)
+    key_names = [pair.right for pair in keys]
+    return JoinSpec(left_keys, right_keys, key_names, originals, added, bar_ends, match, promise, lineage)
 
 
 def _spelling(pair: Pair, clashes: bool) -> str:

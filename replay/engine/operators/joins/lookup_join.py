@@ -7,6 +7,7 @@ import polars as pl
 
 from replay.engine.change import Change
 from replay.engine.jit import ALL_VALID, Array, grown, positions
+from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.operators.rows.source import SourceNode
@@ -43,6 +44,7 @@ class LookupJoin(Node):
             timed_by=[left],
             backlog=None,
             is_history=left.is_history,
+            lineage=Lineage(unchanged(left.schema), keys=None, ids=Ids.KEPT),
             runs_every_cycle=False,
             can_retry=True,
             cost_follows_batch=True,

@@ -4,6 +4,7 @@ import numpy as np
 
 from replay.engine.change import Change, Kind, RowsById
 from replay.engine.jit import NO_INTS, Array, grown, positions
+from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.numbers import fits_int64
@@ -41,6 +42,7 @@ class Oldest(Node):
             timed_by=[parent],
             backlog=None,
             is_history=parent.is_history,
+            lineage=Lineage(unchanged(parent.schema), keys=[], ids=Ids.KEPT),
             runs_every_cycle=False,
             can_retry=False,
             cost_follows_batch=True,
@@ -68,6 +70,7 @@ class Newest(Node):
             timed_by=[parent],
             backlog=None,
             is_history=parent.is_history,
+            lineage=Lineage(unchanged(parent.schema), keys=[], ids=Ids.KEPT),
             runs_every_cycle=False,
             can_retry=False,
             cost_follows_batch=True,
@@ -101,6 +104,7 @@ class Best(Node):
             timed_by=[parent],
             backlog=None,
             is_history=parent.is_history,
+            lineage=Lineage(unchanged(parent.schema), keys=[], ids=Ids.KEPT),
             runs_every_cycle=False,
             can_retry=False,
             cost_follows_batch=parent.settles_promptly,

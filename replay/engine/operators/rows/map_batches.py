@@ -8,6 +8,7 @@ import polars as pl
 
 from replay.engine.change import Change, Kind, OpenIds, RowCounter, concat_changes
 from replay.engine.jit import NO_POSITIONS, Array, positions
+from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.operators.rows.tracing import in_given_order, rows_kept
 from replay.engine.rows.batch import Batch
@@ -76,6 +77,7 @@ class MapBatches(Node):
         time = parent.time_column or ""
         times = [name for name, dtype in schema.items() if dtype == pl.Datetime and (keeps_time or name != time)]
         on_clock = time in times and parent.follows_clock(time) and schema[time] == parent.schema[time]
+        renumbers = settles_in_order or parent.kind is Kind.APPENDS
         self.declare(
             schema=dict(schema) | parent.hidden,
             kind=parent.kind,
@@ -85,9 +87,13 @@ class MapBatches(Node):
             bar_ends=_bar_ends(parent, schema, times),
             timed_by=[parent],
             backlog=None,
-            is_history=self._counter.is_history
-            if settles_in_order or parent.kind is Kind.APPENDS
-            else parent.is_history,
+            is_history=self._counter.is_history if renumbers else parent.is_history,
+            lineage=Lineage(
+                unchanged(schema.keys() & parent.schema.keys()),
+                keys=None,
+                ids=Ids.RENUMBERED if renumbers else Ids.KEPT,
+                is_presumed=True,
+            ),
             runs_every_cycle=False,
             can_retry=True,
             cost_follows_batch=False,

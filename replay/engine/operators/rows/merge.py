@@ -8,6 +8,7 @@ import polars as pl
 
 from replay.engine.change import Change, Kind, RowCounter, concat_changes
 from replay.engine.jit import INTS, Array, allocate, kernel, writes
+from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.numbers import HIGHEST
@@ -94,6 +95,7 @@ class Merge(Node):
             timed_by=parents,
             backlog=None,
             is_history=self._counter.is_history if appends else self._is_history_of_parent,
+            lineage=Lineage(unchanged(names), keys=None, ids=Ids.MERGED),
             runs_every_cycle=False,
             can_retry=True,
             cost_follows_batch=True,
@@ -112,7 +114,8 @@ class Merge(Node):
         for parent, keys in zip(self.parents, self._own_keys, strict=True):
             hidden |= {key.column: parent.schema[name] for name, key in keys.items()}
         own_keys = (key for keys in self._own_keys for key in keys.values())
-        return hidden, Order((SortKey(self._time_key), SortKey(self._table_key), *own_keys, SortKey(self._row_key)))
+        row_key = SortKey(self._row_key, holds_ids=True)
+        return hidden, Order((SortKey(self._time_key), SortKey(self._table_key), *own_keys, row_key))
 
     def compute(self, tick: Tick) -> Change | None:
         changes = [(number, each.change) for number, each in enumerate(self.inputs) if each.change]

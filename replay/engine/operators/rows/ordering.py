@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from replay.engine.change import Change
+from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.rows.order import Order, SortKey, hidden_name
 from replay.errors import QueryError
@@ -26,6 +27,7 @@ class Reverse(Node):
             timed_by=[parent],
             backlog=None,
             is_history=parent.is_history,
+            lineage=Lineage(unchanged(parent.schema), keys=None, ids=Ids.KEPT),
             runs_every_cycle=False,
             can_retry=True,
             cost_follows_batch=True,
@@ -59,6 +61,7 @@ class Sort(Node):
             timed_by=[parent],
             backlog=None,
             is_history=parent.is_history,
+            lineage=Lineage(unchanged(parent.schema), keys=None, ids=Ids.KEPT),
             runs_every_cycle=False,
             can_retry=True,
             cost_follows_batch=True,

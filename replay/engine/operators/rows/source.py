@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import polars as pl
 
 from replay.engine.change import Change, Kind, RowCounter
+from replay.engine.lineage import Ids, Lineage
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.order import Order
@@ -31,6 +32,7 @@ class SourceNode(Node):
             timed_by=[],
             backlog=None,
             is_history=self._counter.is_history,
+            lineage=Lineage({}, keys=None, ids=Ids.NEW),
             runs_every_cycle=True,
             can_retry=False,
             cost_follows_batch=True,

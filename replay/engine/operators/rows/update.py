@@ -6,6 +6,7 @@ import polars as pl
 
 from replay.engine.change import Change
 from replay.engine.inputs import calls_python, copied_column
+from replay.engine.lineage import Ids, Lineage
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 from replay.errors import QueryError
@@ -70,6 +71,7 @@ class Update(Node):
             timed_by=[parent],
             backlog=None,
             is_history=parent.is_history,
+            lineage=Lineage({name: old for name in names if (old := copy_of[name])}, keys=None, ids=Ids.KEPT),
             runs_every_cycle=False,
             can_retry=True,
             cost_follows_batch=not calls_python(each for stage in stages for each in stage.values()),

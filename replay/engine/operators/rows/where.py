@@ -8,6 +8,7 @@ import polars as pl
 from replay.engine.change import Change, Kind, RowCounter
 from replay.engine.inputs import calls_python
 from replay.engine.jit import positions
+from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 
@@ -17,6 +18,7 @@ class Where(Node):
         super().__init__(label, parent)
         self._condition = conditions[0] if len(conditions) == 1 else pl.all_horizontal(*conditions, True)
         self._counter = RowCounter()
+        appends = parent.kind is Kind.APPENDS
         self.declare(
             schema=parent.schema,
             kind=parent.kind,
@@ -26,7 +28,8 @@ class Where(Node):
             bar_ends=parent.bar_ends,
             timed_by=[parent],
             backlog=None,
-            is_history=self._counter.is_history if parent.kind is Kind.APPENDS else parent.is_history,
+            is_history=self._counter.is_history if appends else parent.is_history,
+            lineage=Lineage(unchanged(parent.schema), keys=None, ids=Ids.RENUMBERED if appends else Ids.KEPT),
             runs_every_cycle=False,
             can_retry=True,
             cost_follows_batch=not calls_python(conditions),

@@ -8,6 +8,7 @@ import polars as pl
 from replay.engine.change import Change, Kind, concat_changes
 from replay.engine.inputs import Inputs, require_new
 from replay.engine.jit import NO_INTS, NO_POSITIONS, Array
+from replay.engine.lineage import Ids, Lineage, grouped_by, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.operators.windows.rolling import Rolling
 from replay.engine.operators.windows.window import Window
@@ -66,6 +67,7 @@ class UpdateBy(Node):
             timed_by=[parent],
             backlog=None,
             is_history=parent.is_history,
+            lineage=Lineage(unchanged(parent.schema.keys() - made.keys()), grouped_by(by), Ids.KEPT),
             runs_every_cycle=kind is Kind.SETTLES,
             can_retry=False,
             cost_follows_batch=cost_follows_batch and not self._inputs.calls_python,
