@@ -17,15 +17,13 @@ from numpy.typing import NDArray
 
 from replay.errors import QueryError
 from replay.formulas.expressions import OWN_FUNCTION
-from replay.times.durations import NANOS_PER_DAY, NANOS_PER_MINUTE, format_duration
+from replay.times.durations import NANOS_PER_DAY, format_duration
 from replay.times.ticks import nanos_per_tick
 from replay.times.zones import offset_changes
 
 Ticks = TypeVar("Ticks", pl.Expr, NDArray[np.int64])
 
 _MAX_PERIOD_NS = 3660 * NANOS_PER_DAY
-# Since 1980 every offset from UTC has been a multiple of this, so periods that divide it need no zone.
-_OFFSET_MULTIPLE_NS = 15 * NANOS_PER_MINUTE
 
 
 def bucket_start(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> pl.Expr:
@@ -67,7 +65,7 @@ def bucket_grid(dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> "Grid
         )
     offset_ns %= period_ns
     zone = dtype.time_zone if isinstance(dtype, pl.Datetime) else None
-    if zone is None or zone == "UTC" or _OFFSET_MULTIPLE_NS % period_ns == 0:
+    if zone is None or not any(offset % period_ns for offset in offset_changes(zone)[1]):
         return Grid(np.empty(0, np.int64), np.array([period_ns // tick_ns]), np.array([offset_ns // tick_ns]))
     return _local_grid(zone, period_ns, offset_ns, tick_ns)
 
@@ -123,7 +121,10 @@ def _local_grid(zone: str, period_ns: int, offset_ns: int, tick_ns: int) -> Grid
         for start, following in pairwise(sorted(lengths))
     ]
     starts, run_lengths = np.array(runs, dtype=np.int64).T
-    return Grid(np.ascontiguousarray(starts[1:]), run_lengths, starts % run_lengths)
+    phases = starts % run_lengths
+    # A change of the clocks by whole periods leaves the buckets as they were.
+    is_new = np.append(True, (np.diff(run_lengths) != 0) | (np.diff(phases) != 0))
+    return Grid(starts[is_new][1:], run_lengths[is_new], phases[is_new])
 
 
 def _round_up(nanos: int, period_ns: int, phase_ns: int) -> int:

@@ -89,3 +89,16 @@ def test_dates_fall_into_whole_days():
 def test_refusals(dtype, period, reason):
     with pytest.raises(QueryError, match=reason):
         bucket_end(pl.col("t"), dtype, duration_nanos(period))
+
+
+@pytest.mark.parametrize(
+    ("zone", "day", "period"),
+    [
+        ("Africa/Monrovia", "1971-06-01", "1m"),
+        ("Pacific/Kiritimati", "1975-06-01", "15m"),
+        ("Asia/Singapore", "1935-06-01", "15m"),
+    ],
+)
+def test_short_buckets_follow_old_offsets(zone, day, period):
+    wall = buckets(minutes_around(day, zone), period).select(pl.all().dt.replace_time_zone(None))
+    assert wall["start"].equals(wall["t"].dt.truncate(period))
