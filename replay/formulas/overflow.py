@@ -9,28 +9,19 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any, TypeAlias
 
 import polars as pl
 
 from replay.errors import QueryError
+from replay.formulas.estimates import Scope, Twins, arithmetic_of, can_wrap, dtypes_of, inner_scope, leaves, twins_of
 from replay.formulas.expressions import OWN_FUNCTION, is_row_wise
 from replay.times.ticks import nanos_per_tick
 
 _Range: TypeAlias = tuple[float, float]
 _Input: TypeAlias = Callable[[pl.DataFrame], pl.Series]
-
-_UNARY: dict[str, Callable[..., Any]] = {"-({})": operator.neg, "abs({})": abs}
-_BINARY: dict[str, Callable[..., Any]] = {
-    "{} + {}": operator.add,
-    "{} - {}": operator.sub,
-    "{} * {}": operator.mul,
-    "{} / {}": operator.truediv,
-    "{} // {}": operator.floordiv,
-    "{} ** {}": operator.pow,
-}
 
 
 @dataclass(frozen=True)
@@ -53,42 +44,57 @@ class _Branch:
     test: pl.Expr
     program: list[_Operation | _Input] = field(default_factory=list)
     """The arithmetic in postfix order, for a stack."""
+    twins: list[Twins] = field(default_factory=list)
+    """The functions that do arithmetic inside. No bounds are known for them, so their rows are always looked at."""
 
 
 def refusing_overflow(expr: pl.Expr, schema: pl.Schema, shown: str) -> pl.Expr:
     """`expr`, made to raise on a row whose arithmetic does not fit its type. `shown` names it in the error."""
     branches = _find_arithmetic(expr, schema)
-    if not any(branch.program for branch in branches):
+    if not any(branch.program or branch.twins for branch in branches):
         return expr
-    is_several = len(_dtypes(expr, schema)) > 1
+    is_several = len(dtypes_of(expr, schema)) > 1
     result = pl.struct(expr) if is_several else expr
-    names = schema.names() if expr.meta.has_multiple_outputs() else set(expr.meta.root_names())
+    names = schema.names() if expr.meta.has_multiple_outputs() else set(expr.meta.root_names()) & set(schema)
     rows = pl.struct(pl.selectors.by_name(names) if names else pl.lit(0)).alias(OWN_FUNCTION)
     check = partial(_check, branches, shown)
-    checked = pl.map_batches([result, rows], check, _dtypes(result, schema)[0], is_elementwise=True)
+    checked = pl.map_batches([result, rows], check, dtypes_of(result, schema)[0], is_elementwise=True)
     return checked.struct.unnest() if is_several else checked
 
 
 def _find_arithmetic(expr: pl.Expr, schema: pl.Schema) -> list[_Branch]:
     """The branches of `expr`, each after the one that holds it. The first is the whole."""
     branches = [_Branch(None, pl.lit(True))]
-    pending = [(expr, branches[0])]
+    pending: list[tuple[pl.Expr, _Branch, Scope | None]] = [(expr, branches[0], None)]
     while pending:
-        node, branch = pending.pop()
+        node, branch, scope = pending.pop()
+        operands = node.meta.pop(schema=schema)[::-1]
+        if twins := twins_of(node, operands, scope, schema):
+            branch.twins.append(twins)
+        if inner := inner_scope(node, operands, scope or (lambda each: each)):
+            pending += [(operands[0], branch, scope), *((each, branch, inner) for each in operands[1:])]
+            continue
+        if scope:
+            pending += [(each, branch, partial(_where, scope, test)) for each, test in _operands(node, schema)]
+            continue
         # A selector stands for several columns, of which only some may be integers.
-        outputs = len(_dtypes(node, schema)) if node.meta.has_multiple_outputs() else 1
+        outputs = len(dtypes_of(node, schema)) if node.meta.has_multiple_outputs() else 1
         columns = [column for column in range(outputs) if _operation(node, column, schema)]
         if columns and is_row_wise(node, schema):
             for column in columns:
                 program, inputs = _flatten(node, column, schema)
                 branch.program += program
-            pending += [(each, branch) for each in inputs]
+            pending += [(each, branch, None) for each in inputs]
             continue
         for operand, test in _operands(node, schema):
             if test is not None:
                 branches.append(_Branch(branch, pl.any_horizontal(test)))
-            pending.append((operand, branch if test is None else branches[-1]))
+            pending.append((operand, branch if test is None else branches[-1], None))
     return branches
+
+
+def _where(scope: Scope, test: pl.Expr | None, inner: pl.Expr) -> pl.Expr:
+    return scope(inner if test is None else pl.when(test).then(inner))
 
 
 def _operands(node: pl.Expr, schema: pl.Schema) -> list[tuple[pl.Expr, pl.Expr | None]]:
@@ -97,9 +103,9 @@ def _operands(node: pl.Expr, schema: pl.Schema) -> list[tuple[pl.Expr, pl.Expr |
     match inputs:
         case [if_true, if_false, test] if node.meta.eq(pl.when(test).then(if_true).otherwise(if_false)):
             return [(test, None), (if_true, test), (if_false, test.ne_missing(True))]
-        case [left, right] if node.meta.eq(left & right) and _dtypes(left, schema) == [pl.Boolean]:
+        case [left, right] if node.meta.eq(left & right) and dtypes_of(left, schema) == [pl.Boolean]:
             return [(left, None), (right, left.ne_missing(False))]
-        case [left, right] if node.meta.eq(left | right) and _dtypes(left, schema) == [pl.Boolean]:
+        case [left, right] if node.meta.eq(left | right) and dtypes_of(left, schema) == [pl.Boolean]:
             return [(left, None), (right, left.ne_missing(True))]
     return [(each, None) for each in inputs]
 
@@ -131,13 +137,11 @@ def _input(node: pl.Expr, column: int) -> _Input:
 def _operation(node: pl.Expr, column: int, schema: pl.Schema) -> _Operation | None:
     """The outermost step of `node`, if it can wrap in this one of its output columns."""
     operands = node.meta.pop(schema=schema)[::-1]
-    known = {1: _UNARY, 2: _BINARY}.get(len(operands), {})
-    template = next((template for template, apply in known.items() if node.meta.eq(apply(*operands))), None)
-    if template is None:
+    if (arithmetic := arithmetic_of(node, operands)) is None:
         return None
 
     def dtype_of(expr: pl.Expr) -> pl.DataType:
-        dtypes = _dtypes(expr, schema) or [pl.Null()]
+        dtypes = dtypes_of(expr, schema) or [pl.Null()]
         return dtypes[column % len(dtypes)]
 
     dtype = dtype_of(node)
@@ -147,28 +151,27 @@ def _operation(node: pl.Expr, column: int, schema: pl.Schema) -> _Operation | No
             return None
     elif not dtype.is_integer():
         return None
+    return _Operation(*arithmetic, len(operands), dtype, *_limits(dtype))
+
+
+@cache
+def _limits(dtype: pl.DataType) -> tuple[int, int]:
     stored: Any = dtype if dtype.is_integer() else pl.Int64
-    least, greatest = pl.select(least=stored.min(), greatest=stored.max()).row(0)
-    return _Operation(template, known[template], len(operands), dtype, least, greatest)
-
-
-def _dtypes(node: pl.Expr, schema: pl.Schema) -> list[pl.DataType]:
-    try:
-        return pl.LazyFrame(schema=schema).select(node).collect_schema().dtypes()
-    except pl.exceptions.PolarsError:  # pl.element() and pl.field() mean nothing outside their list or struct
-        return []
+    return pl.select(least=stored.min(), greatest=stored.max()).row(0)
 
 
 def _check(branches: list[_Branch], shown: str, columns: Sequence[pl.Series]) -> pl.Series:
     """`columns` are the result and a struct of what it reads. Return the result, unless the arithmetic overflows."""
     result, frame = columns[0], columns[1].struct.unnest()
-    doubtful = [branch for branch in branches if len(result) and not _surely_fits(branch, frame)]
+    doubtful = [branch for branch in branches if len(result) and (branch.twins or not _surely_fits(branch, frame))]
     rows: dict[_Branch | None, pl.DataFrame] = {None: frame}
     for branch in branches[: branches.index(doubtful[-1]) + 1] if doubtful else ():
         rows[branch] = rows[branch.parent].filter(branch.test)
     for branch in doubtful:
         if rows[branch].height:
             _evaluate(branch, rows[branch], lambda values: values, partial(_exact_result, shown))
+            for twins in reversed(branch.twins):
+                _compare(twins, rows[branch], shown)
     return result
 
 
@@ -209,18 +212,34 @@ def _result_range(operation: _Operation, operands: list[_Range]) -> _Range:
 
 
 def _exact_result(shown: str, operation: _Operation, operands: list[pl.Series]) -> pl.Series:
-    """The results. One that has wrapped is far from the same sum done in floats, or is null."""
     result = operation.apply(*map(pl.lit, operands)).cast(operation.dtype, strict=False)
     estimate = operation.apply(*(pl.lit(each).to_physical().cast(pl.Float64) for each in operands))
-    is_far = (estimate - result.to_physical().cast(pl.Float64)).abs() > (operation.greatest - operation.least) / 2
-    results, is_wrong = pl.select(result=result, is_wrong=estimate.is_finite() & is_far.fill_null(True))
-    if is_wrong.any():
-        row = is_wrong.arg_true()[0]
+    results, estimates = pl.select(result=result, estimate=estimate)
+    if (row := _first_wrapped(results, estimates)) is not None:
         values = (each[row if len(each) > 1 else 0] for each in operands)
-        remedy = (
-            "Cast an operand to a type with room for it: (double) X in a formula, or .cast(pl.Float64) in polars."
-            if operation.dtype.is_integer()
-            else "Leave such rows out with where, or cast the times to a coarser unit."
-        )
-        raise QueryError(f"{operation.template.format(*values)} overflows {operation.dtype} in {shown}. {remedy}")
+        raise _overflow(operation.template.format(*values), operation.dtype, shown)
     return results
+
+
+def _compare(twins: Twins, frame: pl.DataFrame, shown: str) -> None:
+    sides = ([leaf for column in frame.select(side) for leaf in leaves(column)] for side in twins[1:])
+    for results, estimates in zip(*sides, strict=True):
+        if can_wrap(results.dtype) and _first_wrapped(results, estimates) is not None:
+            raise _overflow(twins.shown, results.dtype, shown)
+
+
+def _first_wrapped(results: pl.Series, estimates: pl.Series) -> int | None:
+    """A result that has wrapped is far from the same sum done in floats, or is null though that is a number."""
+    least, greatest = _limits(results.dtype)
+    is_far = (estimates - results.to_physical().cast(pl.Float64)).abs() > (greatest - least) / 2
+    is_wrong = is_far.fill_null(estimates.is_finite())
+    return is_wrong.arg_true()[0] if is_wrong.any() else None
+
+
+def _overflow(step: str, dtype: pl.DataType, shown: str) -> QueryError:
+    remedy = (
+        "Cast an operand to a type with room for it: (double) X in a formula, or .cast(pl.Float64) in polars."
+        if dtype.is_integer()
+        else "Leave such rows out with where, or cast the times to a coarser unit."
+    )
+    return QueryError(f"{step} overflows {dtype}{f' in {shown}' * (shown != step)}. {remedy}")

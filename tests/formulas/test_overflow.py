@@ -126,3 +126,49 @@ def test_an_unsigned_value_beside_a_negative_one_is_never_lost(formula, expected
     assert values(formula, A=pl.Series([3], dtype=pl.UInt64)) == [expected]
     with pytest.raises(pl.exceptions.InvalidOperationError, match="conversion from `u64`"):
         values(formula, A=pl.Series([2**64 - 1], dtype=pl.UInt64))
+
+
+L, E = pl.col("L"), pl.element()
+INSIDE = {
+    "sum_horizontal": pl.sum_horizontal(A, B),
+    "a selector": pl.sum_horizontal(pl.col("A", "B"), ignore_nulls=False),
+    "cum_sum_horizontal": pl.cum_sum_horizontal(A, B),
+    "list.sum": L.list.sum() > 0,
+    "arr.sum": L.list.to_array(2).arr.sum(),
+    "list.diff": pl.concat_list(A, 0, -B - 1).list.diff(2),
+    "lists": L * L,
+    "structs": pl.struct(A, B) * 4,
+    "list.eval": L.list.eval(E * 2 > 0),
+    "list.filter": L.list.filter(E.pow(3) > 0),
+    "pow to infinity": L.list.eval(E.pow(17)),
+    "pow": A.pow(17),
+    "list.agg": L.list.agg(E.product()),
+    "sum": L.list.eval(E / E.sum()),
+    "cum_sum": L.list.eval(E.cum_sum(reverse=True)),
+    "cum_prod": L.list.eval(E.cum_prod()),
+    "rolling_sum": L.list.eval(E.rolling_sum(2)),
+    "dot": L.list.eval(E.dot(E)),
+    "arr.eval": L.list.to_array(2).arr.eval(E + E),
+    "with_fields": pl.struct(A, B).struct.with_fields(pl.field("A") + pl.field("B")),
+    "lists of structs": pl.concat_list(pl.struct(A)).list.eval(E.struct.with_fields(pl.field("A") * 2)),
+    "durations": L.cast(pl.List(pl.Duration("ns"))).list.sum(),
+    "duration": pl.duration(seconds=A),
+    "epoch": (A // 10**4).cast(pl.Datetime("ms")).dt.epoch("ns"),
+    "total_nanoseconds": A.cast(pl.Duration("ms")).dt.total_nanoseconds(),
+}
+
+
+@pytest.mark.parametrize("case", INSIDE)
+def test_arithmetic_inside_polars_functions(case):
+    small = {"A": [3, None], "B": [4, 5], "L": [[3, 4], None]}
+    assert values(INSIDE[case], **small) == pl.DataFrame(small).select(INSIDE[case]).to_series().to_list()
+    with pytest.raises(QueryError, match="overflows"):
+        values(INSIDE[case], A=[3, 2**62], B=[4, 2**62], L=[[3, 4], [2**62, 2**62]])
+
+
+def test_what_only_looks_like_overflow_inside_a_function():
+    assert values(L.list.eval(pl.when(E < 9).then(E * E)), L=[[3, MOST], []]) == [[9, None], []]
+    assert values(L.list.eval(E // 0), L=[[3, 0]]) == [[None, None]]
+    assert values(L.list.sum(), L=[[MOST, MOST, -MOST], [], [None]]) == [MOST, 0, 0]
+    assert values(pl.when(A < 9).then(pl.sum_horizontal(A, A + 0)), A=[3, MOST]) == [6, None]
+    assert values(pl.sum_horizontal(A.cast(pl.Float64), A), A=[2**62]) == [2.0**63]
