@@ -3,15 +3,16 @@
 import numpy as np
 
 from replay.engine.change import Change, Kind, RowsById
-from replay.engine.jit import NO_INTS, Array, grown, positions
 from replay.engine.lineage import Ids, Lineage, unchanged
+from replay.engine.jit import NO_POSITIONS, Array, grown, positions
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.numbers import fits_int64
+from replay.engine.rows.ranking import Ranking
 from replay.errors import QueryError, short_repr
 
 _SPARE_CANDIDATES = 256
-"""This many surplus rows are tolerated, since each pruning costs a sort."""
+"""This many surplus rows are tolerated, since each pruning ranks them all."""
 _MOST_ROWS = 2**32 - 1
 """No polars frame is longer."""
 
@@ -111,61 +112,73 @@ class Best(Node):
             path="keeps the rows that can still make the cut",
         )
         self._size = rows
-        self._ranking = parent.order.reversed() if from_end else parent.order
+        order = parent.order.reversed() if from_end else parent.order
+        self._ranking, self._sort_keys = Ranking(order, parent.schema), order.keys
+        self._parent_appends = parent.kind is Kind.APPENDS
         self._candidates = RowsById(parent.schema)
-        self._is_final = np.zeros(0, np.bool_)
-        self._member_ids = NO_INTS
+        self._members = NO_POSITIONS
+        self._is_final = self._flags = np.zeros(0, np.bool_)
         self._prune_at = 2 * rows + _SPARE_CANDIDATES
         self._cut: Array | None = None
         """The last member's first sort value, which lets most new rows be turned away unranked."""
-        keys = self._ranking.keys
-        if keys:
-            ties_lose = len(keys) == 1 and not self._ranking.ids_descend
+        if order.keys:
+            ties_lose = len(order.keys) == 1 and not order.ids_descend
             below, above = (np.less_equal, np.greater_equal) if ties_lose else (np.less, np.greater)
-            self._misses_cut = below if keys[0].descending else above
+            self._misses_cut = below if order.keys[0].descending else above
 
     def compute(self, tick: Tick) -> Change | None:
-        change = self.incoming
-        candidates, before = self._candidates, self._member_ids
-        if self.parents[0].kind is Kind.APPENDS:
-            if self._cut is not None:
-                values = change.rows.column(self._ranking.keys[0].column)
-                contenders = positions(
-                    ~self._misses_cut(values.numbers(self._cut.dtype.type), self._cut) | ~values.mask()
-                )
-                if not len(contenders):
-                    return None
-                change = change.take(contenders, self.schema)
-            if change.rows.length > self._size + _SPARE_CANDIDATES:
-                change = change.take(self._ranking.arrange(change.rows, change.ids, self._size), self.schema)
-        ids = change.ids
+        change = self._contenders(self.incoming) if self._parent_appends else self.incoming
+        if change is None:
+            return None
+        candidates, before = self._candidates, self._members
+        ids_before = candidates.slots.ids[before]
+        slots = candidates.put(change.ids, change.rows)  # before any is discarded, so that no slot is used again yet
         candidates.discard(change.removed)
-        slots = candidates.put(ids, change.rows)
-        self._is_final = grown(self._is_final, candidates.slots.capacity)
+        if candidates.slots.capacity > len(self._is_final):
+            self._is_final = grown(self._is_final, candidates.slots.capacity)
+            self._flags = np.zeros(len(self._is_final), np.bool_)
         self._is_final[slots] = change.final
 
-        moved = np.concatenate([change.removed, ids]) if self._ranking.keys else change.removed
-        if self.parents[0].kind is not Kind.APPENDS and np.isin(before, moved).any():
-            members = self._best(candidates.slots.in_use())
+        is_put = self._among(before, slots)
+        if (self._sort_keys and is_put.any()) or (len(change.removed) and not candidates.slots.find(ids_before).all()):
+            members = self._members = self._best(candidates.slots.in_use())
         else:
-            members = self._best(np.union1d(slots, candidates.find(before)))
-        after = self._member_ids = candidates.slots.ids[members]
-        is_put = ~np.isin(after, before) | np.isin(after, ids)
-        rows = candidates.store.take(members[is_put])
+            members = self._members = self._best(np.concatenate([slots, before[~is_put]]))
+        shown = members[~self._among(members, before[~is_put])]
+        rows, ids = candidates.store.take(shown), candidates.slots.ids[shown]
         self._prune()
         self._note_cut(members)
-        return Change(rows, after[is_put], False, before[~np.isin(before, after)])
+        return Change(rows, ids, False, ids_before[~self._among(before, members)])
+
+    def _among(self, slots: Array, others: Array) -> Array:
+        """Like `np.isin`, at a twentieth of its cost."""
+        self._flags[others] = True
+        found = self._flags[slots]
+        self._flags[others] = False
+        return found
+
+    def _contenders(self, change: Change) -> Change | None:
+        """Those of the new, final rows that may become members."""
+        if self._cut is not None:
+            values = change.rows.column(self._sort_keys[0].column)
+            rows = positions(~self._misses_cut(values.numbers(self._cut.dtype.type), self._cut) | ~values.mask())
+            if not len(rows):
+                return None
+            change = change.take(rows, self.schema)
+        if change.rows.length > self._size + _SPARE_CANDIDATES:
+            return change.take(self._ranking.first(change.rows, change.ids, self._size), self.schema)
+        return change
 
     def _note_cut(self, members: Array) -> None:
-        if self.parents[0].kind is Kind.APPENDS and len(members) == self._size > 0:
-            name = self._ranking.keys[0].column
-            dtype, last = self.schema[name], self._candidates.store.take(members[-1:], [name]).column(name)
+        if self._parent_appends and len(members) == self._size > 0:
+            name = self._sort_keys[0].column
+            dtype, last = self.schema[name], self._candidates.store.take(members[:1], [name]).column(name)
             is_plain = (dtype.is_float() or fits_int64(dtype)) and last.mask().all()
             self._cut = last.numbers(np.float64 if dtype.is_float() else np.int64) if is_plain else None
 
     def _best(self, slots: Array) -> Array:
-        ranks = self._candidates.store.take(slots, self.hidden)
-        return slots[self._ranking.arrange(ranks, self._candidates.slots.ids[slots], self._size)]
+        ranks = self._candidates.store.take(slots, [key.column for key in self._sort_keys])
+        return slots[self._ranking.first(ranks, self._candidates.slots.ids[slots], self._size)]
 
     def _prune(self) -> None:
         """A final row that enough other final rows outrank can never be a member."""
@@ -173,5 +186,5 @@ class Best(Node):
         if len(slots) > self._prune_at:
             held = slots.in_use()
             final = held[self._is_final[held]]
-            slots.release(np.setdiff1d(final, self._best(final)))
+            slots.release(final[~self._among(final, self._best(final))])
             self._prune_at = 2 * len(slots) + _SPARE_CANDIDATES
