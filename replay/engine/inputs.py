@@ -6,16 +6,10 @@ import polars as pl
 
 from replay.engine.node import Node
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.column import column_of
 from replay.engine.rows.order import hidden_name
+from replay.engine.rows.row_wise import RowWise, copied_column
 from replay.errors import QueryError, suggestion
 from replay.formulas import Call, calls_user_function
-
-
-def copied_column(expression: pl.Expr) -> str | None:
-    """The column that the expression only copies, if that is all it does."""
-    bare = expression.meta.undo_aliases()
-    return bare.meta.output_name() if bare.meta.is_column() else None
 
 
 def calls_python(expressions: Iterable[pl.Expr]) -> bool:
@@ -47,7 +41,6 @@ class Inputs:
     def __init__(self, parent: Node) -> None:
         self._parent = parent
         self._computed: list[pl.Expr] = []
-        self._computed_names: list[str] = []
         self.schema: dict[str, pl.DataType] = {}
 
     def column(self, name: str) -> str:
@@ -63,7 +56,7 @@ class Inputs:
         if name is None:
             name = hidden_name()
             self._computed.append(argument.alias(name))
-            self._computed_names.append(name)
+            self._row_wise = RowWise(self._computed, self._parent.visible)
             self.schema[name] = pl.DataFrame(schema=self._parent.visible).with_columns(self._computed[-1])[name].dtype
         else:
             self.column(name)
@@ -76,5 +69,4 @@ class Inputs:
     def added_to(self, rows: Batch) -> Batch:
         if not self._computed:
             return rows
-        frame = self._parent.evaluated(rows, lambda frame: frame.with_columns(self._computed))
-        return rows.beside({name: column_of(frame.get_column(name)) for name in self._computed_names})
+        return rows.beside(self._row_wise.columns(rows))

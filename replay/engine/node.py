@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
 import polars as pl
 
 from replay.engine.change import Change, Kind
@@ -12,11 +11,8 @@ from replay.engine.jit import Array
 from replay.engine.lineage import Lineage
 from replay.engine.profiled import Profiled
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.column import gather
 from replay.engine.rows.order import HIDDEN, Order
 from replay.errors import QueryError, require_column
-
-_TWICE = np.zeros(2, np.int32)
 
 IdTest: TypeAlias = Callable[[Array], Array]
 """From row ids to a flag for each."""
@@ -180,17 +176,6 @@ class Node(Profiled):
         for key in self.order.keys:
             frame.drop_in_place(key.column)
         return frame
-
-    def evaluated(self, rows: Batch, compute: Callable[[pl.DataFrame], pl.DataFrame]) -> pl.DataFrame:
-        """The result of row-wise expressions on the rows.
-
-        polars divides by a constant through its reciprocal, except in a chunk of one row. The last digit
-        would then depend on the step, so no such chunk is shown to it.
-        """
-        frame = self.shown(rows)
-        if rows.length == 1:
-            return compute(pl.DataFrame([gather(series, _TWICE) for series in frame])).head(1)
-        return compute(frame.rechunk())
 
     def require(self, column: str, table: str = "The table") -> tuple[str, pl.DataType]:
         return require_column(column, self.visible, table), self.schema[column]

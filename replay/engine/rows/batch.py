@@ -108,6 +108,10 @@ class Batch:
                 frame.hstack([series], in_place=True)
         return frame
 
+    def frame_of(self, names: Sequence[str]) -> pl.DataFrame:
+        first, *others = map(self.series, names)
+        return first.to_frame().hstack(others, in_place=True) if others else first.to_frame()
+
     def beside(self, columns: Mapping[str, Column]) -> "Batch":
         """These rows with further columns. One that takes a known name takes that column's place."""
         return Batch(self.block, self.start, self.stop, {**self.added, **columns} if self.added else columns)

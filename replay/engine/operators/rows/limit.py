@@ -3,8 +3,8 @@
 import numpy as np
 
 from replay.engine.change import Change, Kind, RowsById
-from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.jit import NO_POSITIONS, Array, grown, positions
+from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.numbers import fits_int64

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 import polars as pl
 
 from replay.engine.change import Change
-from replay.engine.inputs import calls_python, copied_column
+from replay.engine.inputs import calls_python
 from replay.engine.lineage import Ids, Lineage
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
+from replay.engine.rows.row_wise import RowWise, columns_read, copied_column
 from replay.errors import QueryError
 from replay.formulas import Formula, compile_columns
 
@@ -30,16 +31,19 @@ class Update(Node):
         sample = pl.DataFrame(schema=parent.visible)
         # Formulas that do not read each other share a stage, which is one call into polars.
         stages: list[dict[str, pl.Expr]] = [{}]
+        schemas = [sample.schema]
         copy_of: dict[str, str | None] = {name: name for name in sample.columns}
         times_of = dict(copy_of)
         named: dict[str, None] = {}
         for formula in formulas:
             for expression in compile_columns(formula, sample.schema, params):
                 outputs = sample.select(expression).columns
-                is_plain = not expression.meta.has_multiple_outputs() and len(outputs) == 1
-                reads = set(expression.meta.root_names() if is_plain else sample.columns)
-                if not stages[-1].keys().isdisjoint(reads.union(outputs)):
+                if outputs in ([], [copied_column(expression)]):
+                    named.update(dict.fromkeys(outputs))  # a column that is only listed needs no work
+                    continue
+                if not stages[-1].keys().isdisjoint([*columns_read(expression, sample.schema), *outputs]):
                     stages.append({})
+                    schemas.append(sample.schema)
                 stages[-1].update(dict.fromkeys(outputs, expression))
                 copy_of.update(_copies(expression, outputs, copy_of))
                 if parent.bar_ends:
@@ -51,12 +55,12 @@ class Update(Node):
         names = sample.columns if keep_others else list(named)
         if not names:
             raise QueryError("view needs at least one column. Name the columns to keep.")
-        self._stages = [list({id(each): each for each in stage.values()}.values()) for stage in stages]
-        self._selected: list[pl.Expr] | None = None
-        if not keep_others:
-            # Selecting the only stage saves a call, unless it holds constants alone, which have no height.
-            is_one_call = len(stages) == 1 and any(each.meta.root_names() for each in self._stages[0])
-            self._selected = self._stages.pop() if is_one_call else [pl.selectors.by_name(names).as_expr()]
+        self._stages = [
+            RowWise(list({id(each): each for each in stage.values()}.values()), schema)
+            for stage, schema in zip(stages, schemas, strict=True)
+        ]
+        # A sorted table's hidden columns stay last, so its columns are put in order as a view's are.
+        self._keeps_batch = keep_others and not parent.hidden
         schema = {name: sample.schema[name] for name in names}
         time = parent.time_column
         if time is not None and not isinstance(schema.get(time), pl.Datetime):
@@ -80,15 +84,12 @@ class Update(Node):
 
     def compute(self, tick: Tick) -> Change:
         change = self.incoming
-        frame = self.evaluated(change.rows, self._computed)
-        if self.order.keys:
-            frame = frame.hstack([change.rows.series(name) for name in self.hidden])
-        return change.with_rows(Batch.of_frame(frame))
-
-    def _computed(self, frame: pl.DataFrame) -> pl.DataFrame:
+        rows = change.rows
         for stage in self._stages:
-            frame = frame.with_columns(stage)
-        return frame if self._selected is None else frame.select(self._selected)
+            rows = rows.beside(stage.columns(rows))
+        if not self._keeps_batch:
+            rows = Batch.of_columns({name: rows.column(name) for name in self.schema}, rows.length)
+        return change.with_rows(rows)
 
 
 def _copies(expression: pl.Expr, outputs: list[str], copy_of: dict[str, str | None]) -> dict[str, str | None]:

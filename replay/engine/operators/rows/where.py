@@ -11,12 +11,14 @@ from replay.engine.jit import positions
 from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
+from replay.engine.rows.row_wise import THREADED_FROM_ROWS, RowWise
 
 
 class Where(Node):
     def __init__(self, label: str, parent: Node, conditions: Sequence[pl.Expr]) -> None:
         super().__init__(label, parent)
-        self._condition = conditions[0] if len(conditions) == 1 else pl.all_horizontal(*conditions, True)
+        condition = conditions[0] if len(conditions) == 1 else pl.all_horizontal(*conditions, True)
+        self._condition = RowWise([condition.alias("passes")], parent.visible)
         self._counter = RowCounter()
         appends = parent.kind is Kind.APPENDS
         self.declare(
@@ -38,17 +40,13 @@ class Where(Node):
 
     def compute(self, tick: Tick) -> Change | None:
         change = self.incoming
-        if self.kind is Kind.APPENDS:
-            if self.order.keys:
-                frame = change.rows.frame().filter(self._passes(change.rows))
-            else:
-                frame = self.evaluated(change.rows, lambda frame: frame.filter(self._condition))
-            return self._counter.appended(Batch.of_frame(frame), tick.is_history)
-        passes = self._passes(change.rows).to_numpy()
-        kept = change.take(positions(passes), self.schema)
-        kept.removed = np.concatenate([change.removed, change.ids[~passes]])
+        passes = self._condition.columns(change.rows)["passes"].series()
+        appends = self.kind is Kind.APPENDS
+        if appends and change.rows.length >= THREADED_FROM_ROWS:
+            return self._counter.appended(Batch.of_frame(change.rows.frame().filter(passes)), tick.is_history)
+        is_kept = (passes.fill_null(False) if passes.has_nulls() else passes).to_numpy()
+        kept = change.take(positions(is_kept), self.schema)
+        if appends:
+            return self._counter.appended(kept.rows, tick.is_history)
+        kept.removed = np.concatenate([change.removed, change.ids[~is_kept]])
         return kept
-
-    def _passes(self, rows: Batch) -> pl.Series:
-        passes = self._condition.fill_null(False)
-        return self.evaluated(rows, lambda frame: frame.with_columns(passes=passes))["passes"]
