@@ -122,6 +122,8 @@ class Query:
         """False in a trial, whose sinks do their work and leave nothing."""
         self.copy_lookup: Callable[[pl.DataFrame, Sequence[str]], pl.DataFrame] = lambda frame, keys: frame
         """Gives a frame that is looked up by these keys the rows that `new_keys` calls for."""
+        self.place_sink: Callable[[Path, str], Path] = lambda path, suffix: path
+        """From a sink's target and its format's suffix, the file to write. Each worker has its own."""
         self.source_checks: list[Callable[[], None]] = []
         """Each raises if memory that a source shares with the user, and so with results, has been written to."""
         self._source_paths: set[Path] = set()
@@ -184,6 +186,9 @@ class Query:
             raise OutputError(f"{path} is being written by another sink of this simulation. Choose another name.")
         _require_apart(self._source_paths, [path])
         return path
+
+    def sink_path(self, name: str | os.PathLike[str], suffix: str) -> Path:
+        return self.place_sink(self.output_path(name), suffix)
 
     def add_source_paths(self, paths: Iterable[Path]) -> None:
         resolved = {path.resolve() for path in paths}

@@ -79,10 +79,13 @@ class Copier:
     def copies(self, frame: pl.DataFrame, first_row: int, volume: Volume) -> pl.DataFrame:
         """The copies of a frame whose first row is the table's `first_row`."""
         edges = volume.copies_before(np.arange(first_row, first_row + frame.height + 1))
-        counts = np.diff(edges)
+        return self.repeated(frame, np.diff(edges))
+
+    def repeated(self, frame: pl.DataFrame, counts: Array) -> pl.DataFrame:
+        """So many copies of each row."""
         rows = np.repeat(np.arange(frame.height, dtype=np.int32), counts)
         keys = [name for name in self.new_keys if name in frame]
-        numbers = np.arange(edges[0], edges[-1]) - edges[rows] if keys else rows
+        numbers = np.arange(len(rows)) - (counts.cumsum() - counts)[rows] if keys else rows
         return pl.DataFrame(
             self._new_keys(column, rows, numbers) if column.name in keys else gather(column, rows) for column in frame
         )
@@ -109,6 +112,13 @@ class Copier:
 
         rows = volume.copies_before(recorded.rows)
         return replace(recorded, schema=self.schema(recorded.schema), frames=frames, rows=rows, in_memory=False)
+
+
+def original_keys(keys: pl.Series) -> pl.Series:
+    """Values that are the same for a key and for all the copies that `new_keys` makes of it."""
+    if keys.dtype.is_integer():
+        return keys.cast(pl.Int128, wrap_numerical=True) % _KEY_STRIDE
+    return keys.cast(pl.String).str.replace(r"(~\d+)+$", "")
 
 
 def with_new_keys(frame: pl.DataFrame, on: Sequence[str], new_keys: Sequence[str], volume: float) -> pl.DataFrame:

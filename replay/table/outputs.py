@@ -66,7 +66,7 @@ class Outputs(Snapshots):
         """
         return self._written(
             label_of("write_parquet", path),
-            ParquetFile(self._query.output_path(path), self.schema, is_kept=self._query.keeps_files),
+            ParquetFile(self._query.sink_path(path, ".parquet"), self.schema, is_kept=self._query.keeps_files),
         )
 
     def write_csv(self, path: PathName, *, verbatim: bool = False) -> Self:
@@ -87,7 +87,9 @@ class Outputs(Snapshots):
         """
         return self._written(
             label_of("write_csv", path),
-            CsvFile(self._query.output_path(path), self.schema, is_kept=self._query.keeps_files, verbatim=verbatim),
+            CsvFile(
+                self._query.sink_path(path, ".csv"), self.schema, is_kept=self._query.keeps_files, verbatim=verbatim
+            ),
         )
 
     def _written(self, label: str, file: OutputFile) -> Self:
@@ -113,8 +115,11 @@ class Outputs(Snapshots):
         """
         file = None
         if path is not None:
-            target = self._query.output_path(path)
-            kind = CsvFile if ".csv" in map(str.lower, target.suffixes) else ParquetFile
+            is_csv = ".csv" in map(str.lower, self._query.output_path(path).suffixes)
+            kind, target = (
+                CsvFile if is_csv else ParquetFile,
+                self._query.sink_path(path, ".csv" if is_csv else ".parquet"),
+            )
             file = kind(target, self.schema, is_kept=self._query.keeps_files)
         level = whole_number(level, "level", 0)
         self._query.attach(Trace(label_of("trace", path), self._node, file, self._query.logger, level), file)

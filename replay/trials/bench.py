@@ -16,11 +16,13 @@ from replay.measure.fit import mean_factor
 from replay.measure.paced_model import PacedModel, PaperRun
 from replay.measure.verdict import LEAST_LOAD
 from replay.measure.wording import format_factor
+from replay.run.opened import Opened
 from replay.run.process import is_any_simulation_running
+from replay.sources.recording import Recording
 from replay.trials.bridge import Bridge
 from replay.trials.budget import Budget
 from replay.trials.result import Result, Samples
-from replay.trials.simulations import Opened, Query, TrialSimulation
+from replay.trials.simulations import Query, TrialSimulation
 from replay.trials.stalls import believed_stalls, stalls_in
 from replay.trials.step_costs import StepCost, fit_step, step_history
 from replay.trials.stretches import Stretch, Stretches
@@ -35,7 +37,7 @@ _SLEPT_CYCLES, _SLEPT_SHARE = 10, 0.03
 class Bench:
     def __init__(self, query: Query, options: dict[str, Any], budget: Budget, max_lag_ns: int) -> None:
         self.budget, self.max_lag_ns = budget, max_lag_ns
-        self._query, self._options, self._opened = query, options, Opened()
+        self._query, self._options, self._opened = query, options, Opened[Recording]()
         self.results: list[Result] = []
         """Of every run, also those that only bridge."""
         self._rows_uncollected = math.inf

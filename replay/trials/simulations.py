@@ -1,19 +1,17 @@
 """Builds the user's query afresh for each trial."""
 
 import logging
-import os
 from collections.abc import Callable
 from typing import Any
 
 from replay.errors import QueryError
+from replay.run.opened import Opened
 from replay.simulation import AutoTuningSimulation
 from replay.sources.feed import Feed
 from replay.sources.recording import Recording
 from replay.sources.volume import Copier, VolumeFeed
 
 Query = Callable[[AutoTuningSimulation], object]
-Opened = dict[int, tuple[object, str, Recording]]
-"""For each table by its position: the source, the other arguments of `add_table`, and what they opened."""
 
 
 class _WithoutWarnings(logging.LoggerAdapter[logging.Logger]):
@@ -26,7 +24,7 @@ class _WithoutWarnings(logging.LoggerAdapter[logging.Logger]):
 class TrialSimulation(AutoTuningSimulation):
     """Its sinks leave no files, its tables' volume can change as it runs, and its sources are opened only once."""
 
-    def __init__(self, query: Query, opened: Opened, **options: Any) -> None:
+    def __init__(self, query: Query, opened: Opened[Recording], **options: Any) -> None:
         if opened:
             options["logger"] = _WithoutWarnings(options.get("logger") or logging.getLogger("replay"))
         options.update(tuning="lookahead", progress=False)  # stepping by events would cut a bridge's steps short
@@ -40,14 +38,7 @@ class TrialSimulation(AutoTuningSimulation):
             raise QueryError("query(sim) ran the simulation. Let it only build the tables; each trial runs them.")
 
     def _open(self, source: Any, ts_column: str | tuple[str, str], **options: Any) -> Recording:
-        position, arguments = len(self.tables), repr((ts_column, options | {"window": None}))
-        earlier_source, earlier_arguments, recording = self._opened.get(position, (None, None, None))
-        is_path = isinstance(source, str | os.PathLike | list | tuple) and type(source) is type(earlier_source)
-        is_same = source == earlier_source if is_path else source is earlier_source
-        if recording is None or not is_same or arguments != earlier_arguments:
-            recording = super()._open(source, ts_column, **options)
-            self._opened[position] = source, arguments, recording
-        return recording
+        return self._opened.once(len(self.tables), super()._open, source, ts_column, options)
 
     def _at_volume(self, feed: Feed, own_volume: float | None) -> VolumeFeed:
         copier = Copier(feed.recording.name, self.settings.new_keys)
