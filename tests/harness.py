@@ -200,6 +200,12 @@ class Both:
         facts = {"batch": lambda: function(self.marked_final())} if self.node.kind is Kind.SETTLES else {}
         return self.then("map_batches", function, function, facts=facts, **options)
 
+    def final(self):
+        def batch():
+            return self.expected() if self.run.has_ended or self.node.kind is Kind.APPENDS else self.marked_final()
+
+        return self.then("final", None, facts={"batch": batch, "due": batch})
+
     def reverse(self):
         return self.then("reverse", pl.DataFrame.reverse)
 
@@ -239,6 +245,28 @@ class Both:
         facts = {"due": due, "bar_ends": {time}, "is_dated": self.is_dated and time == "Timestamp"}
         formulas = [_call(name, *call) for name, call in aggs.items()]
         result = self.then("bars", batch, f"{seconds}s", formulas, by, time=time, facts=facts)
+        return result
+
+    def sessions(self, seconds, aggs, by, time="Timestamp"):
+        expressions = [aggregate(*call).alias(name) for name, call in aggs.items()]
+        gap, at = timedelta(seconds=seconds), pl.col(time)
+
+        def batch(frame):
+            rows = frame.drop_nulls(time).sort(time, maintain_order=True).with_row_index("_row").with_columns(_key=0)
+            rows = rows.with_columns(_run=(at.diff() > gap).fill_null(True).cum_sum().over(*by, "_key"))
+            ends = [at.first().alias("Start"), at.last().dt.offset_by(f"{seconds}s"), pl.col("_row").last()]
+            return grouped(rows, [*by, "_run"], ends + expressions).sort("_row").select(time, *by, "Start", *aggs)
+
+        def due():
+            return result.expected().filter(time in self.node.clocks and _nanos(time) <= self.frontier())
+
+        facts = {
+            "due": due,
+            "bar_ends": {"Start"} if time in self.bar_ends else set(),
+            "is_dated": self.is_dated and time == "Timestamp",
+        }
+        formulas = [_call(name, *call) for name, call in aggs.items()]
+        result = self.then("sessions", batch, f"{seconds}s", formulas, by, time=time, facts=facts)
         return result
 
     def update_by(self, ops, by, time=None):

@@ -1,4 +1,4 @@
-"""`Table`, in three parts: reading it, sending its rows out, and building on it."""
+"""`Table`, in parts: reading it, sending its rows out, and building on it."""
 
 from replay.table.operations import Table, merge
 

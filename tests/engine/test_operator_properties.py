@@ -111,6 +111,18 @@ QUERIES = {
     "map_batches of bars": lambda left, right: left.bars(4, {"LInt": ("sum", "LInt")}, []).map_batches(without_small),
     "map_batches of raj": lambda left, right: waiting(left, right).map_batches(without_small),
     "bars of raj": lambda left, right: waiting(left, right).bars(10, AGGREGATES, ["Next"]),
+    "final of bars": lambda left, right: left.bars(4, {"N": ("count",)}, ["Sym"]).final(),
+    "final of raj": lambda left, right: waiting(left, right).where(pl.col("Next").ne_missing(1)).final(),
+    "final of a changing table": lambda left, right: left.natural_join(
+        right.first_by(["Sym"]), ["Sym"], PAYLOAD
+    ).final(),
+    "sessions": lambda left, right: left.sessions(2, AGGREGATES, ["Sym"]),
+    "sessions by keys that come and go": lambda left, right: left.sessions(3, AGGREGATES, ["LText", "LInt"]),
+    "sessions off the clock": lambda left, right: left.sessions(2, AGGREGATES, ["Venue"], "LSent"),
+    "sessions of raj": lambda left, right: waiting(left, right).sessions(7, AGGREGATES, ["Next"]),
+    "sessions of a sorted table": lambda left, right: left.sort("LReal").sessions(1, AGGREGATES, []),
+    "sessions of tail": lambda left, right: left.tail(9).sessions(2, AGGREGATES, ["Venue"]),
+    "aj of sessions": lambda left, right: left.aj(right.sessions(1, {"N": ("count",)}, ["Sym"]), [], {"N": "N"}),
     "update_by": lambda left, right: left.update_by(RUNNING, ["Sym"]),
     "update_by of raj": lambda left, right: waiting(left, right).update_by(RUNNING, ["Venue"]),
     "update_by of a revised join": lambda left, right: (
@@ -160,6 +172,8 @@ def test_operator(name):
         "raj of raj",
         "raj with lateness, then bars",
         "rolling over bars",
+        "sessions",
+        "sessions of raj",
         "update_by of raj",
     ],
 )
@@ -213,6 +227,7 @@ def random_step(rng, table, sources, names, depth):
 
     steps = [
         table.reverse,
+        table.final,
         lambda: table.sort(rng.choice(exact), rng.random() < 0.5),
         lambda: rng.choice([table.head, table.tail])(rng.choice([0, 3, 15, 15])),
         lambda: rng.choice([table.last_by, table.first_by])(keys),
@@ -231,6 +246,7 @@ def random_step(rng, table, sources, names, depth):
         ]
     if number and has_time:
         steps += [lambda: table.bars(rng.choice([2, 10]), aggregates(), keys)] * 2
+        steps.append(lambda: table.sessions(rng.choice([1, 4]), aggregates(), keys))
     if table.table._node.time_column == "Timestamp":
         steps.append(lambda: table.merge(rng.choice([table, table.reverse(), table.tail(4)])))
     return rng.choice(steps)()

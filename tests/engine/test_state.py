@@ -23,6 +23,8 @@ BOUNDED = {
     "bars with two keys": lambda table: table.bars("1s", "count()", "Order,N"),
     "a bar for each row": lambda table: table.bars("1ms", "sum(N)"),
     "count_distinct in bars": lambda table: table.bars("1s", "count_distinct(Order)"),
+    "sessions": lambda table: table.sessions("1s", ["sum(N)", "D=count_distinct(N)"], "Order").final(),
+    "sessions of bars": lambda table: table.bars("1s", "sum(N)", "Order").sessions("1s", "sum(N)", "Order"),
     "natural_join": lambda table: table.natural_join(pl.DataFrame({"Order": ["x"], "M": [1]}), "Order"),
     "aj with lateness": lambda table: table.aj(table, "Sent", "M=N", lateness="1s"),
     "raj with lateness": lambda table: table.raj(table, "Sent", "M=N", lateness="1s"),

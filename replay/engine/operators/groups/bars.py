@@ -22,8 +22,9 @@ from replay.engine.jit import (
     writes,
 )
 from replay.engine.lineage import Ids
-from replay.engine.node import IdTest, Node, Tick
+from replay.engine.node import Node, Tick
 from replay.engine.operators.groups.aggregate import NO_ID, Grouping
+from replay.engine.operators.groups.span_history import SpanHistory
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column, column_of_numbers, take
 from replay.engine.rows.numbers import HIGHEST
@@ -96,22 +97,6 @@ def _fill_in(pairs: Array, found: Array, latest: Array, bars: Array) -> None:
         bars[row] = bar if bar >= 0 else listed
 
 
-class _BarHistory:
-    """A bar has the id of its first row, so it is history if that row is, unless it goes on past `start`."""
-
-    def __init__(self, of_rows: IdTest) -> None:
-        self.across_start = NO_INTS
-        # Bars of bars ask all levels in one loop, which no length of chain can overflow.
-        self._of_rows: IdTest = of_rows._of_rows if isinstance(of_rows, _BarHistory) else of_rows
-        self._levels: list[_BarHistory] = [*of_rows._levels, self] if isinstance(of_rows, _BarHistory) else [self]
-
-    def __call__(self, ids: Array) -> Array:
-        is_history = self._of_rows(ids)
-        if is_history.any():
-            is_history &= ~np.isin(ids, np.concatenate([level.across_start for level in self._levels]))
-        return is_history
-
-
 class Bars(Grouping):
     def __init__(
         self,
@@ -134,22 +119,22 @@ class Bars(Grouping):
             )
         self._grid = bucket_grid(self._time_type, period_ns)
         super().__init__(label, parent, calls, by, readers, [(self._time, self._time_type)])
-        self._history = _BarHistory(parent.is_history)
+        self._history = SpanHistory(parent.is_history)
         self._closes = parent.follows_clock(self._time)
         self.declare(
-            schema=self._columns,
+            schema=self._aggregates.schema,
             kind=Kind.SETTLES,
             order=parent.order,
             time_column=self._time,
             clocks=frozenset([self._time] if self._closes else []),
-            bar_ends=parent.bar_ends_in(self._copies) | {self._time: True},
+            bar_ends=parent.bar_ends_in(self._aggregates.copies) | {self._time: True},
             timed_by=[parent],
             backlog=None,
             is_history=self._history,
             lineage=self._lineage(by, Ids.KEPT),
             runs_every_cycle=True,
             can_retry=False,
-            cost_follows_batch=not self._inputs.calls_python,
+            cost_follows_batch=not self._aggregates.inputs.calls_python,
             path=self._path,
         )
         if self._closes:
@@ -175,11 +160,11 @@ class Bars(Grouping):
         if change is not None:
             self._keys.space.begin_cycle(tick.clock)
             bars = self._bars_of(change.rows)
-            touched, lasts = self._take_in(change, self._inputs.added_to(change.rows), bars)
+            touched, lasts = self._take_in(change, self._aggregates.inputs.added_to(change.rows), bars)
             if tick.start is not None and not self._closes:
                 self._has_later_rows[bars[~self.parents[0].is_history(change.ids)]] = True
-            if lasts is not None and self._lasts:  # a bar may close in a cycle that brings it no row
-                self._last_store.put(touched, lasts, first_positions(len(touched)))
+            if lasts is not None and self._aggregates.lasts:  # a bar may close in a cycle that brings it no row
+                self._aggregates.last_store.put(touched, lasts, first_positions(len(touched)))
         closed_through = self.frontier(tick) // self._nanos_per_tick if self._closes else -HIGHEST
         if tick.ends_data:
             closed_through = _NO_END
@@ -196,7 +181,8 @@ class Bars(Grouping):
             groups, rows, ids, removed = self._results(touched)
             result = Change(rows, ids, self._end_of[groups] <= closed_through if len(closing) else False, removed)
             if tick.start is not None:
-                self._note_across_start(groups, ids, tick.start)
+                ends_later = self._end_of[groups] > tick.start // self._nanos_per_tick
+                self._history.note(ids, goes_on=ends_later | self._has_later_rows[groups])
             self._close(closing if self._held is None else np.union1d(closing, touched[self._ids[touched] == NO_ID]))
         return result
 
@@ -247,17 +233,10 @@ class Bars(Grouping):
             return
         if self._held is not None:
             self._held.drop(self._held.members(groups))
-        for each in self._accumulators.values():
-            each.clear(groups)
+        self._aggregates.clear(groups)
         self._ids[groups], self._has_later_rows[groups] = NO_ID, False
         self._latest[self._open.ids[groups].astype(np.uint32), _BUCKET] = 0  # an emptied bar may get rows again
         self._open.release(groups)
 
     def keys_in_use(self) -> Array:
         return self._open.ids[self._open.in_use()] & 0xFFFFFFFF
-
-    def _note_across_start(self, groups: Array, ids: Array, start: int) -> None:
-        began_before, history = self.parents[0].is_history(ids), self._history
-        if began_before.any():
-            goes_on = (self._end_of[groups] > start // self._nanos_per_tick) | self._has_later_rows[groups]
-            history.across_start = np.union1d(np.setdiff1d(history.across_start, ids), ids[began_before & goes_on])
