@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from replay.sample import sample_market
     from replay.simulation import AutoTuningSimulation
     from replay.table import Table, merge
+    from replay.table.process import process
     from replay.trials.capacity import capacity
 
 # Loading Numba and its kernels takes far longer than the rest, so it waits for the first use.
@@ -24,6 +25,7 @@ _MODULE_OF = {
     "capacity": "trials.capacity",
     "compare": "experiments",
     "merge": "table",
+    "process": "table.process",
     "sample_market": "sample",
     "sweep": "experiments",
 }
@@ -45,6 +47,7 @@ __all__ = [
     "compare",
     "merge",
     "plot",
+    "process",
     "sample_market",
     "sweep",
     "testing",

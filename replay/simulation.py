@@ -11,11 +11,13 @@ from replay.clock.timer import SystemTimer, Timer
 from replay.clock.tuning import Tuning
 from replay.controls import Controls
 from replay.engine.operators.rows.source import SourceNode
+from replay.engine.operators.rows.time_table import TimeTable
 from replay.errors import SettingError, StateError
 from replay.measure.profile import Detail
 from replay.measure.statistics import StatisticsHistory, StatisticsSource
 from replay.measure.summary import Summary, summarise
 from replay.run import process
+from replay.run.loop import Loop
 from replay.run.settings import (
     Settings,
     checked_volume,
@@ -31,6 +33,7 @@ from replay.sources.recording import Recording, require_one_clock
 from replay.sources.timestamps.readers import PastMidnight
 from replay.sources.volume import Copier, VolumeFeed, with_new_keys
 from replay.table import Table
+from replay.table.labels import label_of
 from replay.table.outputs import PathName
 from replay.times.durations import Duration
 from replay.times.instants import Instant
@@ -42,6 +45,14 @@ if TYPE_CHECKING:
 
     from replay.display.panel import Panel
     from replay.measure.verdict import Capacity
+
+
+def _first_time(loop: Loop) -> int | None:
+    """Where the rows begin, once the run has. That is before `start` if there is history, and after any stray times."""
+    firsts = [feed.recording.first_ns for feed in loop.feeds if feed.recording.first_ns is not None]
+    if loop.clock is None or not firsts:
+        return None
+    return min(firsts) if loop.clock.origin == loop.query.tick.start else loop.clock.origin
 
 
 class AutoTuningSimulation(Controls):
@@ -229,6 +240,30 @@ class AutoTuningSimulation(Controls):
             self.logger.warning("%s", loss)
         return Table(self._query, node, history)
 
+    def time_table(self, period: Duration) -> Table:
+        """A live table with one row at each multiple of `period` on the data clock, from the data's first row on.
+
+        Its only column is `Timestamp`. It does not lengthen the run, and `volume` does not multiply it.
+
+        Args:
+            period: The time between rows. Multiples count as for `bars`, so "1d" is each midnight in the data's zone.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> rows = {"Timestamp": ["09:29:30", "09:30:30", "09:32:30"], "Price": [10, 11, 12]}
+            >>> trades = sim.add_table(pl.DataFrame(rows), date="2024-03-01")
+            >>> sampled = sim.time_table("1m").aj(trades, "Timestamp")
+            >>> _ = sim.run()
+            >>> sampled["Price"].to_list()
+            [10, 11, 11]
+        """
+        period_ns, loop = positive_duration(period, "period"), self._loop
+        with self._query.between_cycles():
+            if not loop.feeds:
+                raise StateError("A time table takes its zone and its span from the data. Call add_table first.")
+            node = TimeTable(label_of("time_table", period), period_ns, loop.log.zone, partial(_first_time, loop))
+            return Table(self._query, node, self._query.add_time_table(node))
+
     def _show_progress(self) -> None:
         """Attach the progress bar, if it is wanted."""
         if self._progress is not False:
@@ -276,7 +311,7 @@ class AutoTuningSimulation(Controls):
         loop, query = self._loop, self._query
         held_back = sum(each.rows_held_back for each in query.steps())
         return summarise(loop.log, loop.feeds, loop.volumes, self.settings.target_cycle_ns, held_back).with_mishaps(
-            missed_rows=query.data.missed_rows + query.statistics.missed_rows,
+            missed_rows=query.missed_rows(),
             ran_beside_another=self._driver.ran_beside_another,
             file_notes=[file.note for file in query.files if file.note],
         )

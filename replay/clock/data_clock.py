@@ -1,7 +1,7 @@
 """The one data clock: where it starts, where it stops, and where it goes next."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from replay.clock.cost import CostModel
 from replay.clock.pacing import Pacer
@@ -32,6 +32,7 @@ class DataClock:
         bounds: StepBounds,
         target_ns: int,
         skip_gaps: bool,
+        alarms: Sequence[Callable[[], int]],
         stopwatch: Stopwatch,
         logger: logging.Logger,
     ) -> None:
@@ -50,6 +51,7 @@ class DataClock:
         self.jumped_ns = 0
         """The data time in stray gaps, which does not count as replayed."""
         self._tables, self._skip_gaps, self._stopwatch, self._logger = tables, skip_gaps, stopwatch, logger
+        self._alarms = alarms
         self._looks_for_gaps = skip_gaps or end - origin > _LONG_REPLAY_NS
         self._base, self._has_stretched = origin, False
         self._cycles = self._rows = self._cycle_nanos = 0
@@ -96,7 +98,9 @@ class DataClock:
             pacer.let_pass(begins_at - elapsed)
 
     def next_row_ns(self) -> int:
-        return min([table.next_ns for table in self._tables if table.next_ns is not None], default=self.end)
+        """When there is next work. In a paced run a timer counts, since it must fire on time with or without a row."""
+        upcoming = min([table.next_ns for table in self._tables if table.next_ns is not None], default=self.end)
+        return min(upcoming, *[alarm() for alarm in self._alarms]) if self._alarms and self.pacer else upcoming
 
     def advance(self) -> int:
         """Move to the time of the cycle that begins now."""

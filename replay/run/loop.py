@@ -125,6 +125,7 @@ class Loop:
             bounds=settings.bounds,
             target_ns=settings.target_cycle_ns,
             skip_gaps=settings.skip_gaps,
+            alarms=self.query.alarms,
             stopwatch=self.stopwatch,
             logger=self.logger,
         )
@@ -218,7 +219,8 @@ class Loop:
         nanos, elapsed = ended - self._began, ended - self.stopwatch.zero
         rows, lag = self._measure(clock, nanos, elapsed), NO_LAG
         if clock.pacer is not None:
-            lag = min(max(elapsed - clock.pacer.due_at(self._oldest_ns), 0), MAX_NANOS) if rows else 0
+            had_work = rows or (self.query.alarms and self._oldest_ns <= clock.now)
+            lag = min(max(elapsed - clock.pacer.due_at(self._oldest_ns), 0), MAX_NANOS) if had_work else 0
         self.phase = _PLAN
         try:
             if not self._tick.is_last:

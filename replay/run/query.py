@@ -15,6 +15,8 @@ from replay.engine.change import Change, Kind
 from replay.engine.graph import Graph, blamed, catch_up
 from replay.engine.jit import positions
 from replay.engine.node import Node, Tick
+from replay.engine.operators.process.dispatch import Process
+from replay.engine.operators.rows.time_table import TimeTable
 from replay.engine.profiled import Profiled
 from replay.engine.rows.numbers import LOWEST
 from replay.engine.state.keys import KeyReaders
@@ -34,6 +36,9 @@ class Stage:
         self.graph = Graph(now)
         self.histories: list[weakref.ref[History]] = []
         self.outlets: list[Outlet] = []
+        self.processes: list[Process] = []
+        self.clock: int = LOWEST
+        """That of the last cycle to reach the tables."""
         self.undelivered: deque[tuple[Outlet, Change, Tick]] = deque()
         self.missed_rows: Counter[str] = Counter()
         """For each outlet that has failed: the rows that it was given then, and does not get again."""
@@ -42,7 +47,10 @@ class Stage:
 
     def compute(self, tick: Tick, started: int) -> None:
         """Run the operators, then show the results in all tables at once."""
-        started = self.graph.run(tick, started)
+        started, self.clock = self.graph.run(tick, started), tick.clock
+        if self.processes and not tick.is_history:
+            for process in self.processes:
+                process.share_out_time()
         with self._snapshots:
             for reference in self.histories:
                 history = reference()
@@ -109,7 +117,7 @@ class Query:
         keep_rows: int | None,
         turns: Turns,
     ) -> None:
-        self.logger = logger
+        self.now, self.logger = now, logger
         self.readers = KeyReaders()
         self.interrupts = turns.interrupts
         self.between_cycles = turns.between_cycles
@@ -118,6 +126,8 @@ class Query:
         """Held while tables change, and while a snapshot takes note of them."""
         self.data, self.statistics = Stage(now, self.snapshots), Stage(now, self.snapshots)
         self.tick = Tick(LOWEST)
+        self.alarms: list[Callable[[], int]] = []
+        """Each tells when a timer or a time table next has work, which a paced clock must not jump over."""
         self.keeps_files = True
         """False in a trial, whose sinks do their work and leave nothing."""
         self.copy_lookup: Callable[[pl.DataFrame, Sequence[str]], pl.DataFrame] = lambda frame, keys: frame
@@ -145,6 +155,30 @@ class Query:
         stage.has_work = True
         stage.histories.append(weakref.ref(history))
         self.held_tables.add(history)
+        return history
+
+    def add_process(self, process: Process, inputs: list[History]) -> list[History]:
+        """Start calling its handlers, and return the history of each output."""
+        self._require_whole_cycle(process)
+        self.add(process, inputs)
+        self.data.processes.append(process)
+        self.alarms.append(process.next_time)
+        return [self._add_made_on_clock(output) for output in process.new_outputs()]
+
+    def add_time_table(self, table: TimeTable) -> History:
+        self._require_whole_cycle(table)
+        history = self._add_made_on_clock(table)
+        self.alarms.append(table.next_time)
+        return history
+
+    def _require_whole_cycle(self, node: Node) -> None:
+        if self.data.clock != self.tick.clock:
+            raise StateError(f"{node.label} cannot be added to a cycle that failed half way. Call step() first.")
+
+    def _add_made_on_clock(self, node: Node) -> History:
+        so_far, history = node.compute(self.tick), self.add(node, [])
+        if so_far is not None:
+            history.apply(so_far)
         return history
 
     def _catch_up(self, node: Node, inputs: list[History], history: History) -> None:
@@ -204,7 +238,14 @@ class Query:
     def steps(self) -> Iterator[Profiled]:
         """What runs inside the measured cycle."""
         yield from self.data.graph.nodes
+        for process in self.data.processes:
+            yield from process.parts
         yield from self.data.outlets
+
+    def missed_rows(self) -> Counter[str]:
+        """For each outlet or handler that has failed: the rows that it was given then, and does not get again."""
+        by_outlets = self.data.missed_rows + self.statistics.missed_rows
+        return sum((process.missed_rows for process in self.data.processes), by_outlets)
 
     def tidy(self, memory_budget: int) -> None:
         """Housekeeping between cycles: spill the largest histories until the rest fit the budget."""

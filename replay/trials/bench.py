@@ -99,7 +99,7 @@ class Bench:
 
     @property
     def calls_user_code(self) -> bool:
-        return any(label.startswith(("subscribe", "map_batches")) for label, _ in self.steps)
+        return any(label.startswith(("subscribe", "map_batches", "process")) for label, _ in self.steps)
 
     @property
     def least_volume(self) -> float:

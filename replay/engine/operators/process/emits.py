@@ -1,0 +1,180 @@
+"""The rows that handlers emit. Each value is checked as it comes, so that a mistake fails at the user's own line."""
+
+import datetime
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from numbers import Real
+from operator import index
+from typing import Any, TypeAlias
+
+import numpy as np
+import polars as pl
+
+from replay.engine.node import Node
+from replay.engine.operators.rows.on_clock import TIME, MadeOnClock
+from replay.engine.rows.batch import Batch, concat_batches
+from replay.engine.rows.column import column_of, column_of_numbers
+from replay.errors import QueryError, short_repr, suggestion
+from replay.times.durations import MAX_NANOS, NANOS_PER_DAY, duration_nanos
+from replay.times.instants import instant_nanos
+from replay.times.ticks import nanos_per_tick
+
+_CHUNK_ROWS = 8192
+"""Emitted values are packed into columns after so many rows, as Python objects are many times larger."""
+
+Converter: TypeAlias = Callable[[Any], Any]
+"""Gives what a column stores for a value. It raises TypeError or ValueError, with the reason, if there is none."""
+
+
+def _instance_of(kinds: type | tuple[type, ...], convert: Converter) -> Converter:
+    def checked(value: Any) -> Any:
+        if not isinstance(value, kinds):
+            raise TypeError
+        return convert(value)
+
+    return checked
+
+
+def _integers(low: int, high: int) -> Converter:
+    def checked(value: Any) -> int:
+        if not low <= (number := index(value)) <= high:
+            raise ValueError("It is out of the type's range.")
+        return number
+
+    return checked
+
+
+def _ticks(dtype: pl.DataType) -> Converter:
+    scale = nanos_per_tick(dtype)
+    low, high = (0, NANOS_PER_DAY - 1) if dtype == pl.Time else (-MAX_NANOS, MAX_NANOS)
+
+    def checked(value: Any) -> int:
+        if isinstance(dtype, pl.Datetime) and isinstance(value, datetime.datetime | np.datetime64):
+            value = instant_nanos(value, dtype.time_zone, "a time")
+        elif dtype == pl.Duration and isinstance(value, datetime.timedelta | np.timedelta64):
+            value = duration_nanos(value)
+        ticks, rest = divmod(index(value), scale)
+        if rest or not low <= ticks <= high:
+            raise ValueError("It is finer than the type's unit." if rest else "It is out of the type's range.")
+        return ticks
+
+    return checked
+
+
+def _labels(dtype: pl.Enum) -> Converter:
+    known = frozenset(dtype.categories)
+
+    def checked(value: Any) -> str:
+        if value not in known:
+            raise ValueError("It is not one of the categories.")
+        return str(value)
+
+    return checked
+
+
+def _by_polars(dtype: pl.DataType) -> Converter:
+    def checked(value: Any) -> Any:
+        try:
+            return pl.Series([value], dtype=dtype, strict=True).to_list()[0]  # a copy, as the handler may change it
+        except (pl.exceptions.PolarsError, AttributeError, RuntimeError, OverflowError) as error:
+            raise TypeError from error
+
+    return checked
+
+
+def _conversion(dtype: pl.DataType) -> tuple[type | None, Converter]:
+    """The Python type whose values all fit as they are, if there is one, and the converter for any other."""
+    if dtype.is_float():
+        return float, _instance_of((int, Real, Decimal), float)
+    if isinstance(dtype, pl.String | pl.Categorical):
+        return str, _instance_of(str, str.__str__)
+    if dtype == pl.Boolean:
+        return bool, _instance_of(np.bool_, bool)
+    if dtype.is_integer():
+        return None, _integers(*pl.select(low=dtype.min(), high=dtype.max()).row(0))  # type: ignore[attr-defined]
+    if dtype in (pl.Datetime, pl.Duration, pl.Time):
+        return None, _ticks(dtype)
+    if dtype == pl.Date:
+        return datetime.date, _instance_of((), str)
+    return None, _labels(dtype) if isinstance(dtype, pl.Enum) else _by_polars(dtype)
+
+
+class Emits:
+    """The rows emitted to one output that its table has not taken yet."""
+
+    def __init__(self, name: str, columns: Mapping[str, pl.DataType], time_type: pl.Datetime) -> None:
+        self.name, self.schema = name, {TIME: time_type, **columns}
+        self._conversions = [(column, *_conversion(dtype)) for column, dtype in columns.items()]
+        self._chunk_values = _CHUNK_ROWS * len(self.schema)
+        self._values: list[Any] = []
+        """One row after another, in one list, which gives the garbage collector no tuples to look at."""
+        self._batches: list[Batch] = []
+
+    def add(self, now: int, values: dict[str, Any]) -> None:
+        row: list[Any] = [now]
+        conversions = self._conversions
+        if len(values) != len(conversions):
+            raise self._wrong_columns(values)
+        try:
+            for column, fitting, convert in conversions:
+                value = values[column]
+                row.append(value if type(value) is fitting or value is None else convert(value))
+        except KeyError:
+            raise self._wrong_columns(values) from None
+        except (TypeError, ValueError, OverflowError) as error:
+            raise self._wrong_value(column, value, error) from None
+        self._values += row
+        if len(self._values) >= self._chunk_values:
+            self._pack()
+
+    def __len__(self) -> int:
+        return len(self._values) // len(self.schema) + _CHUNK_ROWS * len(self._batches)
+
+    def take(self) -> Batch | None:
+        if self._values:
+            self._pack()
+        batches, self._batches = self._batches, []
+        return concat_batches(batches) if batches else None
+
+    def _pack(self) -> None:
+        values, width = self._values, len(self.schema)
+        columns = {
+            name: column_of(pl.Series(values[position::width], dtype=dtype))
+            if position
+            else column_of_numbers(dtype, np.array(values[::width], np.int64))
+            for position, (name, dtype) in enumerate(self.schema.items())
+        }
+        # One assignment, so that a second Ctrl-C cannot leave the rows in both places.
+        self._batches, self._values = [*self._batches, Batch.of_columns(columns, len(values) // width)], []
+
+    def _wrong_columns(self, values: Mapping[str, Any]) -> QueryError:
+        declared = list(self.schema)[1:]
+        missing = [name for name in declared if name not in values]
+        if (extra := next((name for name in values if name not in declared), None)) is None:
+            return QueryError(f"The emit to {self.name!r} lacks {', '.join(map(repr, missing))}. Pass None for a null.")
+        if extra == TIME:
+            return QueryError(f"{TIME!r} is always ctx.now, so leave it out of the emit to {self.name!r}.")
+        return QueryError(
+            f"The output {self.name!r} has no column {extra!r}.{suggestion(extra, missing)}"
+            f" Its columns, as declared in outputs=, are: {', '.join(declared)}."
+        )
+
+    def _wrong_value(self, column: str, value: object, error: Exception) -> QueryError:
+        dtype = self.schema[column]
+        wanted = "whole nanoseconds" if dtype in (pl.Datetime, pl.Duration, pl.Time) else "a value of that type"
+        reason = f"It is of type {type(value).__name__}." if isinstance(error, TypeError) else str(error)
+        return QueryError(
+            f"Cannot emit {short_repr(value)} as {column!r} of {self.name!r}, which is {dtype}. {reason}"
+            f" Pass {wanted}, or declare another type in outputs=."
+        )
+
+
+class Output(MadeOnClock):
+    """One of the tables that handlers emit to."""
+
+    def __init__(self, process: Node, emits: Emits) -> None:
+        super().__init__(emits.name, process, schema=emits.schema, path="emitted on the clock")
+        self._emits = emits
+
+    def new_rows(self, clock: int) -> Batch | None:
+        return self._emits.take()
