@@ -5,6 +5,7 @@ from replay.formulas.calls import Call
 from replay.formulas.compiler import Formula, compile_call, compile_columns, compile_condition
 from replay.formulas.expressions import calls_user_function
 from replay.formulas.names import Pair, parse_names, parse_pairs
+from replay.formulas.overflow import overflow_check
 from replay.formulas.terms import FixedDuration
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "compile_call",
     "compile_columns",
     "compile_condition",
+    "overflow_check",
     "parse_names",
     "parse_pairs",
 ]

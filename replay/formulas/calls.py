@@ -9,7 +9,6 @@ import polars as pl
 
 from replay.errors import FormulaError, SettingError
 from replay.formulas.expressions import check_row_wise, polars_errors, show
-from replay.formulas.overflow import refusing_overflow
 from replay.formulas.parameters import Parameters
 from replay.formulas.syntax import Syntax, error_at, parse, split_assignment
 from replay.formulas.terms import FixedDuration, constant_value
@@ -75,7 +74,6 @@ def call_from_expression(expr: pl.Expr, schema: pl.Schema) -> Call:
     function, arguments = equivalent
     if arguments and isinstance(arguments[0], pl.Expr):
         check_row_wise(arguments[0], schema)
-        arguments = (refusing_overflow(arguments[0], schema, show(expr)), *arguments[1:])
     return Call(outputs[0], function, arguments)
 
 

@@ -11,7 +11,6 @@ from replay.errors import FormulaError, require_column, short_repr
 from replay.formulas.calls import Call, call_from_expression, call_from_text
 from replay.formulas.expressions import check_row_wise, show
 from replay.formulas.names import BRACKETED_NAME, parse_names
-from replay.formulas.overflow import refusing_overflow
 from replay.formulas.parameters import Parameters, read_parameters
 from replay.formulas.syntax import parse, require_readable, split_assignment
 from replay.formulas.terms import kind_of
@@ -38,7 +37,7 @@ def compile_condition(formula: Formula, schema: pl.Schema, params: Mapping[str, 
             "Combine them with pl.all_horizontal or pl.any_horizontal."
         )
     _require_boolean(show(formula), outputs.dtypes()[0])
-    return refusing_overflow(formula, schema, show(formula))
+    return formula
 
 
 def compile_columns(formula: Formula, schema: pl.Schema, params: Mapping[str, object] | None = None) -> list[pl.Expr]:
@@ -46,7 +45,7 @@ def compile_columns(formula: Formula, schema: pl.Schema, params: Mapping[str, ob
     if not isinstance(formula, pl.Expr):
         return list(_compile_text(_columns, formula, schema, params))
     check_row_wise(formula, schema)
-    return [refusing_overflow(formula, schema, show(formula))]
+    return [formula]
 
 
 def compile_call(formula: Formula, schema: pl.Schema, params: Mapping[str, object] | None = None) -> Call:

@@ -7,7 +7,7 @@ fit; only if they do not are the rows looked at. Expressions on floats alone get
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import product
@@ -17,7 +17,7 @@ import polars as pl
 
 from replay.errors import QueryError
 from replay.formulas.estimates import Scope, Twins, arithmetic_of, can_wrap, dtypes_of, inner_scope, leaves, twins_of
-from replay.formulas.expressions import OWN_FUNCTION, is_row_wise
+from replay.formulas.expressions import is_row_wise
 from replay.times.ticks import nanos_per_tick
 
 _Range: TypeAlias = tuple[float, float]
@@ -48,18 +48,10 @@ class _Branch:
     """The functions that do arithmetic inside. No bounds are known for them, so their rows are always looked at."""
 
 
-def refusing_overflow(expr: pl.Expr, schema: pl.Schema, shown: str) -> pl.Expr:
-    """`expr`, made to raise on a row whose arithmetic does not fit its type. `shown` names it in the error."""
+def overflow_check(expr: pl.Expr, schema: pl.Schema) -> Callable[[pl.DataFrame], None] | None:
+    """A function that raises if the arithmetic of `expr` does not fit its type in some row; None if it always does."""
     branches = _find_arithmetic(expr, schema)
-    if not any(branch.program or branch.twins for branch in branches):
-        return expr
-    is_several = len(dtypes_of(expr, schema)) > 1
-    result = pl.struct(expr) if is_several else expr
-    names = schema.names() if expr.meta.has_multiple_outputs() else set(expr.meta.root_names()) & set(schema)
-    rows = pl.struct(pl.selectors.by_name(names) if names else pl.lit(0)).alias(OWN_FUNCTION)
-    check = partial(_check, branches, shown)
-    checked = pl.map_batches([result, rows], check, dtypes_of(result, schema)[0], is_elementwise=True)
-    return checked.struct.unnest() if is_several else checked
+    return partial(_check, branches) if any(branch.program or branch.twins for branch in branches) else None
 
 
 def _find_arithmetic(expr: pl.Expr, schema: pl.Schema) -> list[_Branch]:
@@ -128,7 +120,7 @@ def _input(node: pl.Expr, column: int) -> _Input:
     """How to get the values of `node`. Columns and constants need no query, which would cost more than the check."""
     if node.meta.is_column():
         return operator.methodcaller("get_column", node.meta.output_name())
-    if node.meta.is_literal():
+    if not (node.meta.root_names() or node.meta.has_multiple_outputs()):
         constant = pl.select(node).to_series()
         return lambda _: constant
     return lambda frame: (outputs := frame.select(node)).to_series(column % outputs.width)
@@ -160,19 +152,16 @@ def _limits(dtype: pl.DataType) -> tuple[int, int]:
     return pl.select(least=stored.min(), greatest=stored.max()).row(0)
 
 
-def _check(branches: list[_Branch], shown: str, columns: Sequence[pl.Series]) -> pl.Series:
-    """`columns` are the result and a struct of what it reads. Return the result, unless the arithmetic overflows."""
-    result, frame = columns[0], columns[1].struct.unnest()
-    doubtful = [branch for branch in branches if len(result) and (branch.twins or not _surely_fits(branch, frame))]
+def _check(branches: list[_Branch], frame: pl.DataFrame) -> None:
+    doubtful = [branch for branch in branches if branch.twins or not _surely_fits(branch, frame)]
     rows: dict[_Branch | None, pl.DataFrame] = {None: frame}
     for branch in branches[: branches.index(doubtful[-1]) + 1] if doubtful else ():
         rows[branch] = rows[branch.parent].filter(branch.test)
     for branch in doubtful:
         if rows[branch].height:
-            _evaluate(branch, rows[branch], lambda values: values, partial(_exact_result, shown))
+            _evaluate(branch, rows[branch], lambda values: values, _exact_result)
             for twins in reversed(branch.twins):
-                _compare(twins, rows[branch], shown)
-    return result
+                _compare(twins, rows[branch])
 
 
 def _surely_fits(branch: _Branch, frame: pl.DataFrame) -> bool:
@@ -193,7 +182,7 @@ def _evaluate(branch: _Branch, frame: pl.DataFrame, read: Callable[..., Any], ca
 
 
 def _range_of(values: pl.Series) -> _Range:
-    numbers: Any = values.cast(pl.Int64) if values.dtype.is_temporal() else values
+    numbers: Any = values.to_physical() if values.dtype.is_temporal() else values
     return float(numbers.min() or 0), float(numbers.max() or 0)
 
 
@@ -211,21 +200,21 @@ def _result_range(operation: _Operation, operands: list[_Range]) -> _Range:
     return low, high
 
 
-def _exact_result(shown: str, operation: _Operation, operands: list[pl.Series]) -> pl.Series:
+def _exact_result(operation: _Operation, operands: list[pl.Series]) -> pl.Series:
     result = operation.apply(*map(pl.lit, operands)).cast(operation.dtype, strict=False)
     estimate = operation.apply(*(pl.lit(each).to_physical().cast(pl.Float64) for each in operands))
     results, estimates = pl.select(result=result, estimate=estimate)
     if (row := _first_wrapped(results, estimates)) is not None:
         values = (each[row if len(each) > 1 else 0] for each in operands)
-        raise _overflow(operation.template.format(*values), operation.dtype, shown)
+        raise _overflow(operation.template.format(*values), operation.dtype)
     return results
 
 
-def _compare(twins: Twins, frame: pl.DataFrame, shown: str) -> None:
+def _compare(twins: Twins, frame: pl.DataFrame) -> None:
     sides = ([leaf for column in frame.select(side) for leaf in leaves(column)] for side in twins[1:])
     for results, estimates in zip(*sides, strict=True):
         if can_wrap(results.dtype) and _first_wrapped(results, estimates) is not None:
-            raise _overflow(twins.shown, results.dtype, shown)
+            raise _overflow(twins.shown, results.dtype)
 
 
 def _first_wrapped(results: pl.Series, estimates: pl.Series) -> int | None:
@@ -236,10 +225,10 @@ def _first_wrapped(results: pl.Series, estimates: pl.Series) -> int | None:
     return is_wrong.arg_true()[0] if is_wrong.any() else None
 
 
-def _overflow(step: str, dtype: pl.DataType, shown: str) -> QueryError:
+def _overflow(step: str, dtype: pl.DataType) -> QueryError:
     remedy = (
         "Cast an operand to a type with room for it: (double) X in a formula, or .cast(pl.Float64) in polars."
         if dtype.is_integer()
         else "Leave such rows out with where, or cast the times to a coarser unit."
     )
-    return QueryError(f"{step} overflows {dtype}{f' in {shown}' * (shown != step)}. {remedy}")
+    return QueryError(f"{step} overflows {dtype}. {remedy}")

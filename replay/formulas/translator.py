@@ -7,14 +7,13 @@ from contextlib import contextmanager
 
 import polars as pl
 
-from replay.errors import FormulaError, ReplayError, require_column, short_repr, suggestion
+from replay.errors import FormulaError, ReplayError, require_column, suggestion
 from replay.formulas.arithmetic import apply_prefix, calculate, convert
 from replay.formulas.coercion import resolve_quoted, unify
 from replay.formulas.comparisons import compare, is_among, join_all
 from replay.formulas.expressions import polars_errors
 from replay.formulas.functions import call_function, call_method
 from replay.formulas.names import unbracket
-from replay.formulas.overflow import refusing_overflow
 from replay.formulas.parameters import Parameters
 from replay.formulas.syntax import Syntax, error_at
 from replay.formulas.terms import Computed, Constant, FixedDuration, Scalar, Term, require_kind
@@ -64,10 +63,9 @@ class Translator:
             return self._typed(result) if isinstance(result, pl.Expr) else result
 
     def finish(self, node: Syntax, term: Term) -> Computed:
-        """`term` as an expression that has been tried on a frame with no rows, and that never wraps."""
+        """`term` as an expression that has been tried on a frame with no rows."""
         with self._pointing_at(node):
-            typed = self._typed(resolve_quoted(term).expr)
-            return Computed(refusing_overflow(typed.expr, self._schema, short_repr(self._text)), typed.dtype)
+            return self._typed(resolve_quoted(term).expr)
 
     @contextmanager
     def _pointing_at(self, node: Syntax) -> Iterator[None]:

@@ -8,16 +8,23 @@ import pytest
 from helpers import at, stepping
 
 from replay import QueryError
-from replay.formulas import calls_user_function, compile_columns
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.row_wise import RowWise
+from replay.formulas import calls_user_function, compile_columns, overflow_check
 
 MOST = 2**63 - 1
 A, B = pl.col("A"), pl.col("B")
 
 
+def computed(formula, frame):
+    columns = RowWise(compile_columns(formula, frame.schema), frame.schema).columns(Batch.of_frame(frame))
+    return Batch.of_columns(columns, frame.height).frame()
+
+
 def values(formula, **columns):
     frame = pl.DataFrame(columns)
     formula = f"Out={formula}" if isinstance(formula, str) else formula.alias("Out")
-    return frame.with_columns(compile_columns(formula, frame.schema))["Out"].to_list()
+    return computed(formula, frame)["Out"].to_list()
 
 
 def test_results_are_pythons_unless_a_step_leaves_64_bits():
@@ -73,9 +80,9 @@ def test_what_would_wrap_is_an_error(formula, column):
 
 def test_a_selector_is_checked_in_each_of_its_columns():
     frame = pl.DataFrame({"X": [0.5], "A": [1], "B": [2**40]})
-    assert frame.select(compile_columns(pl.all() * 4, frame.schema)).row(0) == (2.0, 4, 2**42)
+    assert computed(pl.all() * 4, frame).row(0) == (2.0, 4, 2**42)
     with pytest.raises(QueryError, match="overflows"):
-        frame.select(compile_columns(pl.all() * 2**40, frame.schema))
+        computed(pl.all() * 2**40, frame)
 
 
 def test_rows_that_a_test_rules_out_cannot_overflow():
@@ -102,7 +109,9 @@ def test_rows_that_a_test_rules_out_cannot_overflow():
 def test_a_run_names_the_values_and_a_remedy(query):
     sim = stepping()
     _result = query(sim.add_table(at(0, 1, A=[1, 500 * 10**9], B=[1, 2 * 10**7])))
-    with pytest.raises(QueryError, match=r"500000000000 \* 20000000 overflows Int64 in .*\(double\) X"):
+    with pytest.raises(
+        QueryError, match=r"500000000000 \* 20000000 overflows Int64.*\(double\) X.*\nIn .*, declared at"
+    ):
         sim.run()
 
 
@@ -111,10 +120,10 @@ def test_the_remedy_works():
 
 
 def test_floats_are_not_checked():
-    assert compile_columns(A * B, pl.Schema({"A": pl.Float64, "B": pl.Int64}))[0].meta.eq(A * B)
+    assert overflow_check(A * B, pl.Schema({"A": pl.Float64, "B": pl.Int64})) is None
 
 
-def test_the_check_is_not_taken_for_the_users_code():
+def test_built_in_functions_are_not_taken_for_the_users_code():
     schema = pl.Schema({"A": pl.Int64, "T": pl.Datetime("ns", "Asia/Tokyo")})
     for formula in ("B=A * A", "B=upperBin(T, '1d')", A * A):
         assert not calls_user_function(compile_columns(formula, schema)[0])

@@ -8,6 +8,7 @@ import polars as pl
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column, column_of
 from replay.engine.rows.order import hidden_name
+from replay.formulas import overflow_check
 
 _TWICE = np.zeros(2, np.int32)
 THREADED_FROM_ROWS = 10_000
@@ -35,6 +36,7 @@ class RowWise:
         self._expressions = [each for each in expressions if not copied_column(each)]
         read = {name for each in self._expressions for name in columns_read(each, schema)}
         self._inputs = [name for name in schema if name in read] or schema.names()[:1]  # constants need a height
+        self._checks = [check for each in self._expressions if (check := overflow_check(each, schema))]
         sample = pl.DataFrame(schema=schema)
         self._outputs = sample.select(self._expressions).columns
         self._order = sample.select(expressions).columns
@@ -51,8 +53,10 @@ class RowWise:
         # depend on the step, so no such chunk is shown to it.
         frame = (rows.take(_TWICE, self._inputs) if rows.length == 1 else rows).frame_of(self._inputs).rechunk()
         is_small = rows.length < THREADED_FROM_ROWS
-        frame = frame.with_columns_seq(self._padded) if is_small else frame.with_columns(self._expressions)
+        results = frame.with_columns_seq(self._padded) if is_small else frame.with_columns(self._expressions)
+        for check in self._checks if rows.length else ():
+            check(frame)
         for name in self._outputs:
-            column = column_of(frame.get_column(name))
+            column = column_of(results.get_column(name))
             found[name] = column.slice(0, 1) if rows.length == 1 else column
         return {name: found[name] for name in self._order} if self._copies else found
