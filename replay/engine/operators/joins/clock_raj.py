@@ -5,8 +5,8 @@ import numpy as np
 from replay.engine.change import Change, Kind, RowsById, concat_changes
 from replay.engine.jit import FLAG, NO_POSITIONS, Array, allocate, grown, kernel, positions, writes
 from replay.engine.node import Backlog, Node, Tick
-from replay.engine.operators.joins.clock_aj import SIDE, times_and_codes
 from replay.engine.operators.joins.join_spec import JoinSpec
+from replay.engine.operators.joins.latest_rows import SIDE, times_and_codes
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
 from replay.engine.rows.numbers import HIGHEST, LOWEST

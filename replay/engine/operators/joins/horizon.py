@@ -6,6 +6,7 @@ from replay.engine.jit import FLOAT, INTS, MASK, Array, kernel, positions
 from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.asof_match import AsOfMatch
 from replay.engine.operators.joins.join_spec import JoinSpec
+from replay.engine.operators.joins.leads import lead_ns
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.numbers import HIGHEST, LOWEST
 from replay.errors import QueryError
@@ -25,14 +26,13 @@ def _extremes(clocks: Array, clock_ns: float, values: Array, value_ns: float, ha
 class Horizon:
     """The lowest as-of value that a left row may still have.
 
-    For a match on the left clock, that is the left frontier. Otherwise `lateness` promises nothing of left rows, so
-    the horizon trails by `lateness` plus twice the worst delay seen so far, and a row behind it is an error.
+    For a match at a fixed distance from the left clock, it follows the left frontier. Otherwise `lateness` promises
+    nothing of left rows, so it trails by `lateness` plus twice the worst delay so far, and a row behind it is an error.
     """
 
-    def __init__(self, left: Node, match: AsOfMatch, lateness_ns: int) -> None:
-        self._left, self._match = left, match
-        self._clock = None if left.follows_clock(match.left) else min(left.clocks)
-        self._lateness_ns = 0 if self._clock is None else lateness_ns
+    def __init__(self, left: Node, match: AsOfMatch, lateness_ns: int, clock: str | None) -> None:
+        """`clock` is the column from which delays are measured, or None if each is known to be `lateness_ns`."""
+        self._left, self._match, self._lateness_ns, self._clock = left, match, lateness_ns, clock
         self._worst_delay_ns, self._value = 0, LOWEST
 
     def advance(self, tick: Tick, at_most: int) -> int:
@@ -59,7 +59,10 @@ class Horizon:
 def horizon_of(left: Node, spec: JoinSpec) -> Horizon | None:
     """None if a left row may look back any distance."""
     assert spec.match is not None
-    if left.follows_clock(spec.match.left):
+    lead = 0 if left.follows_clock(spec.match.left) else lead_ns(left, spec.match.left)
+    if lead is not None:
         left.require_clock()
-        return Horizon(left, spec.match, 0)
-    return Horizon(left, spec.match, spec.lateness.nanos) if left.clocks and spec.lateness is not None else None
+        return Horizon(left, spec.match, -lead, None)
+    if left.clocks and spec.lateness is not None:
+        return Horizon(left, spec.match, spec.lateness.nanos, min(left.clocks))
+    return None

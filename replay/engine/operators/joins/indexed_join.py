@@ -87,6 +87,9 @@ class IndexedJoin(Node):
             and (spec.lateness is not None or right.follows_clock(as_of.right))
         )
         has_deadline = as_of is not None and (not as_of.forward or as_of.tolerance is not None)
+        # Looking back from the clock at a table that is up to date, no row has to wait.
+        is_prompt = as_of is not None and not as_of.forward and left.follows_clock(as_of.left)
+        may_wait = settles and not (is_prompt and spec.lateness is None and right.frontier_is_clock)
         self.declare(
             schema=left.schema | spec.added,
             kind=Kind.SETTLES if settles else Kind.CHANGES,
@@ -95,7 +98,7 @@ class IndexedJoin(Node):
             clocks=left.clocks & {left.time_column or ""} if settles else frozenset(),
             bar_ends=spec.bar_ends,
             timed_by=[left],
-            backlog=Backlog(self._oldest_open, has_deadline and right.settles_promptly) if settles else None,
+            backlog=Backlog(self._oldest_open, has_deadline and right.settles_promptly) if may_wait else None,
             is_history=left.is_history,
             lineage=spec.lineage,
             runs_every_cycle=settles,

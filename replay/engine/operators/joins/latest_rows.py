@@ -1,4 +1,4 @@
-"""`aj` on two clock columns: one pass over both batches, with the last right row of each key as its state.
+"""The right side of an `aj` on the clock: one pass over both batches, with the last right row of each key as state.
 
 Rows with equal times are released together, so a known row is always earlier than every new left row. It is
 read where it lies for as long as the right table stays in one block, and only then copied into the store.
@@ -22,7 +22,7 @@ from replay.engine.jit import (
     positions,
     writes,
 )
-from replay.engine.node import Node, Tick
+from replay.engine.node import Node
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.rows.batch import Batch, Block
 from replay.engine.rows.column import Column, take
@@ -87,26 +87,10 @@ def _final_rows(change: Change | None, node: Node) -> Batch | None:
     return change.rows.take(rows[np.argsort(change.ids[rows])], node.schema) if len(rows) else None
 
 
-class ClockAj(Node):
-    def __init__(self, label: str, left: Node, right: Node, spec: JoinSpec) -> None:
-        super().__init__(label, left, right)
+class LatestRows:
+    def __init__(self, right: Node, spec: JoinSpec) -> None:
         assert spec.match is not None
-        self.declare(
-            schema=left.schema | spec.added,
-            kind=left.kind,
-            order=left.order,
-            time_column=left.time_column,
-            clocks=left.clocks,
-            bar_ends=spec.bar_ends,
-            timed_by=[left],
-            backlog=None,
-            is_history=left.is_history,
-            lineage=spec.lineage,
-            runs_every_cycle=False,
-            can_retry=False,
-            cost_follows_batch=True,
-            path="tuned: one pass per cycle, one row per key",
-        )
+        self._right = right.producer
         self._spec, self._as_of = spec, spec.match
         self._tolerance = NO_TOLERANCE if spec.match.tolerance is None else spec.match.tolerance
         self._store = RowStore(spec.added)
@@ -119,15 +103,13 @@ class ClockAj(Node):
         """By key, the pick of its last right row; and that row's time, if there is a tolerance."""
         self._unstored, self._listed = NO_POSITIONS, 0
         """The keys whose pick names a row of the block, and how many they are."""
-        spec.left_keys.space.users.append(None if spec.match.tolerance is None else self)
+        self._unmatched = self.first_new = 0
+        """`first_new` is the lowest pick that names a row of this cycle."""
 
-    def compute(self, tick: Tick) -> Change | None:
+    def match(self, left_times: Array, left_codes: Array) -> Array:
+        """Take in the right table's change, and pick a row for each left row. Left times must rise."""
         spec, as_of = self._spec, self._as_of
-        space = spec.left_keys.space
-        space.begin_cycle(tick.clock)
-        left_input, right_input = self.inputs
-        change, right = left_input.change, _final_rows(right_input.change, right_input)
-        left_times, left_codes = times_and_codes(None if change is None else change.rows, as_of.left, spec.left_keys)
+        space, right = spec.left_keys.space, _final_rows(self._right.change, self._right)
         right_times, right_codes = times_and_codes(right, as_of.right, spec.right_keys)
         first_row = 0
         if right is not None:
@@ -137,16 +119,21 @@ class ClockAj(Node):
             self._reserve(space.size + 1)
 
         picks = allocate(len(left_times), np.int32)
-        self._listed, unmatched = _match(
+        self._listed, self._unmatched = _match(
             left_times, as_of.left_scale, left_codes, right_times, as_of.right_scale, right_codes, first_row,
             as_of.strict, self._tolerance, self._latest, self._latest_time, self._unstored, self._listed, picks,
         )  # fmt: skip
-        if change is None:
-            return None
-        found, added = picks != NOTHING if unmatched else ALL_VALID, {}
-        for name, store, column in self._columns:
-            added[name] = store.pick(picks, column, found)
-        return change.with_rows(change.rows.beside(added))
+        self.first_new = HIGHEST if right is None else first_row
+        return picks
+
+    def columns(self, picks: Array) -> dict[str, Column]:
+        """The joined values for some of the picks of this cycle."""
+        found = picks != NOTHING if self._unmatched else ALL_VALID
+        return {name: store.pick(picks, column, found) for name, store, column in self._columns}
+
+    def state_bytes(self) -> int:
+        arrays = self._latest, self._latest_time, self._unstored
+        return self._store.state_bytes() + self._spec.state_bytes() + sum(each.nbytes for each in arrays)
 
     def keys_in_use(self) -> Array:
         """Later left rows are later than every known right row, so a key that is too old for the newest is done."""

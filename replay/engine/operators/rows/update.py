@@ -12,6 +12,7 @@ from replay.engine.rows.batch import Batch
 from replay.engine.rows.row_wise import RowWise, columns_read, copied_column
 from replay.errors import QueryError
 from replay.formulas import Formula, compile_columns
+from replay.times.ticks import nanos_per_tick
 
 _SOME_MILLIS = pl.Series([1_000_000_007_123, 1_705_320_061_457])
 """Times on no round boundary, on which to try a formula."""
@@ -35,6 +36,8 @@ class Update(Node):
         copy_of: dict[str, str | None] = {name: name for name in sample.columns}
         times_of = dict(copy_of)
         named: dict[str, None] = {}
+        self.shifts: dict[str, tuple[str, int]] = {}
+        """For each column that is a parent's datetime column plus a constant: that column, and the least shift."""
         for formula in formulas:
             for expression in compile_columns(formula, sample.schema, params):
                 outputs = sample.select(expression).columns
@@ -45,6 +48,9 @@ class Update(Node):
                     stages.append({})
                     schemas.append(sample.schema)
                 stages[-1].update(dict.fromkeys(outputs, expression))
+                self.shifts = {name: shift for name, shift in self.shifts.items() if name not in outputs}
+                if (shift := _shift(expression, sample.schema)) and (original := copy_of[shift[0]]):
+                    self.shifts[outputs[0]] = original, shift[1]
                 copy_of.update(_copies(expression, outputs, copy_of))
                 if parent.bar_ends:
                     shown = _times_shown(expression, sample.schema)
@@ -98,6 +104,25 @@ def _copies(expression: pl.Expr, outputs: list[str], copy_of: dict[str, str | No
         return {name: copy_of.get(name) for name in outputs}
     original = copied_column(expression)
     return dict.fromkeys(outputs, copy_of[original] if original else None)
+
+
+def _shift(expression: pl.Expr, schema: pl.Schema) -> tuple[str, int] | None:
+    """The column and the least nanoseconds added, if the expression only moves a datetime by a constant."""
+    bare = expression.meta.undo_aliases()
+    operands = bare.meta.pop(schema=schema)[::-1]
+    if len(operands) != 2 or len(names := bare.meta.root_names()) != 1 or bare.meta.has_multiple_outputs():
+        return None
+    (name,), (first, second) = names, operands
+    is_sum, dtype = bare.meta.eq(first + second), schema[name]
+    is_moved = copied_column(first) and (is_sum or bare.meta.eq(first - second))
+    if dtype != pl.Datetime or not (is_moved or (is_sum and copied_column(second))) or calls_python([bare]):
+        return None
+    moved = pl.Series(name, [0]).cast(dtype).to_frame().select(bare).to_series()
+    if moved.dtype != pl.Datetime or moved.has_nulls():
+        return None
+    # polars rounds the times down if the duration has a coarser unit.
+    rounding_ns = max(nanos_per_tick(moved.dtype) - nanos_per_tick(dtype), 0)
+    return name, moved.to_physical().item() * nanos_per_tick(moved.dtype) - rounding_ns
 
 
 def _times_shown(expression: pl.Expr, schema: pl.Schema) -> dict[str, str]:
