@@ -1,7 +1,7 @@
 """How kernels are declared, and the arrays that they work on.
 
 A kernel lists its argument types, so it is compiled (or loaded from Numba's cache) when its module is
-imported and can never be compiled inside a measured cycle.
+imported and can never be compiled inside a measured cycle. An operator's module is imported when a query first uses it.
 """
 
 import math

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -22,15 +23,25 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            loaded = super().load_overload(signature, context)
         except Exception:  # unpickling a damaged file can raise anything
             with suppress(OSError):
                 self.flush()
-            return None
+            loaded = None
+        if loaded is None:
+            _say_compiling()
+        return loaded
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(Exception):  # a full disk, or a damaged file that cannot be replaced, only costs time
             super().save_overload(signature, compiled)
+
+
+@cache
+def _say_compiling() -> None:
+    """Once, and only to a person: on a terminal, or in a notebook."""
+    if sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        print("replay is compiling the kernels that this query uses. Later runs load them.", file=sys.stderr)
 
 
 def _ingredients(function: Callable[..., Any], seen: set[object]) -> Iterator[str]:
