@@ -13,19 +13,20 @@ REAL_DATA = Path(__file__).parents[2] / "shared" / "data" / "us-equities"
 DAY_START, DAY_NANOS = 1_709_303_400 * 10**9, 23_400 * 10**9
 
 
-def market(quotes, trades, keys, *, seed=0, start=DAY_START):
-    """Quotes and trades spread evenly over a trading day and over the symbols.
+def market(quotes, trades, keys, *, seed=0, start=DAY_START, skewed=True):
+    """Quotes and trades spread evenly over a trading day. A symbol's share is 1 ÷ its rank, as in a real market.
 
-    Even times give every engine the same batches, since Deephaven releases rows by count. Even symbols touch
-    the most keys per cycle.
+    Even times give every engine the same batches, since Deephaven releases rows by count.
     """
     rng = np.random.default_rng(seed)
     symbols = pl.Series([f"S{number:04}" for number in range(keys)])
 
+    weights = 1 / np.arange(1, keys + 1) if skewed else np.ones(keys)
+
     def events(rows):
         nanos = start + (np.cumsum(rng.random(rows)) * (1.99 * DAY_NANOS / rows)).astype(np.int64)
         times = pl.Series(nanos).cast(pl.Datetime("ns", "UTC"))
-        return {"Timestamp": times, "Sym": symbols.gather(rng.integers(0, keys, rows))}
+        return {"Timestamp": times, "Sym": symbols.gather(rng.choice(keys, rows, p=weights / weights.sum()))}
 
     bid = rng.integers(5_000, 15_000, quotes) / 100
     sizes = {name: rng.integers(1, 1000, quotes) for name in ("BidSize", "AskSize")}
