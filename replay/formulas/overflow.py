@@ -182,7 +182,7 @@ def _evaluate(branch: _Branch, frame: pl.DataFrame, read: Callable[..., Any], ca
 
 
 def _range_of(values: pl.Series) -> _Range:
-    numbers: Any = values.to_physical() if values.dtype.is_temporal() else values
+    numbers: Any = values.cast(pl.Int64) if values.dtype.is_temporal() else values
     return float(numbers.min() or 0), float(numbers.max() or 0)
 
 

@@ -14,6 +14,9 @@ CARRIERS = (np.int8, np.int16, np.int32, np.int64, np.complex128)
 """Kernels copy values as raw bits, in whichever of these types is as wide. The widest holds a string of 12 bytes."""
 
 _CARRIER_OF_WIDTH = {np.dtype(carrier).itemsize: np.dtype(carrier) for carrier in CARRIERS}
+_NOT_SIGNED_INTEGERS = {
+    pa.from_numpy_dtype(code).id: np.dtype(code) for code in ("f2", "f4", "f8", "u1", "u2", "u4", "u8")
+}
 _NEWEST = pl.CompatLevel.newest()
 
 
@@ -95,9 +98,8 @@ class FlatColumn:
 
     def numbers(self, dtype: type[np.number[Any]]) -> Array:
         """The values as `dtype`; those under a null are arbitrary."""
-        kind = "f" if pa.types.is_floating(self.arrow_type) else "i"
-        kind = "u" if pa.types.is_unsigned_integer(self.arrow_type) else kind
-        return self.values.view(f"{kind}{self.values.itemsize}").astype(dtype, copy=False)
+        number = _NOT_SIGNED_INTEGERS.get(self.arrow_type.id)
+        return (self.values if number is None else self.values.view(number)).astype(dtype, copy=False)
 
 
 class BoxedColumn:

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from replay.engine.change import Change, RowsById
-from replay.engine.jit import NO_POSITIONS, Array, grown
+from replay.engine.jit import NO_POSITIONS, POSITIONS, Array, grown, kernel, writes
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.numbers import LOWEST
 from replay.engine.rows.order import Order
@@ -23,6 +23,19 @@ _FIRST_KEPT_OPEN = 2
 _ID, _TIME = range(2)
 
 
+@kernel((POSITIONS, POSITIONS, POSITIONS, writes(np.bool_), writes(np.int32), writes(np.int32)))
+def _find_moves(
+    slots: Array, groups: Array, group_of: Array, is_held: Array, joining: Array, leaving: Array
+) -> tuple[int, int]:
+    """List the rows that join a group and those that leave one, and return how many there are of each."""
+    joined = left = 0
+    for row, slot in enumerate(slots):
+        if not is_held[slot] or group_of[slot] != groups[row]:
+            joining[joined] = leaving[left] = slot
+            joined, left, is_held[slot] = joined + 1, left + is_held[slot], True
+    return joined, left
+
+
 class OpenRows:
     """Held rows, by id and by group. A row is named by its slot in `rows`."""
 
@@ -31,6 +44,7 @@ class OpenRows:
         self.rows = RowsById(schema)
         self.group_of = np.zeros(0, np.int32)
         self.is_final = np.zeros(0, np.bool_)
+        self._is_held = np.zeros(0, np.bool_)
         self._order, self._states = order, states
         self._members, self._finder = SortedIndex(), GroupFinder()
         self._last_put = NO_POSITIONS
@@ -38,16 +52,25 @@ class OpenRows:
     def apply(self, change: Change, rows: Batch, groups: Array, size: int) -> Array:
         """Take in a change whose rows are in `groups`, all below `size`. Returns the groups touched, once each."""
         self._members.reserve(size)
-        ids = change.ids
-        old = self.rows.find(np.concatenate([change.removed, ids]))
-        touched = self._finder.ends(np.concatenate([groups, self.group_of[old]]), size)[0]
-        self.drop(old)
-        slots = self._last_put = self.rows.put(ids, rows)
-        capacity = self.rows.slots.capacity
-        self.group_of, self.is_final = grown(self.group_of, capacity), grown(self.is_final, capacity)
+        ids, gone = change.ids, self.rows.find(change.removed) if len(change.removed) else NO_POSITIONS
+        slots = self._last_put = self.rows.put(ids, rows)  # before any is dropped, so that no slot is used again yet
+        if (capacity := self.rows.slots.capacity) > len(self.group_of):
+            self.group_of, self.is_final = grown(self.group_of, capacity), grown(self.is_final, capacity)
+            self._is_held = grown(self._is_held, capacity)
+        # A row that stays in its group keeps its place among the members.
+        joining, leaving = np.empty((2, len(slots)), np.int32)
+        joined, left = _find_moves(slots, groups, self.group_of, self._is_held, joining, leaving)
+        touched = groups
+        if left or len(gone):
+            leaving = np.concatenate([gone, leaving[:left]])
+            touched = np.concatenate([groups, self.group_of[leaving]])
+            self._remove_from(self._members, leaving)
+            self._is_held[gone] = False
+            self.rows.slots.release(gone)
         self.group_of[slots], self.is_final[slots] = groups, change.final
-        self._add_to(self._members, slots)
-        return touched
+        if joined:
+            self._add_to(self._members, joining[:joined])
+        return self._finder.ends(touched, size)[0]
 
     def newly_final(self, touched: Array) -> Array:
         """The rows that the last change made final. The operator folds them in, and then retires them."""
@@ -73,8 +96,10 @@ class OpenRows:
         self.drop(slots)
 
     def drop(self, slots: Array) -> None:
-        self._remove_from(self._members, slots)
-        self.rows.slots.release(slots)
+        if len(slots):
+            self._remove_from(self._members, slots)
+            self._is_held[slots] = False
+            self.rows.slots.release(slots)
 
     def _remove_from(self, index: SortedIndex, slots: Array) -> None:
         ids = self.rows.slots.ids[slots]
@@ -142,7 +167,8 @@ class AgeingRows(OpenRows):
         """The older rows of the touched groups, which are treated as final from now on."""
         if self._folds_in_order and not self._order.is_by_arrival:
             return NO_POSITIONS
-        groups = touched[self._members.sizes(touched) > 2 * self._kept_open[touched]]
+        if not len(groups := touched[self._members.sizes(touched) > 2 * self._kept_open[touched]]):
+            return NO_POSITIONS
         slots, sizes = self._members.members(groups), self._members.sizes(groups)
         first_kept = np.repeat(sizes.cumsum() - self._kept_open[groups], sizes)
         is_old = (np.arange(len(slots)) < first_kept) & ~self.is_final[slots]
@@ -164,8 +190,9 @@ class AgeingRows(OpenRows):
         return slots
 
     def retire(self, slots: Array) -> None:
-        self._remove_from(self._members, slots)
-        self._add_to(self._retired, slots)
+        if len(slots):
+            self._remove_from(self._members, slots)
+            self._add_to(self._retired, slots)
 
     def state_bytes(self) -> int:
         return super().state_bytes() + self._retired.state_bytes()

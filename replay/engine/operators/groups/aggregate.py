@@ -20,6 +20,8 @@ from replay.engine.state.open_rows import AgeingRows, OpenRows
 from replay.formulas import Call
 
 NO_ID = -1
+_THINNED_FROM_ROWS, _SPARE_FINAL_ROWS = 256, 32
+"""Dropping final rows has a fixed cost, so it waits until a change brings this many, or this many are held."""
 
 
 class Grouping(Node):
@@ -47,6 +49,7 @@ class Grouping(Node):
         self._ids = NO_INTS
         self._finder = GroupFinder()
         self._held: OpenRows | None = None
+        self._spare_rows = _SPARE_FINAL_ROWS if parent.kind is not Kind.CHANGES else 0  # spares would age again
         self._path = "tuned: one pass per cycle, one row per group"
         if parent.kind is not Kind.APPENDS or not parent.order.is_by_arrival:
             needs = aggregates.inputs.schema, parent.order, list(aggregates.accumulators.values())
@@ -71,9 +74,10 @@ class Grouping(Node):
         """
         size = len(self._ids)
         if (held := self._held) is not None:
+            if not isinstance(held, AgeingRows):
+                return held.apply(*self._fold_final(change, rows, groups), size), None
             touched = held.apply(change, rows, groups, size)
-            if len(final := held.newly_final(touched)) and self._aggregates.accumulators:
-                self._aggregates.fold(held.group_of[final], held.rows.store.take(final))
+            self._fold_held(held, held.newly_final(touched))
             return touched, None
         touched, first, last = self._finder.ends(groups, size)
         new = (take(self._ids, touched) == NO_ID).nonzero()[0]
@@ -89,29 +93,53 @@ class Grouping(Node):
             last, self._aggregates.last_store.columns
         )
 
+    def _fold_final(self, change: Change, rows: Batch, groups: Array) -> tuple[Change, Batch, Array]:
+        """Fold the final rows in, and return what is left to hold: the open rows, and each group's ends."""
+        if change.is_all_open:
+            return change, rows, groups
+        parent, ids, names = self.parents[0], change.ids, self._aggregates.inputs.schema
+        is_kept, final = ~change.final, positions(change.final)
+        self._aggregates.fold(groups[final], rows.take(final, self._aggregates.accumulated))
+        if len(final) < _THINNED_FROM_ROWS:
+            return change, rows, groups
+        final = final[parent.order.arrange(rows.take(final, parent.hidden), ids[final])]
+        _, first, last = self._finder.ends(groups[final], len(self._ids))
+        is_kept[final[first]] = is_kept[final[last]] = True
+        kept = Change(rows, ids, change.final).take(positions(is_kept), names)
+        kept.removed = np.concatenate([change.removed, ids[~is_kept]])
+        return kept, kept.rows, groups[is_kept]
+
+    def _fold_held(self, held: OpenRows, slots: Array) -> None:
+        if len(slots):
+            self._aggregates.fold(held.group_of[slots], held.rows.store.take(slots, self._aggregates.accumulated))
+
     def _results(self, touched: Array, lasts: Batch | None = None) -> tuple[Array, Batch, Array, Array]:
         """Those of the groups that have rows, their results and ids, and the ids to remove."""
         held, size = self._held, len(self._ids)
         if held is None:
             return touched, self._rows(touched, lasts), take(self._ids, touched), NO_INTS
         slots = held.members(touched)
-        members, group_of, is_final = held.rows.store.take(slots), held.group_of[slots], held.is_final[slots]
+        group_of, is_final = held.group_of[slots], held.is_final[slots]
         groups, first, last = self._finder.ends(group_of, size)
-        self._aggregates.first_store.put(groups, members, first)
-        self._aggregates.last_store.put(groups, members, last)
-        old_ids, ids = self._ids[touched], held.rows.slots.ids[slots[first]]
+        aggregates, first, last = self._aggregates, slots[first], slots[last]
+        old_ids, ids = self._ids[touched], held.rows.slots.ids[first]
         self._ids[touched] = NO_ID
         self._ids[groups] = ids
+        removed = old_ids[old_ids != self._ids[touched]]
+        if len(removed):  # another group may have taken the id
+            removed = removed[(removed != NO_ID) & ~np.isin(removed, ids)]
 
         with held.on_trial(groups):
-            open_rows = positions(~is_final)
-            self._aggregates.fold(group_of[open_rows], members.take(open_rows, self._aggregates.inputs.schema))
-            rows = self._rows(groups)
+            self._fold_held(held, slots[~is_final])
+            firsts = held.rows.store.take(first, aggregates.first_store.columns)
+            lasts = held.rows.store.take(last, aggregates.last_store.columns)
+            rows = aggregates.rows(groups, self._leading_columns(groups), firsts=firsts, lasts=lasts)
 
         # Of a group's final rows, only the first and the last can ever matter again.
-        _, first, last = self._finder.ends(group_of[is_final], size)
-        held.retire(np.delete(slots[is_final], np.concatenate([first, last])))
-        return groups, rows, ids, old_ids[(old_ids != NO_ID) & ~np.isin(old_ids, ids)]
+        if np.count_nonzero(is_final) > 2 * len(groups) + self._spare_rows:
+            _, first, last = self._finder.ends(group_of[is_final], size)
+            held.retire(np.delete(slots[is_final], np.concatenate([first, last])))
+        return groups, rows, ids, removed
 
     def _rows(self, groups: Array, lasts: Batch | None = None) -> Batch:
         return self._aggregates.rows(groups, self._leading_columns(groups), lasts=lasts)

@@ -66,6 +66,11 @@ class Aggregates:
     def last_store(self) -> RowStore:
         return RowStore({original: self.inputs.schema[original] for original in self.lasts.values()})
 
+    @cached_property
+    def accumulated(self) -> set[str]:
+        """The columns that `fold` reads."""
+        return {name for each in self.accumulators.values() for name in each.inputs}
+
     def reserve(self, groups: int) -> None:
         self.first_store.reserve(groups)
         self.last_store.reserve(groups)
@@ -80,9 +85,11 @@ class Aggregates:
         for each in self.accumulators.values():
             each.clear(groups)
 
-    def rows(self, groups: Array, leading: Mapping[str, Column], *, lasts: Batch | None = None) -> Batch:
-        """The results of these groups. `lasts` are their last rows, if those are not the stored ones."""
-        firsts = self.first_store.take(groups)
+    def rows(
+        self, groups: Array, leading: Mapping[str, Column], *, firsts: Batch | None = None, lasts: Batch | None = None
+    ) -> Batch:
+        """The results of these groups. `firsts` and `lasts` are their end rows, if those are not the stored ones."""
+        firsts = firsts or self.first_store.take(groups)
         lasts = lasts or self.last_store.take(groups)
         columns = {name: firsts.column(original) for name, original in self.firsts.items()}
         columns |= {name: lasts.column(original) for name, original in self.lasts.items()}
