@@ -17,7 +17,7 @@ import polars as pl
 
 import replay
 from replay.engine.change import Kind
-from replay.engine.operators.groups import aggregate
+from replay.engine.operators.groups import aggregate as grouping
 from replay.engine.operators.joins import indexed_join
 from replay.engine.state import deadlines, dictionary
 from replay.sources import feed
@@ -432,7 +432,7 @@ def _check_deliveries(result, batches):
 @mock.patch.object(feed, "_SMALLEST_FRAME_ROWS", 1)  # so that each chunk is a block, as in a large file
 @mock.patch.object(dictionary, "_CROWDED_FROM_CODES", 3)  # so that these few keys are freed and reused
 @mock.patch.object(indexed_join, "_PRUNED_FROM_ROWS", 0)
-@mock.patch.multiple(aggregate, _THINNED_FROM_ROWS=4, _SPARE_FINAL_ROWS=2)
+@mock.patch.multiple(grouping, _THINNED_FROM_ROWS=4, _SPARE_FINAL_ROWS=2)
 @mock.patch.object(deadlines, "_SWEPT_FROM_IDS", 0)
 def check(query, seed):
     """Hold `query(left, right)` to its batch answer. It is sometimes built after the run has begun."""
