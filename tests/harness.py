@@ -100,6 +100,18 @@ def grouped(frame, by, expressions):
     return frame.with_columns(_all=0).group_by(*by, "_all", maintain_order=True).agg(expressions).drop("_all")
 
 
+def filled(bars, by, empty, period, last):
+    """The bars, with `empty` for each bucket up to `last` in which a key that has begun has none."""
+    bars = bars.sort("_end", maintain_order=True, nulls_last=True).with_columns(_key=0)
+    is_within, keys = (pl.col("_end") <= last).fill_null(False), [*by, "_key"]
+    firsts = bars.filter(is_within).unique(keys, keep="first", maintain_order=True).with_row_index("_rank")
+    grid = firsts.select("_rank", pl.int_ranges("_end", last + 1, period), *keys).explode("_end", empty_as_null=False)
+    real = grid.join(bars, on=["_end", *keys], nulls_equal=True)
+    gaps = grid.join(bars, on=["_end", *keys], nulls_equal=True, how="anti").join(empty, how="cross")
+    inside = pl.concat([real, gaps.select(real.columns).cast(real.schema)]).sort("_end", "_rank")
+    return pl.concat([inside.select(bars.columns), bars.filter(~is_within)]).drop("_key")
+
+
 def _ema(values, times, decay):
     average = last = None
     results = []
@@ -158,6 +170,7 @@ class Both:
         self.expected, self._due, self.frontier = map(run.once_a_cycle, (batch, due, frontier))
         self.bar_ends, self.is_dated = bar_ends & set(table.columns), is_dated and "Timestamp" in table.columns
         self.were_final = Counter()
+        self.closes_after = None  # the `lateness` of bars, by which bars of them close too
         run.tables.append(self)
 
     def due(self):
@@ -232,20 +245,33 @@ class Both:
         formulas = [_call(name, *call) for name, call in aggs.items()]
         return self.then("agg_by", lambda frame: grouped(frame, by, expressions), formulas, by)
 
-    def bars(self, seconds, aggs, by, time="Timestamp"):
+    def bars(self, seconds, aggs, by, time="Timestamp", *, offset=0, fill=False, lateness=None):
         expressions = [aggregate(*call).alias(name) for name, call in aggs.items()]
-        within = pl.col(time).dt.offset_by("-1us") if time in self.bar_ends else pl.col(time)
-        end = within.dt.truncate(f"{seconds}s").dt.offset_by(f"{seconds}s").alias("_end")
+        period, shift, dtype = seconds * SECOND, offset * SECOND, self.table.schema[time]
+        delay = 0 if time in self.node.clocks else lateness or self.closes_after
+
+        def end_of(nanos):
+            return (nanos - shift) // period * period + period + shift
+
+        def as_time(nanos):
+            return nanos.cast(pl.Datetime("ns", "UTC")).cast(dtype).alias(time)
 
         def batch(frame):
-            return grouped(frame.with_columns(end), ["_end", *by], expressions).rename({"_end": time})
+            ended = frame.with_columns(_end=end_of(_nanos(time) - (time in self.bar_ends)))
+            bars = grouped(ended, ["_end", *by], expressions)
+            if fill:
+                last = bars["_end"].max() if delay is None else end_of(self.run.clock)
+                bars = filled(bars, by, frame.clear().select(expressions), period, last or 0)
+            return bars.select(as_time(pl.col("_end")), pl.exclude("_end"))
 
         def due():
-            return result.expected().filter(time in self.node.clocks and _nanos(time) <= self.frontier())
+            return result.expected().filter(delay is not None and _nanos(time) <= self.frontier() - delay * SECOND)
 
         facts = {"due": due, "bar_ends": {time}, "is_dated": self.is_dated and time == "Timestamp"}
         formulas = [_call(name, *call) for name, call in aggs.items()]
-        result = self.then("bars", batch, f"{seconds}s", formulas, by, time=time, facts=facts)
+        options = {"offset": f"{offset}s", "fill": fill, "lateness": lateness and f"{lateness}s"}
+        result = self.then("bars", batch, f"{seconds}s", formulas, by, time=time, facts=facts, **options)
+        result.closes_after = delay or None
         return result
 
     def sessions(self, seconds, aggs, by, time="Timestamp"):

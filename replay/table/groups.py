@@ -8,7 +8,7 @@ from replay.formulas import Call
 from replay.run.settings import positive_duration
 from replay.table.building import Building, Formulas, Names, Params
 from replay.table.labels import label_of
-from replay.times.durations import Duration
+from replay.times.durations import Duration, duration_nanos
 
 
 class Groups(Building):
@@ -83,6 +83,9 @@ class Groups(Building):
         aggs: Formulas,
         by: Names | None = None,
         *,
+        offset: Duration | None = None,
+        fill: bool = False,
+        lateness: Duration | None = None,
         time: str | None = None,
         params: Params = None,
     ) -> Self:
@@ -96,6 +99,11 @@ class Groups(Building):
                 `count_distinct(x)`, `sum(x)`, `avg(x)`, `wavg(x, weight)`, `var(x)`, `std(x)`, `min(x)`, `max(x)`,
                 `first(x)` and `last(x)`.
             by: The key columns, as "Sym,Exchange" or a list. With none, the whole table is one group.
+            offset: Delays every bucket. With "30m", hourly bars start at 09:30, 10:30 and so on.
+            fill: Whether each key gets a bar in every bucket from its first on. An empty bar has the aggregates of no
+                rows: 0 for counts and sums, and null for the rest.
+            lateness: For a `time` other than the clock, a promise that its values are at most this far behind the
+                clock. A bar then closes that long after its end. A row that breaks it is an error.
             time: The datetime column to bucket by; by default the table's own.
             params: Values that the formulas refer to by name, as in `{"least": 100}`.
 
@@ -111,8 +119,18 @@ class Groups(Building):
         from replay.engine.operators.groups.bars import Bars
 
         label, calls = label_of("bars", period, aggs, by), self._calls(aggs, params)
-        period_ns, keys = positive_duration(period, "period"), self._names(by)
-        return self._derived(lambda: Bars(label, self._node, period_ns, calls, keys, time, self._query.readers))
+        period_ns, keys, readers = positive_duration(period, "period"), self._names(by), self._query.readers
+        offset_ns = 0 if offset is None else duration_nanos(offset, "offset")
+        bars = self._derived(
+            lambda: Bars(
+                label, self._node, period_ns, calls, keys, time, readers, offset_ns=offset_ns, lateness=lateness
+            )
+        )
+        if not fill:
+            return bars
+        from replay.engine.operators.groups.fill import Fill
+
+        return bars._derived(lambda: Fill(f"fill of {label}", bars._node, keys, readers))
 
     def sessions(
         self, gap: Duration, aggs: Formulas, by: Names | None = None, *, time: str | None = None, params: Params = None

@@ -28,6 +28,7 @@ AGGREGATES = {
         for column in ["LInt", "LReal"]
     },
 }
+COUNT, TOTAL = {"N": ("count",)}, {"N": ("sum", "N")}
 RUNNING = {
     "LText": ("fill", "LText"),
     "Before": ("lag", "LText", 3),
@@ -108,6 +109,19 @@ QUERIES = {
     "bars off the clock": lambda left, right: left.bars(5, AGGREGATES, [], "LSent"),
     "bars that empty and fill again": lambda left, right: left.tail(2).bars(600, {"N": ("count",)}, ["Sym"]),
     "bars of bars": lambda left, right: left.bars(2, {"N": ("count",)}, ["Sym"]).bars(10, {"N": ("sum", "N")}, []),
+    "bars with an offset": lambda left, right: left.bars(2, COUNT, ["Sym"], offset=1).bars(10, TOTAL, [], offset=-3),
+    "bars with lateness": lambda left, right: left.bars(4, AGGREGATES, ["Venue"], "LSent", lateness=6),
+    "bars of bars with lateness": lambda left, right: (
+        waiting(left, right).bars(2, COUNT, ["Next"], "LSent", lateness=6, fill=True).bars(6, TOTAL, [], "LSent")
+    ),
+    "filled bars": lambda left, right: left.bars(3, AGGREGATES, ["Sym"], fill=True),
+    "filled bars of filled bars": lambda left, right: left.bars(2, COUNT, ["Sym", "Venue"], fill=True).bars(
+        10, TOTAL, ["Venue"], fill=True, offset=4
+    ),
+    "filled bars off the clock": lambda left, right: left.bars(2, AGGREGATES, ["Venue"], "LSent", fill=True),
+    "filled bars of raj": lambda left, right: waiting(left, right).bars(4, COUNT, ["Next"], fill=True),
+    "filled bars of a sorted tail": lambda left, right: left.tail(6).sort("LInt").bars(2, COUNT, ["Sym"], fill=True),
+    "filled bars of sessions": lambda left, right: left.sessions(4, COUNT, ["Sym"]).bars(2, TOTAL, ["Sym"], fill=True),
     "map_batches of bars": lambda left, right: left.bars(4, {"LInt": ("sum", "LInt")}, []).map_batches(without_small),
     "map_batches of raj": lambda left, right: waiting(left, right).map_batches(without_small),
     "bars of raj": lambda left, right: waiting(left, right).bars(10, AGGREGATES, ["Next"]),
@@ -167,7 +181,10 @@ def test_operator(name):
         "aj with lateness",
         "bars",
         "bars of bars",
+        "bars of bars with lateness",
         "bars of raj",
+        "bars with lateness",
+        "filled bars",
         "map_batches of bars",
         "raj of raj",
         "raj with lateness, then bars",
@@ -246,6 +263,7 @@ def random_step(rng, table, sources, names, depth):
         ]
     if number and has_time:
         steps += [lambda: table.bars(rng.choice([2, 10]), aggregates(), keys)] * 2
+        steps.append(lambda: table.bars(4, aggregates(), keys, offset=rng.randrange(3), fill=True))
         steps.append(lambda: table.sessions(rng.choice([1, 4]), aggregates(), keys))
     if table.table._node.time_column == "Timestamp":
         steps.append(lambda: table.merge(rng.choice([table, table.reverse(), table.tail(4)])))

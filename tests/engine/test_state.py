@@ -25,6 +25,10 @@ BOUNDED = {
     "count_distinct in bars": lambda table: table.bars("1s", "count_distinct(Order)"),
     "sessions": lambda table: table.sessions("1s", ["sum(N)", "D=count_distinct(N)"], "Order").final(),
     "sessions of bars": lambda table: table.bars("1s", "sum(N)", "Order").sessions("1s", "sum(N)", "Order"),
+    "bars with lateness": lambda table: table.bars("1s", "sum(N)", "Order", time="Sent", lateness="1s").bars(
+        "2s", "sum(N)", "Order"
+    ),
+    "filled bars": lambda table: table.update("Key=N % 7").bars("10ms", "sum(N)", "Key", fill=True),
     "natural_join": lambda table: table.natural_join(pl.DataFrame({"Order": ["x"], "M": [1]}), "Order"),
     "aj with lateness": lambda table: table.aj(table, "Sent", "M=N", lateness="1s"),
     "raj with lateness": lambda table: table.raj(table, "Sent", "M=N", lateness="1s"),

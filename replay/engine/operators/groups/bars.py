@@ -25,18 +25,21 @@ from replay.engine.lineage import Ids
 from replay.engine.node import Node, Tick
 from replay.engine.operators.groups.aggregate import NO_ID, Grouping
 from replay.engine.operators.groups.span_history import SpanHistory
+from replay.engine.operators.joins.asof_match import AsOfMatch
+from replay.engine.operators.joins.lateness import Lateness
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column, column_of_numbers, take
 from replay.engine.rows.numbers import HIGHEST
 from replay.engine.state.dictionary import Dictionary
 from replay.engine.state.keys import KeyReaders
 from replay.engine.state.slots import Slots
+from replay.engine.state.store import RowStore
 from replay.errors import QueryError
 from replay.formulas import Call, bucket_grid
 from replay.times.durations import NANOS_PER_SECOND
 from replay.times.ticks import nanos_per_tick
 
-_NO_END = HIGHEST
+NO_END = HIGHEST
 """The end of the bucket that holds null times."""
 _BUCKET, _BAR = range(2)
 
@@ -97,6 +100,18 @@ def _fill_in(pairs: Array, found: Array, latest: Array, bars: Array) -> None:
         bars[row] = bar if bar >= 0 else listed
 
 
+def _closing_bars_behind(table: Node, time: str) -> "Bars | None":
+    """The bars whose ends this column holds, if they close by `lateness` and only row-wise steps lie between."""
+    while not isinstance(table, Bars):
+        lineage, parent = table.lineage, table.parents[0] if len(table.parents) == 1 else None
+        is_row_wise = lineage.keys is None and not lineage.is_presumed
+        is_fill = isinstance(parent, Bars) and lineage.ids is Ids.NEW
+        if parent is None or time not in lineage.copies or not (is_row_wise or is_fill):
+            return None
+        table, time = parent, lineage.copies[time]
+    return table if table.closes and time == table.time_column else None
+
+
 class Bars(Grouping):
     def __init__(
         self,
@@ -107,6 +122,9 @@ class Bars(Grouping):
         by: Sequence[str],
         time: str | None,
         readers: KeyReaders,
+        *,
+        offset_ns: int,
+        lateness: object,
     ) -> None:
         self._time, self._time_type = parent.require_time(time, "bars")
         self._reads_ends = self._time in parent.bar_ends
@@ -117,16 +135,23 @@ class Bars(Grouping):
                 " bucket than an event at the same time. Make bars of each table before merging them, and rename or"
                 " shift a bar's time with update or view rather than in map_batches."
             )
-        self._grid = bucket_grid(self._time_type, period_ns)
+        self.grid = bucket_grid(self._time_type, period_ns, offset_ns)
         super().__init__(label, parent, calls, by, readers, [(self._time, self._time_type)])
         self._history = SpanHistory(parent.is_history)
-        self._closes = parent.follows_clock(self._time)
+        self._on_clock = parent.follows_clock(self._time)
+        self._lateness: Lateness | None = None
+        self._finer: Bars | None = None if self._on_clock else _closing_bars_behind(parent, self._time)
+        if lateness is not None and self._finer is None:
+            column = self._time, self._time_type
+            self._lateness = Lateness(parent, AsOfMatch(column, column, False, False, None), lateness)
+        self.closes: bool = self._on_clock or self._lateness is not None or self._finer is not None
+        """Whether a bar can be final before the data ends."""
         self.declare(
             schema=self._aggregates.schema,
             kind=Kind.SETTLES,
             order=parent.order,
             time_column=self._time,
-            clocks=frozenset([self._time] if self._closes else []),
+            clocks=frozenset([self._time] if self._on_clock else []),
             bar_ends=parent.bar_ends_in(self._aggregates.copies) | {self._time: True},
             timed_by=[parent],
             backlog=None,
@@ -137,43 +162,59 @@ class Bars(Grouping):
             cost_follows_batch=not self._aggregates.inputs.calls_python,
             path=self._path,
         )
-        if self._closes:
+        if self._on_clock:
             parent.require_clock()
         self._nanos_per_tick = nanos_per_tick(self._time_type)
         # Zones are offset by whole seconds, so every bucket edge is a multiple of this many ticks.
-        self._grain = max(math.gcd(period_ns, NANOS_PER_SECOND) // self._nanos_per_tick, 1)
+        self._grain = max(math.gcd(period_ns, offset_ns, NANOS_PER_SECOND) // self._nanos_per_tick, 1)
         self._known_bucket = (0, 0)
         self._bucket_codes = Dictionary()
         self._open = Slots()
         self._latest = np.zeros((0, 2), np.int32)
         self._end_of = NO_INTS
         self._has_later_rows = np.zeros(0, np.bool_)
-        self._earliest_end = _NO_END
+        self._earliest_end = NO_END
         self._keys.space.users.append(self)
 
     def _leading_columns(self, groups: Array) -> dict[str, Column]:
         ends = take(self._end_of, groups)
-        return {self._time: column_of_numbers(self._time_type, ends, ends != _NO_END)}
+        return {self._time: column_of_numbers(self._time_type, ends, ends != NO_END)}
+
+    def of_no_rows(self) -> Batch:
+        """One row with the aggregates of an empty bar, and nulls for the rest."""
+        self._reserve(1)
+        unused = np.zeros(1, np.int32)
+        columns = {name: each.finish(unused) for name, each in self._aggregates.accumulators.items()}
+        return RowStore(self.schema).take(unused, or_null=True).beside(columns)
+
+    def closed_through(self, tick: Tick) -> int:
+        """The latest end of a bucket that can get no more rows, in the time column's unit."""
+        if tick.ends_data or not self.closes:
+            return NO_END if tick.ends_data else -HIGHEST
+        if self._finer is not None:
+            return self._finer.closed_through(tick)
+        behind = 0 if self._on_clock or self._lateness is None else self._lateness.nanos
+        return max(self.frontier(tick) - behind, -HIGHEST) // self._nanos_per_tick
 
     def compute(self, tick: Tick) -> Change | None:
         change, touched = self.inputs[0].change, NO_POSITIONS
         if change is not None:
             self._keys.space.begin_cycle(tick.clock)
+            if self._lateness is not None:
+                rows = change.rows
+                self._lateness.require_kept(rows, rows.times(self._time), rows.column(self._time).mask())
             bars = self._bars_of(change.rows)
             touched, lasts = self._take_in(change, self._aggregates.inputs.added_to(change.rows), bars)
-            if tick.start is not None and not self._closes:
+            if tick.start is not None and not self._on_clock:
                 self._has_later_rows[bars[~self.parents[0].is_history(change.ids)]] = True
             if lasts is not None and self._aggregates.lasts:  # a bar may close in a cycle that brings it no row
                 self._aggregates.last_store.put(touched, lasts, first_positions(len(touched)))
-        closed_through = self.frontier(tick) // self._nanos_per_tick if self._closes else -HIGHEST
-        if tick.ends_data:
-            closed_through = _NO_END
-        closing = NO_POSITIONS
+        closed_through, closing = self.closed_through(tick), NO_POSITIONS
         if self._earliest_end <= closed_through:
             groups = self._open.in_use()
             ends = self._end_of[groups]
             closing = groups[ends <= closed_through]
-            self._earliest_end = int(ends[ends > closed_through].min(initial=_NO_END))
+            self._earliest_end = int(ends[ends > closed_through].min(initial=NO_END))
             touched = self._finder.ends(np.concatenate([touched, closing]), self._open.capacity)[0]
 
         result = None
@@ -213,7 +254,7 @@ class Bars(Grouping):
             return NO_INTS, NO_POSITIONS
         if self._reads_ends:
             ticks = ticks - 1
-        is_sorted = self._closes and self._held is None
+        is_sorted = self._on_clock and self._held is None
         low, high = (ticks[0], ticks[-1]) if is_sorted else (ticks.min(), ticks.max())
         if known_from <= low and high < known_end and not len(times.valid):
             return np.array([known_end]), np.array([rows.length], np.int32)
@@ -221,10 +262,10 @@ class Bars(Grouping):
         count = _run_starts(ticks, times.valid, self._grain, starts)
         starts[count] = rows.length
         lengths, starts = starts[1 : count + 1] - starts[:count], starts[:count]
-        ends = self._grid.edges(1, take(ticks, starts))
+        ends = self.grid.edges(1, take(ticks, starts))
         if len(times.valid):
-            ends[~times.valid[starts]] = _NO_END
-        if ends[-1] != _NO_END:
+            ends[~times.valid[starts]] = NO_END
+        if ends[-1] != NO_END:
             self._known_bucket = ticks[starts[-1]], ends[-1]
         return ends, lengths
 

@@ -1,4 +1,4 @@
-"""A promise that a join's right as-of column is never far behind the clock, which lets left rows become final."""
+"""A promise that a time column is never far behind the clock, which lets joined rows and bars become final."""
 
 import numpy as np
 import polars as pl
@@ -21,8 +21,8 @@ class Lateness:
             raise QueryError(f"lateness cannot be negative, but it is {duration!r}.")
         if not right.follows_clock(self._clock):
             raise QueryError(
-                "lateness needs a right table that has kept its time column and whose rows become final."
-                " Join before the operation that drops the column or changes rows, or leave lateness out."
+                "lateness needs a table that has kept its time column and whose rows become final."
+                " Use it before the operation that drops the column or changes rows, or leave lateness out."
             )
         if common_datetime([right.schema[self._clock], right.schema[match.right]]) is None:
             raise QueryError(
@@ -40,6 +40,6 @@ class Lateness:
             row = rows.take(too_late[:1], (self._match.right, self._clock))
             time, clock = (row.series(name).cast(pl.String).item() for name in (self._match.right, self._clock))
             raise QueryError(
-                f"The right row with {self._clock} {clock} has {self._match.right} {time}, which is more than"
+                f"The row with {self._clock} {clock} has {self._match.right} {time}, which is more than"
                 f" lateness={format_duration(self.nanos)!r} behind. Allow more, or leave lateness out."
             )

@@ -109,7 +109,12 @@ class UpdateBy(Node):
         if change is not None:
             self._by_time.add(change.rows.times(self._clock), change.ids)
         settled_through = self.frontier(tick) // nanos_per_tick(self.parents[0].schema[self._clock])
-        return held.rows.find(np.unique(self._by_time.pop_through(HIGHEST if tick.ends_data else settled_through)))
+        limit = HIGHEST if tick.ends_data else settled_through
+        slots = held.rows.find(np.unique(self._by_time.pop_through(limit)))
+        if not len(slots):
+            return slots
+        times = held.rows.store.take(slots, [self._clock]).times(self._clock)
+        return slots[times <= limit]  # an open row may have been given a later time
 
     def _folded(self, held: OpenRows, slots: Array, *, is_final: bool) -> Change:
         rows = held.rows.store.take(slots)
