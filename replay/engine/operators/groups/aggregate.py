@@ -77,7 +77,8 @@ class Grouping(Node):
             if not isinstance(held, AgeingRows):
                 return held.apply(*self._fold_final(change, rows, groups), size), None
             touched = held.apply(change, rows, groups, size)
-            self._fold_held(held, held.newly_final(touched))
+            if len(aged := held.newly_final(touched)):
+                self._fold_held(held, aged)
             return touched, None
         touched, first, last = self._finder.ends(groups, size)
         new = (take(self._ids, touched) == NO_ID).nonzero()[0]
@@ -110,8 +111,7 @@ class Grouping(Node):
         return kept, kept.rows, groups[is_kept]
 
     def _fold_held(self, held: OpenRows, slots: Array) -> None:
-        if len(slots):
-            self._aggregates.fold(held.group_of[slots], held.rows.store.take(slots, self._aggregates.accumulated))
+        self._aggregates.fold(held.group_of[slots], held.rows.store.take(slots, self._aggregates.accumulated))
 
     def _results(self, touched: Array, lasts: Batch | None = None) -> tuple[Array, Batch, Array, Array]:
         """Those of the groups that have rows, their results and ids, and the ids to remove."""
