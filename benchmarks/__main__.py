@@ -6,6 +6,7 @@ import sys
 SECTIONS = (
     "asof",
     "operators",
+    "process",
     "wide",
     "scaling",
     "overheads",
