@@ -37,7 +37,11 @@ def day(events):
 
 def edge_in_batch(quotes, trades):
     twice_mid = (pl.col("Bid") + pl.col("Ask")).fill_null(0)
-    return trades.join_asof(quotes, on="Timestamp").select(((2 * pl.col("Price") - twice_mid) * pl.col("Size")).sum()).item()
+    return (
+        trades.join_asof(quotes, on="Timestamp")
+        .select(((2 * pl.col("Price") - twice_mid) * pl.col("Size")).sum())
+        .item()
+    )
 
 
 def processed(frames, step, handlers, outputs=None):

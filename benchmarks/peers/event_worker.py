@@ -40,7 +40,9 @@ def in_csp(quotes, trades):
     curves = [(kind, (frame["Timestamp"].to_numpy(), frame[name].to_numpy())) for frame, name, kind in fields]
     answer, times = [], pl.concat([quotes["Timestamp"], trades["Timestamp"]]).dt.replace_time_zone(None)
     span = {"starttime": times.min(), "endtime": times.max() + timedelta(seconds=1)}
-    return timed(lambda: csp.run(lambda: edge(*(csp.curve(*each) for each in curves), answer.append), **span)), answer[0]
+    return timed(lambda: csp.run(lambda: edge(*(csp.curve(*each) for each in curves), answer.append), **span)), answer[
+        0
+    ]
 
 
 def in_nautilus_trader(quotes, trades):

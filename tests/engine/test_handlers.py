@@ -136,6 +136,9 @@ def test_a_mistake_in_the_call_is_refused_at_once(handler, outputs, message):
     ("dtype", "given", "stored"),
     [
         (pl.Float64, [1, np.float32(0.5), None], [1.0, 0.5, None]),
+        (pl.UInt32, [2**32 - 1], [2**32 - 1]),
+        (pl.Duration("ms"), [None, SECOND], [None, datetime.timedelta(seconds=1)]),
+        (pl.Time, [None, 60 * SECOND], [None, datetime.time(0, 1)]),
         (pl.Float32, [0.25], [0.25]),
         (pl.UInt64, [2**64 - 1, np.int8(3), True], [2**64 - 1, 3, 1]),
         (pl.Boolean, [True, np.False_], [True, False]),

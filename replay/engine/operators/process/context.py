@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from heapq import heapify, heappop, heappush
 from typing import Any, TypeGuard
 
@@ -18,7 +18,7 @@ _MOST_REPEATS, _REPEATS_PER_TIMER = 100_000, 10
 """How many timers may be set by timers for their own instant: so many, and so many more for each that waits."""
 _FEWEST_SWEPT = 64
 _TIME_OF_DAY = re.compile(r"[0-9]{1,2}:[0-9:.]+")
-_text_nanos = lru_cache(maxsize=256)(duration_nanos)
+_text_nanos = lru_cache(maxsize=256)(partial(duration_nanos, what="a delay"))
 
 
 class Timer:
@@ -69,17 +69,20 @@ class Timers:
             heapify(waiting)
             self._heap, self._cancelled = waiting, 0
 
-    def earliest(self) -> int:
+    def pop_through(self, latest: int) -> Timer | None:
+        """The next timer, if it is due by then. If not, `next_time` becomes its time."""
         heap = self._heap
-        while heap and heap[0][2].function is None:
+        while heap:
+            time, _, timer = heap[0]
+            if timer.function is None:
+                self._cancelled -= 1
+            elif time > latest:
+                break
             heappop(heap)
-            self._cancelled -= 1
+            if timer.function is not None:
+                return timer
         self.next_time = heap[0][0] if heap else NEVER
-        return self.next_time
-
-    def pop(self) -> Timer:
-        """The timer whose time `earliest` has just given."""
-        return heappop(self._heap)[2]
+        return None
 
 
 class Context:
@@ -127,9 +130,8 @@ class Context:
             fn: The function to call.
             *args: Further arguments for it.
         """
-        if isinstance(delay, str):
-            return self._set(self.now + _text_nanos(delay, "a delay"), fn, args)
-        return self._set(self.now + (int(delay) if _is_whole(delay) else duration_nanos(delay, "a delay")), fn, args)
+        nanos = delay if type(delay) is int else _delay_nanos(delay)
+        return self._set(self.now + nanos, fn, args)
 
     def call_at(self, time: Instant | int, fn: Callable[..., object], /, *args: Any) -> Timer:
         """Call `fn(ctx, *args)` when the data clock gets to `time`, after that time's rows.
@@ -174,6 +176,12 @@ class Context:
 
 def _is_whole(value: object) -> TypeGuard[int]:
     return type(value) is int or (isinstance(value, np.integer) and not isinstance(value, np.timedelta64))
+
+
+def _delay_nanos(delay: object) -> int:
+    if isinstance(delay, str):
+        return _text_nanos(delay)
+    return int(delay) if _is_whole(delay) else duration_nanos(delay, "a delay")
 
 
 def _outside_error() -> StateError:

@@ -15,9 +15,9 @@ from replay.engine.change import Change, Kind
 from replay.engine.graph import UserCodeError
 from replay.engine.lineage import Ids, Lineage
 from replay.engine.node import Node, Tick
-from replay.engine.operators.process.context import Context, Timers
+from replay.engine.operators.process.context import NEVER, Context, Timers
 from replay.engine.operators.process.emits import Emits, Output
-from replay.engine.operators.process.events import Event, Input, events
+from replay.engine.operators.process.events import Input, Turn, turns
 from replay.engine.profiled import Profiled
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.order import Order
@@ -79,8 +79,10 @@ class Process(Node):
         self._timers = Timers()
         self._context = Context(self._emits, self._timers, self._zone)
         self._now, self._interrupts = now, interrupts
-        self._unhandled: Iterator[Event] | None = None
-        """The rest of the cycle's rows, from which a retry carries on."""
+        self._unhandled: Iterator[Turn] | None = None
+        """The rest of the cycle's turns, from which a retry carries on."""
+        self._rows: list[Iterator[Any]] = [iter(())] * len(tables)
+        """For each table, the rows of those turns."""
         self._horizon: int | None = None
         """The end of the clock, in the last cycle."""
         self._calls, self._nanos = [0] * len(self.parts), [0] * len(self.parts)
@@ -90,15 +92,17 @@ class Process(Node):
 
     def next_time(self) -> int:
         """When the next timer is due."""
-        return self._timers.earliest()
+        self._timers.pop_through(-NEVER)  # which drops those on top that have been cancelled
+        return self._timers.next_time
 
     def compute(self, tick: Tick) -> Change | None:
         context, self.can_retry = self._context, False
         context._start, self._nanos = tick.start, [0] * len(self.parts)
         try:
             if self._unhandled is None:
-                self._unhandled = self._events(tick)
-            self._handle(self._unhandled)
+                self._take_in(tick)
+            if self._unhandled is not None:
+                self._handle(self._unhandled)
             if self._timers.next_time <= tick.clock:
                 self._fire_through(tick.clock)
         except UserCodeError:
@@ -110,35 +114,40 @@ class Process(Node):
         emitted = sum(map(len, self._emits.values()))
         return Change(Batch.of_columns({}, emitted), 0) if emitted else None
 
-    def _events(self, tick: Tick) -> Iterator[Event]:
-        self._calls, batches = [0] * len(self.parts), []
+    def _take_in(self, tick: Tick) -> None:
+        self._calls, self._horizon, times = [0] * len(self.parts), tick.clock if tick.is_last else None, {}
         for number, producer in enumerate(self.inputs):
-            if producer.change is not None and (rows := self._inputs[number].due(producer.change, tick)).length:
-                batches.append((number, rows))
-                self._calls[number] = rows.length
+            table = self._inputs[number]
+            if producer.change is not None and (rows := table.due(producer.change, tick)).length:
+                self._calls[number], self._rows[number], times[number] = (
+                    rows.length,
+                    table.tuples(rows),
+                    table.times(rows),
+                )
         if tick.is_cut_short:
             self.rows_held_back = sum(each.rows_held_back for each in self._inputs)
-        self._horizon = tick.clock if tick.is_last else None
-        return events(self._inputs, batches) if batches else iter(())
+        self._unhandled = turns(times) if times else None
 
-    def _handle(self, unhandled: Iterator[Event]) -> None:
+    def _handle(self, unhandled: Iterator[Turn]) -> None:
         context, timers, interrupts, now, nanos = self._context, self._timers, self._interrupts, self._now, self._nanos
         context._caller = "handler"
         # The wall clock is read only where one handler takes over from another.
-        current, handler, since = 0, self._handlers[0], now()
-        for time, number, row in unhandled:
+        handlers, rows_of = self._handlers, self._rows
+        current, handler, rows, since = 0, handlers[0], rows_of[0], now()
+        for time, number in unhandled:
             if number != current:
                 until = now()
                 nanos[current] += until - since
-                current, handler, since = number, self._handlers[number], until
+                current, since = number, until
+                handler, rows = handlers[number], rows_of[number]
             if time > timers.next_time:
                 try:
                     # The bars that the end of the data closes are later than the clock, which no timer may be.
                     since += self._fire_through(time - 1 if self._horizon is None else min(time - 1, self._horizon))
                 except UserCodeError:
-                    self._unhandled = chain([(time, number, row)], unhandled)
+                    self._unhandled = chain([(time, number)], unhandled)
                     raise
-            context.now = time
+            context.now, row = time, next(rows)
             try:
                 interrupts.in_user_code = True
                 handler(row, context)
@@ -148,14 +157,14 @@ class Process(Node):
                 self.missed_rows[self.parts[number].label] += 1
                 raise self._located(error, f"{_name_of(handler)}, given {self._spelt(row, number)}") from None
         nanos[current] += now() - since
+        self._rows = [iter(())] * len(handlers)  # or the last chunk would stay in memory
 
     def _fire_through(self, latest: int) -> int:
         """Fire the timers that are due, and return how long that took."""
         context, timers, interrupts, began = self._context, self._timers, self._interrupts, self._now()
         context._caller = "timer"
-        while (time := timers.earliest()) <= latest:
-            timer = timers.pop()
-            function, timer.function, context.now = timer.function, None, time
+        while (timer := timers.pop_through(latest)) is not None:
+            function, timer.function, context.now = timer.function, None, timer.time
             assert function is not None
             self._calls[_TIMERS] += 1
             try:

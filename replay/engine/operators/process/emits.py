@@ -13,7 +13,8 @@ import polars as pl
 from replay.engine.node import Node
 from replay.engine.operators.rows.on_clock import TIME, MadeOnClock
 from replay.engine.rows.batch import Batch, concat_batches
-from replay.engine.rows.column import column_of, column_of_numbers
+from replay.engine.rows.column import Column, column_of, column_of_numbers
+from replay.engine.rows.numbers import fits_int64
 from replay.errors import QueryError, short_repr, suggestion
 from replay.times.durations import MAX_NANOS, NANOS_PER_DAY, duration_nanos
 from replay.times.instants import instant_nanos
@@ -99,12 +100,26 @@ def _conversion(dtype: pl.DataType) -> tuple[type | None, Converter]:
     return None, _labels(dtype) if isinstance(dtype, pl.Enum) else _by_polars(dtype)
 
 
+def _packer(dtype: pl.DataType) -> Callable[[list[Any]], Column]:
+    """Numbers go through NumPy where they can, since one call into polars costs as much as a small cycle."""
+    is_whole = fits_int64(dtype) and dtype not in (pl.Boolean, pl.Date)
+    numbers = np.int64 if is_whole else np.float64 if dtype == pl.Float64 else None
+
+    def packed(values: list[Any]) -> Column:
+        if numbers is None or None in values:
+            return column_of(pl.Series(values, dtype=dtype))
+        return column_of_numbers(dtype, np.array(values, numbers))
+
+    return packed
+
+
 class Emits:
     """The rows emitted to one output that its table has not taken yet."""
 
     def __init__(self, name: str, columns: Mapping[str, pl.DataType], time_type: pl.Datetime) -> None:
         self.name, self.schema = name, {TIME: time_type, **columns}
         self._conversions = [(column, *_conversion(dtype)) for column, dtype in columns.items()]
+        self._packers = [(column, _packer(dtype)) for column, dtype in self.schema.items()]
         self._chunk_values = _CHUNK_ROWS * len(self.schema)
         self._values: list[Any] = []
         """One row after another, in one list, which gives the garbage collector no tuples to look at."""
@@ -138,12 +153,7 @@ class Emits:
 
     def _pack(self) -> None:
         values, width = self._values, len(self.schema)
-        columns = {
-            name: column_of(pl.Series(values[position::width], dtype=dtype))
-            if position
-            else column_of_numbers(dtype, np.array(values[::width], np.int64))
-            for position, (name, dtype) in enumerate(self.schema.items())
-        }
+        columns = {name: pack(values[position::width]) for position, (name, pack) in enumerate(self._packers)}
         # One assignment, so that a second Ctrl-C cannot leave the rows in both places.
         self._batches, self._values = [*self._batches, Batch.of_columns(columns, len(values) // width)], []
 

@@ -1,7 +1,7 @@
 """The rows of several tables as one sequence of Python tuples, in time order."""
 
 from collections import namedtuple
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -13,13 +13,14 @@ from replay.engine.change import Change, Kind, OpenIds
 from replay.engine.jit import Array, positions
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import Column
 from replay.errors import QueryError
 from replay.times.ticks import nanos_per_tick
 
-Event: TypeAlias = tuple[int, int, Any]
-"""A row's time in nanoseconds, the number of its table, and the row."""
+Turn: TypeAlias = tuple[int, int]
+"""A row's time in nanoseconds, and the number of its table."""
 
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS = 2048
 """Python objects are many times larger than a column's values, so only so many rows are converted at once."""
 
 
@@ -63,8 +64,10 @@ def _row_type(names: Sequence[str]) -> type[tuple[Any, ...]]:
     return row_type
 
 
-def _nanos(series: pl.Series, scale: int) -> list[int | None]:
-    ticks = series.to_physical().to_list()
+def _nanos(column: Column, scale: int) -> list[int | None]:
+    ticks: list[int | None] = column.numbers(np.int64).tolist()
+    if len(column.valid):
+        ticks = [tick if is_valid else None for tick, is_valid in zip(ticks, column.valid.tolist(), strict=True)]
     # Multiplied in Python, since a time such as the year 9999 does not fit 64 bits of nanoseconds.
     return ticks if scale == 1 else [tick and tick * scale for tick in ticks]
 
@@ -76,10 +79,10 @@ class Input:
         self._table, self._clock = table, clock_of(table)
         self._scale = nanos_per_tick(table.schema[self._clock])
         self._row_type = _row_type(table.visible.names())
-        self._scales = [
-            nanos_per_tick(dtype) if dtype in (pl.Datetime, pl.Duration, pl.Time) else None
-            for dtype in table.visible.dtypes()
-        ]
+        self._scales = {
+            name: nanos_per_tick(dtype) if dtype in (pl.Datetime, pl.Duration, pl.Time) else None
+            for name, dtype in table.visible.items()
+        }
         self._is_in_order = table.kind is Kind.APPENDS and table.order.is_by_arrival
         self._open = OpenIds(table.is_history)
         self.rows_held_back = 0
@@ -102,29 +105,27 @@ class Input:
         return ticks if self._scale == 1 else ticks * self._scale
 
     def tuples(self, rows: Batch) -> Iterator[Any]:
-        frame = self._table.shown(rows)
-        chunks = frame.iter_slices(_CHUNK_ROWS) if rows.length > _CHUNK_ROWS else [frame]
-        return chain.from_iterable(map(self._tuples_of, chunks))
+        return chain.from_iterable(map(self._chunk, repeat(rows), range(0, rows.length, _CHUNK_ROWS)))
 
-    def _tuples_of(self, frame: pl.DataFrame) -> Iterator[Any]:
+    def _chunk(self, rows: Batch, start: int) -> Iterator[Any]:
+        stop = min(start + _CHUNK_ROWS, rows.length)
+        frame = self._table.shown(rows)
+        frame = frame if stop - start == rows.length else frame.slice(start, stop - start)
         columns = [
-            series.to_list() if scale is None else _nanos(series, scale)
-            for series, scale in zip(frame.get_columns(), self._scales, strict=True)
+            frame.get_column(name).to_list() if scale is None else _nanos(rows.column(name).slice(start, stop), scale)
+            for name, scale in self._scales.items()
         ]
         # `tuple.__new__` spares each row the Python call that a named tuple's own constructor makes.
         return map(tuple.__new__, repeat(self._row_type), zip(*columns, strict=True))
 
 
-def events(inputs: Sequence[Input], batches: Sequence[tuple[int, Batch]]) -> Iterator[Event]:
-    """The rows of the numbered batches by time, then by number, then in each batch's order."""
-    tuples = {number: inputs[number].tuples(rows) for number, rows in batches}
-    times = np.concatenate([inputs[number].times(rows) for number, rows in batches])
-    numbers = np.array(list(tuples), np.int32).repeat([rows.length for _, rows in batches])
-    order = times.argsort(kind="stable")
-
-    def chunk(start: int) -> Iterator[Event]:
-        rows = order[start : start + _CHUNK_ROWS]
-        tables = numbers[rows].tolist()
-        return zip(times[rows].tolist(), tables, map(next, map(tuples.__getitem__, tables)), strict=True)
-
-    return chain.from_iterable(map(chunk, range(0, len(order), _CHUNK_ROWS)))
+def turns(times: Mapping[int, Array]) -> Iterator[Turn]:
+    """Whose row comes next, given each table's times under its number. Among equal times, the first table's does."""
+    # A memoryview makes each Python integer only when it is asked for.
+    if len(times) == 1:
+        [(number, only)] = times.items()
+        return zip(only.data, repeat(number))
+    lengths = [len(each) for each in times.values()]
+    merged, numbers = np.concatenate(list(times.values())), np.array(list(times), np.int32).repeat(lengths)
+    order = merged.argsort(kind="stable")
+    return zip(merged[order].data, numbers[order].data, strict=True)
