@@ -65,6 +65,19 @@ def _words_of(words: Array, row: int, is_view: bool) -> tuple[int, int]:
     return (words[row + row], words[row + row + np.uint64(1)]) if is_view else (words[row], 0)
 
 
+@inlined
+def _skip_known(row: Any, stop: Any, words: Array, is_view: bool, slots: Array, keys: Array, codes: Array) -> Any:
+    """Give codes for as long as the first probe finds them. On its own, this loop keeps all it needs in registers."""
+    while row < stop:
+        low, high = _words_of(words, row, is_view)
+        code = np.uint32(slots[np.uint64(mixed(low, high) & (len(slots) - 1))])
+        if (keys[code, 0] ^ low) | (keys[code, 1] ^ high) or code == 0:
+            break
+        codes[row] = code
+        row += np.uint64(1)
+    return row
+
+
 @kernel(
     (
         INT,
@@ -98,16 +111,24 @@ def _encode(
     """Encode rows of one word, or of two (an Arrow string view). Stops at a row that needs more room."""
     is_view = len(words) > len(codes)
     slot_mask = len(slots) - 1
-    for row in range(np.uint64(first_row), np.uint64(stop_row)):
+    row, stop = np.uint64(first_row), np.uint64(stop_row)
+    may_skip = len(keys) <= _CACHED_KEYS and len(valid) == 0 and len(buffers) == 0
+    while row < stop:
+        if may_skip:
+            row = _skip_known(row, stop, words, is_view, slots, keys, codes)
+            if row == stop:
+                break
         if len(keys) > _CACHED_KEYS and np.int64(row) + 2 * _AHEAD < stop_row:
             far_low, far_high = _words_of(words, np.int64(row) + 2 * _AHEAD, is_view)
             near_low, near_high = _words_of(words, np.int64(row) + _AHEAD, is_view)
             prefetch(slots, mixed(far_low, far_high) & slot_mask)
             prefetch(keys, slots[mixed(near_low, near_high) & slot_mask])
         if mode == _FILL_IN and codes[row]:
+            row += np.uint64(1)
             continue
         if not is_valid(valid, row):
             codes[row] = NULL_CODE
+            row += np.uint64(1)
             continue
         low, high = _words_of(words, row, is_view)
         length = low & 0xFFFFFFFF
@@ -144,6 +165,7 @@ def _encode(
                     break
             slot = (slot + 1) & slot_mask
         codes[row] = code
+        row += np.uint64(1)
     return stop_row
 
 
