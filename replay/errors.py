@@ -78,7 +78,7 @@ class StateError(ReplayError, RuntimeError):
 
 
 class OutputError(ReplayError, OSError):
-    """A file cannot be written.
+    """A file cannot be written, or another system does not take or confirm its rows.
 
     Example:
         >>> sim = replay.AutoTuningSimulation()

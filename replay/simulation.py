@@ -313,7 +313,7 @@ class AutoTuningSimulation(Controls):
         return summarise(loop.log, loop.feeds, loop.volumes, self.settings.target_cycle_ns, held_back).with_mishaps(
             missed_rows=query.missed_rows(),
             ran_beside_another=self._driver.ran_beside_another,
-            file_notes=[file.note for file in query.files if file.note],
+            outlet_notes=[*loop.in_flight.notes(), *(file.note for file in query.files if file.note)],
         )
 
     def capacity(self, max_lag: Duration = "1s") -> "Capacity":
@@ -342,6 +342,7 @@ class AutoTuningSimulation(Controls):
                 max_lag_ns=positive_duration(max_lag, "max_lag"),
                 period_ns=settings.target_cycle_ns,
                 skip_gaps=settings.skip_gaps,
+                others=loop.in_flight.others(),
             )
             steps = (*self._query.steps(), *loop.loop_bodies)
             return forecast.capacity(self.profile(), [step.label for step in steps if not step.cost_follows_batch])

@@ -1,6 +1,5 @@
 """Merges recordings into JSON Lines, a bounded piece at a time, and writes each line when it is due."""
 
-import io
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +14,7 @@ import pyarrow as pa
 from replay.clock.pacing import Pacer
 from replay.clock.timer import Timer
 from replay.errors import SourceError
+from replay.outputs.json_rows import json_columns, json_lines
 from replay.sources.read_ahead import ReadAhead
 from replay.sources.recording import Recording
 from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
@@ -91,28 +91,12 @@ def _laps(recording: Recording, lap_ns: int) -> Iterator[pl.DataFrame]:
 
 def _encoded(tag: str, recording: Recording) -> Iterator[tuple[pl.Series, memoryview]]:
     """The times and the text of each piece."""
-    columns = [_writable(pl.nth(number), name, dtype) for number, (name, dtype) in enumerate(recording.schema.items())]
+    columns = json_columns(recording.schema, SourceError, "columns=")
     for frame in recording.frames():
         piece_rows = max(int(frame.height * _PIECE_BYTES / max(frame.estimated_size(), 1)), 1)
         for piece in frame.iter_slices(piece_rows):
-            buffer = io.BytesIO()
-            piece.select(table=pl.lit(tag), row=pl.struct(columns)).write_ndjson(buffer)
-            yield piece.get_column(recording.time_column), memoryview(buffer.getvalue())
-
-
-def _writable(column: pl.Expr, name: str, dtype: pl.DataType) -> pl.Expr:
-    """JSON has no bytes."""
-    if dtype == pl.Binary:
-        return column.bin.encode("base64")
-    if _holds_bytes(dtype):
-        raise SourceError(f"Column {name!r} nests bytes, which JSON cannot hold. Leave it out with columns=.")
-    return column
-
-
-def _holds_bytes(dtype: object) -> bool:
-    if isinstance(dtype, pl.Struct):
-        return any(_holds_bytes(field.dtype) for field in dtype.fields)
-    return _holds_bytes(dtype.inner) if isinstance(dtype, pl.List | pl.Array) else dtype == pl.Binary
+            text = json_lines(piece.select(table=pl.lit(tag), row=pl.struct(columns)))
+            yield piece.get_column(recording.time_column), memoryview(text)
 
 
 def _merged(tables: list[ReadAhead[_Lines]]) -> Iterator[_Lines]:

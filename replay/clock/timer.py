@@ -1,6 +1,8 @@
 """The package's only way to read wall time or to sleep."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol, runtime_checkable
 
 
@@ -40,6 +42,17 @@ class Stopwatch:
     def stop(self) -> None:
         if self._stopped_at is None:
             self._stopped_at = self._timer.monotonic_ns()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Leave out the time of this block."""
+        was_running = self._stopped_at is None
+        self.stop()
+        try:
+            yield
+        finally:
+            if was_running:
+                self.start()
 
     def elapsed(self) -> int:
         stopped_at = self._stopped_at

@@ -1,9 +1,10 @@
 """What a query's cycles cost, in the form that a paced run on paper needs. All times are in nanoseconds."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from scipy.optimize import nnls
 
 from replay.engine.jit import NO_INTS, Array
 from replay.measure.fit import cycles_by_size, fit_terms
@@ -65,6 +66,34 @@ class Stall:
 
 
 @dataclass(frozen=True)
+class QueueCosts:
+    """What another system takes for a cycle's rows. It works them off in order, while the cycles go on."""
+
+    fixed: float = 0.0
+    per_row: Array | float = 0.0
+    """For each table."""
+    idle_wait: float = 0.0
+    """How long its confirmation may take after that. No trial can skip this time."""
+
+    @classmethod
+    def fitted(cls, rows: Array, nanos: Array, scaled_to: Array, idle_wait: float = 0.0) -> "QueueCosts":
+        """From cycles × tables. A backlog adds up mean times, so the total over the cycles `scaled_to` is exact."""
+        if not (totals := rows.sum(axis=1)).any():
+            return cls(idle_wait=idle_wait)
+        terms, weights = np.column_stack([totals > 0, rows]).astype(np.float64), 1 / np.sqrt(np.maximum(totals, 1))
+        if 2 * totals[totals > 0].min() > totals.max():
+            terms[:, 0] = 0  # cycles of one size cannot tell a fixed cost from that of their rows
+        parts = nnls(terms * weights[:, None], nanos * weights, maxiter=100 * terms.shape[1])[0]
+        if expected := (terms[scaled_to] @ parts).sum():
+            parts *= nanos[scaled_to].sum() / expected
+        return cls(float(parts[0]), parts[1:], idle_wait)
+
+    def of_batches(self, rows: Array) -> Array:
+        nanos: Array = self.fixed + (rows * self.per_row).sum(axis=1)
+        return nanos
+
+
+@dataclass(frozen=True)
 class Costs:
     fixed: float
     per_batch: Array
@@ -75,6 +104,7 @@ class Costs:
     """From the end of one cycle until the next can begin."""
     growth: tuple[Growth, ...] = ()
     stalls: tuple[Stall, ...] = ()
+    queue: QueueCosts = field(default_factory=QueueCosts)
 
     @classmethod
     def none(cls, tables: int) -> "Costs":

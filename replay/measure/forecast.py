@@ -9,11 +9,11 @@ import numpy as np
 
 from replay.engine.jit import Array
 from replay.measure.arrivals import Arrivals
-from replay.measure.costs import Costs, Load, Stall
+from replay.measure.costs import Costs, Load, QueueCosts, Stall
 from replay.measure.fit import mean_factor, rows_per_cycle
 from replay.measure.lag import RowLags
 from replay.measure.paced_model import PacedModel, PaperRun, highest
-from replay.measure.statistics import NO_LAG, StatisticsLog
+from replay.measure.statistics import NO_LAG, Others, StatisticsLog
 from replay.measure.verdict import LEAST_LOAD, Capacity, timestamp, with_busiest, with_lag
 from replay.measure.wording import format_factor, format_moment
 from replay.sources.feed import Feed
@@ -40,11 +40,14 @@ class Forecast:
         max_lag_ns: int,
         period_ns: int,
         skip_gaps: bool,
+        others: Others | None = None,
     ) -> None:
         self._log, self._feeds, self._volume, self._max_lag_ns = log, feeds, volume, max_lag_ns
         cycles = log.cycles
         self._rows = rows_per_cycle(log.frame(0, cycles)) if cycles else np.zeros((0, len(feeds)))
         self._nanos, self._clocks, self._lags = (log.field(name, cycles) for name in ("nanos", "clock", "lag"))
+        self._others, self._waits = others, 0 * self._nanos if others is None else others.waits_ns
+        self._nanos -= self._waits
         self._speeds = np.where(self._lags == NO_LAG, math.inf, log.cycle_speeds(cycles))
         arrivals = Arrivals.sampled(log, feeds, self._clocks[-1] if cycles else log.origin - 1)
         self._model = PacedModel(arrivals, self._costs(period_ns), period_ns, skip_gaps, tuple(own_volumes))
@@ -61,9 +64,11 @@ class Forecast:
         if totals.any() and 2 * totals[totals > 0].min() > totals.max():
             # Cycles of one size cannot tell a fixed cost from that of their rows, so it may be either.
             costs = replace(costs, per_row=np.maximum(costs.per_row, self._nanos.sum() / totals.sum()))
-        gaps = np.diff(self._log.field("elapsed", len(ends))) - self._nanos[1:]
+        gaps = np.diff(self._log.field("elapsed", len(ends))) - (self._nanos + self._waits)[1:]
         gaps = gaps[(self._lags[1:] == NO_LAG) | (self._nanos[:-1] >= period_ns)]  # in the others, it slept
         between = max(float(np.quantile(gaps, 0.25)), 0.0) if len(gaps) else 0.0
+        if self._others is not None:
+            costs = replace(costs, queue=QueueCosts.fitted(self._rows, self._others.service_ns, totals > 0))
         return replace(costs, between=between, stalls=tuple(stalls))
 
     def capacity(self, profile: "pd.DataFrame", unknown_steps: Sequence[str]) -> Capacity:
@@ -79,7 +84,9 @@ class Forecast:
         headroom = highest(lambda volume: self._is_fine(Load(1, volume)), 1, LEAST_LOAD, MOST_VOLUME)
         headroom, speed = self._within_evidence(headroom, self._highest_speed())
         keeps_up, reason = self._keeps_up(headroom, unknown_steps)
-        slowest = profile.iloc[0]
+        slowest, others = profile.iloc[0], self._others
+        if others is not None and others.service_ns.sum() > slowest["Nanos"]:
+            slowest = profile[profile["Label"] == others.busiest].iloc[0]
         verdict = Capacity(
             limit,
             keeps_up=keeps_up,
@@ -90,7 +97,7 @@ class Forecast:
             rows_per_second=model.steady_rows_per_second(limit),
             bottleneck=slowest["Label"],
             bottleneck_line=slowest["Line"],
-            notes=(*self._measured_lag(), _MEASURE_IT),
+            notes=(*self._measured_lag(), *(others.notes if others else ()), _MEASURE_IT),
         )
         return with_busiest(self._with_lag(verdict), model, self._log.origin, self._log.zone)
 
@@ -121,6 +128,8 @@ class Forecast:
         return float(headroom), float(speed)
 
     def _keeps_up(self, headroom: float, unknown_steps: Sequence[str]) -> tuple[bool | None, str | None]:
+        if headroom < 1 and self._others is not None and not self._others.is_measured:
+            return None, "The consumer's commits were too far apart to tell how fast it is."
         if headroom < 1:
             return False, None
         if not self._log.is_complete:

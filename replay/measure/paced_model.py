@@ -14,7 +14,7 @@ _OLDEST, _CLOCK, _LAG, _WORK, _ROWS, _IS_LATE, _HISTORIES = range(7)
 """The columns of the kernel's result, which has a row for each cycle with rows."""
 _TABLE, _BY_CALLS, _IS_PER_ROW, _NANOS, _POWER, _CALLS_PER_BATCH, _ROWS_PER_ROW, _HISTORY, _CALLS_OWED = range(9)
 """The columns of a growth: first what it is, then where it stands."""
-_VOLUME, _PER_BATCH, _PER_ROW, _PER_ROW_SQUARED, _BATCH = range(5)
+_VOLUME, _PER_BATCH, _PER_ROW, _PER_ROW_SQUARED, _QUEUED_PER_ROW, _BATCH = range(6)
 """The columns of a table."""
 _PRECISION = 1.005
 _LONGEST_NS = 1e18
@@ -28,7 +28,7 @@ _LONGEST_NS = 1e18
         INTS,
         *[writes(np.float64, 2)] * 2,
         reads(np.float64, 2),
-        *[FLOAT] * 4,
+        *[FLOAT] * 5,
         FLAG,
         writes(np.float64, 2),
     )
@@ -42,6 +42,7 @@ def _pace(
     growths: Array,
     stalls: Array,
     fixed: float,
+    queued_fixed: float,
     between: float,
     speed: float,
     period: float,
@@ -50,11 +51,11 @@ def _pace(
 ) -> int:
     """Follows `Pacer`: a cycle begins at the next multiple of the period, or as soon after it as it can."""
     began, is_late = period, False
-    skipped = 0.0
+    skipped = done = 0.0
     entry = cycle = stall = 0
     while entry < len(times):
         work, total, oldest, due, clock = fixed, 0.0, 0.0, 0.0, np.inf
-        tables[:, _BATCH] = 0
+        tables[:, _BATCH], queued = 0, queued_fixed
         while entry < len(times) and times[entry] <= clock:
             table = tables[table_of[entry]]
             before = rows_before[entry]
@@ -65,7 +66,8 @@ def _pace(
                     skipped = max(skipped, oldest - began * speed)
                 due = (oldest - skipped) / speed
                 if due > began + 0.5 / speed:
-                    began, is_late = np.ceil(due / period) * period, False
+                    began = np.ceil(due / period) * period
+                    is_late = done > began
                 clock = max(skipped + began * speed + 0.5, oldest)
             table[_BATCH] += copies
             total += copies
@@ -75,6 +77,7 @@ def _pace(
         for number in range(len(tables)):
             table, batch = tables[number], tables[number, _BATCH]
             work += table[_PER_BATCH] + batch * (table[_PER_ROW] + batch * table[_PER_ROW_SQUARED]) if batch else 0
+            queued += batch * table[_QUEUED_PER_ROW]
         for number in range(len(growths)):
             growth = growths[number]
             batch = tables[int(growth[_TABLE]), _BATCH] * growth[_ROWS_PER_ROW]
@@ -90,11 +93,12 @@ def _pace(
             work += stalls[stall, 1]
             stall += 1
         ended = min(began + work, _LONGEST_NS)
-        cycles[cycle, _OLDEST], cycles[cycle, _CLOCK], cycles[cycle, _LAG] = oldest, clock, ended - due
+        done, work = min(max(done, ended) + queued, _LONGEST_NS), work + queued
+        cycles[cycle, _OLDEST], cycles[cycle, _CLOCK], cycles[cycle, _LAG] = oldest, clock, done - due
         cycles[cycle, _WORK], cycles[cycle, _ROWS], cycles[cycle, _IS_LATE] = min(work, _LONGEST_NS), total, is_late
         cycle += 1
         deadline = (np.floor(began / period + 1e-9) + 1) * period
-        began, is_late = max(deadline, ended + between), ended + between > deadline
+        began, is_late = max(deadline, ended + between), max(ended + between, done) > deadline
     return cycle
 
 
@@ -145,7 +149,8 @@ class PacedModel:
     def run(self, load: Load) -> PaperRun:
         arrivals, costs = self.arrivals, self.costs
         volumes = self.volumes(load.volume)
-        tables = np.column_stack([volumes, costs.per_batch, costs.per_row, costs.per_row_squared, 0 * volumes])
+        queued = np.broadcast_to(costs.queue.per_row, volumes.shape)
+        tables = np.column_stack([volumes, costs.per_batch, costs.per_row, costs.per_row_squared, queued, 0 * volumes])
         growths = [
             (
                 each.table,
@@ -165,7 +170,7 @@ class PacedModel:
         count = _pace(
             *(arrivals.times, arrivals.tables, arrivals.rows, arrivals.rows_before, tables),
             *(np.array(growths, np.float64).reshape(-1, _CALLS_OWED + 1), np.array(stalls, np.float64).reshape(-1, 2)),
-            *(costs.fixed, costs.between, load.speed, self.period_ns, self.skip_gaps, cycles),
+            *(costs.fixed, costs.queue.fixed, costs.between, load.speed, self.period_ns, self.skip_gaps, cycles),
         )
         return PaperRun(cycles[:count])
 
@@ -178,9 +183,10 @@ class PacedModel:
         """The highest even rate, in the data's mix of tables. A row waits out one cycle and is done in the next."""
         mix = self.arrivals.table_rows * self.volumes(1.0)
         rows = np.geomspace(1, max(most_rows, 1), 5000)
-        work = self.costs.of_batches(np.outer(rows, mix / mix.sum()))
+        batches = np.outer(rows, mix / mix.sum())
+        work, queued = self.costs.of_batches(batches), self.costs.queue.of_batches(batches)
         cycle = np.maximum(work + self.costs.between, self.period_ns)
-        is_within = cycle + work <= max_lag_ns
+        is_within, work = (cycle + work + queued <= max_lag_ns) & (queued <= cycle), work + queued
         return float((rows * 1e9 / cycle)[is_within].max()) if is_within.any() and work[-1] > work[0] else None
 
 

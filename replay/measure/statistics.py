@@ -1,6 +1,7 @@
 """One row per cycle. Only what cannot be worked out later is stored, as plain integers."""
 
 from array import array
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -15,8 +16,21 @@ from replay.outputs.history import Contents, History
 
 NO_LAG = -1
 _FIELDS = ["wall", "clock", "nanos", "step", "eta", "elapsed", "lag", "oldest"]
-_NANOS, _STEP, _LAG = map(_FIELDS.index, ("nanos", "step", "lag"))
+_WALL, _NANOS, _STEP, _ELAPSED, _LAG = map(_FIELDS.index, ("wall", "nanos", "step", "elapsed", "lag"))
 _UTC = pl.Datetime("ns", "UTC")
+
+
+class Others(NamedTuple):
+    """What a run measured of the other systems that it sent rows to."""
+
+    waits_ns: Array
+    """For each cycle, the part of its time that went to waiting for them."""
+    service_ns: Array
+    """For each cycle, the time that the slowest of them was busy with its rows."""
+    busiest: str
+    is_measured: bool
+    """False if a service time is only an upper bound."""
+    notes: list[str]
 
 
 class StatisticsLog:
@@ -44,6 +58,18 @@ class StatisticsLog:
     def amend_next_step(self, step: int) -> None:
         if self.cycles and not self.is_complete:
             self.values[_STEP - self.width] = min(step, np.iinfo(np.int64).max)
+
+    def amend_lag(self, cycle: int, lag: int) -> None:
+        self.values[cycle * self.width + _LAG] = min(lag, np.iinfo(np.int64).max)
+
+    def lag_of(self, cycle: int) -> int:
+        return self.values[cycle * self.width + _LAG]
+
+    def extend_last_cycle(self, nanos: int, wall: int, elapsed: int) -> None:
+        """Have it end now, after so much more time."""
+        values, width = self.values, self.width
+        values[_NANOS - width] += nanos
+        values[_WALL - width], values[_ELAPSED - width] = wall, elapsed
 
     def last_nanos_and_lag(self) -> tuple[int, int]:
         width = self.width

@@ -49,7 +49,7 @@ class Summary:
     """Whether another simulation of the process ran at the same time, which makes this one look slower."""
 
     def with_mishaps(
-        self, missed_rows: Mapping[str, int], ran_beside_another: bool, file_notes: Sequence[str]
+        self, missed_rows: Mapping[str, int], ran_beside_another: bool, outlet_notes: Sequence[str]
     ) -> "Summary":
         notes = [
             f"{label} failed, and missed {count:,} row{'s' * (count > 1)}." for label, count in missed_rows.items()
@@ -62,7 +62,7 @@ class Summary:
             self,
             missed_rows=dict(missed_rows),
             ran_beside_another=ran_beside_another,
-            notes=(*self.notes, *notes, *file_notes),
+            notes=(*self.notes, *notes, *outlet_notes),
         )
 
     def lines(self) -> list[tuple[str, str]]:

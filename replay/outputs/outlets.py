@@ -1,15 +1,21 @@
 """Hands each cycle's rows to somebody outside the query."""
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from replay.engine.change import Change, Kind, OpenIds, RowsById
+from replay.engine.graph import blamed
 from replay.engine.jit import Array, positions
 from replay.engine.node import Node, Tick
 from replay.engine.profiled import Profiled
 from replay.engine.rows.text import with_own_text
+from replay.outputs.changes import ChangeLog, differing
+from replay.outputs.sending import Parcel, Sender
 
 _SPARSE_BELOW = 1 / 16
 
@@ -28,10 +34,12 @@ class Outlet(Profiled):
 
     cost_follows_batch = True
 
-    def __init__(self, label: str, node: Node) -> None:
+    def __init__(self, label: str, node: Node, *, changes: bool = False) -> None:
+        """With `changes`, it gets open and removed rows too, and a column that says what became of each."""
         super().__init__(label)
         self.node = node
-        self._delivered = RowsById(node.visible) if node.kind is Kind.CHANGES else None
+        self._changes = ChangeLog(node) if changes else None
+        self._delivered = RowsById(node.visible) if node.kind is Kind.CHANGES and not changes else None
         self._open = OpenIds(node.is_history)
         self._sources = _sources(node)
 
@@ -44,11 +52,13 @@ class Outlet(Profiled):
 
     def pass_over(self, change: Change, tick: Tick) -> None:
         """Take note of a change before `start`, so that rows which stay as they are do not look new later."""
-        if self.node.kind is not Kind.APPENDS:
+        if self.node.kind is not Kind.APPENDS and self._changes is None:
             self._due(change, tick)
 
     def rows_due(self, change: Change, tick: Tick) -> pl.DataFrame | None:
         """What to deliver of a change, if anything. To be called once for each change."""
+        if self._changes is not None:
+            return self._changes.rows(change, tick)
         node = self.node
         if node.kind is not Kind.APPENDS:
             change = change.take(self._due(change, tick), node.schema)
@@ -71,15 +81,9 @@ class Outlet(Profiled):
         return positions(change.final & is_wanted)
 
     def _altered(self, delivered: RowsById, change: Change, is_wanted: Array) -> Array:
-        """Operators pass on every row that they touch, whether or not its values differ."""
         delivered.discard(change.removed)
         ids = change.ids
-        slots = delivered.slots.find(ids)
-        before, differs = delivered.store.take(slots, or_null=True), slots == 0
-        for name in delivered.store.columns:
-            if not differs.all():
-                differs |= before.series(name).ne_missing(change.rows.series(name)).to_numpy()
-        rows = positions(differs & is_wanted)
+        rows = positions(differing(delivered, delivered.slots.find(ids), change.rows) & is_wanted)
         delivered.put(ids[rows], change.rows, rows)
         delivered.discard(ids[change.final])
         return rows
@@ -88,9 +92,55 @@ class Outlet(Profiled):
 class Subscriber(Outlet):
     cost_follows_batch = False
 
-    def __init__(self, label: str, node: Node, call: Callable[[pl.DataFrame], object]) -> None:
-        super().__init__(label, node)
+    def __init__(self, label: str, node: Node, call: Callable[[pl.DataFrame], object], *, changes: bool) -> None:
+        super().__init__(label, node, changes=changes)
         self._call = call
 
     def deliver(self, frame: pl.DataFrame) -> None:
         self._call(frame)
+
+
+class SendingOutlet(Outlet):
+    """Its rows are done only when another system confirms them. `pack` makes a batch's payload, and gives its bytes."""
+
+    cost_follows_batch = False
+
+    def __init__(
+        self,
+        label: str,
+        node: Node,
+        sender: Sender,
+        pack: Callable[[pl.DataFrame], tuple[Any, int]],
+        *,
+        changes: bool = False,
+    ) -> None:
+        super().__init__(label, node, changes=changes)
+        self.sender, self._pack = sender, pack
+        self.service_ns = array("q")
+        """For each cycle, the other side's time for its rows. It is an estimate until they are confirmed."""
+        self.is_muted = False
+        """Whether to count rows without sending them."""
+        self._sent: list[Parcel] = []
+        self._rows = 0
+
+    def deliver(self, frame: pl.DataFrame) -> None:
+        self._rows += frame.height
+        if not self.is_muted:
+            payload, size = self._pack(frame)
+            self._sent.append(self.sender.send(payload, frame.height, size))
+
+    def take_sent(self) -> tuple[list[Parcel], int]:
+        """The parcels and the rows since the last call."""
+        taken, self._sent, self._rows = (self._sent, self._rows), [], 0
+        return taken
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            blamed(error, self, in_own_code=False)
+            raise
+
+    def state_bytes(self) -> int:
+        return super().state_bytes() + self.sender.pending_bytes

@@ -332,7 +332,10 @@ class Driver:
         loop, turns = self.loop, self._turns
         turns.turning_thread = threading.get_ident()
         try:
-            if (clock := loop.carry_on()) is None:
+            clock = loop.carry_on()
+            if loop.in_flight.outlets and loop.wait_for_others():
+                return 1  # it has done the waiting itself
+            if clock is None:
                 return 0
             if clock.pacer is not None and (wait_ns := loop.wait_ns(clock)) > 0:
                 return wait_ns

@@ -12,6 +12,8 @@ from replay.clock.timer import Stopwatch, Timer
 from replay.engine.profiled import Profiled
 from replay.measure.profile import Profile
 from replay.measure.statistics import NO_LAG, StatisticsLog
+from replay.outputs.sending import LONGEST_WAIT_NS
+from replay.run.in_flight import InFlight
 from replay.run.query import Query
 from replay.run.settings import Settings
 from replay.run.work import Work
@@ -31,11 +33,13 @@ class Phase(Enum):
     ADVANCE = auto()
     COMPUTE = auto()
     DELIVER = auto()
+    CONFIRM = auto()
+    """Wait for other systems to confirm the last rows."""
     REPORT = auto()
     """Run the queries on the statistics."""
 
 
-_PREPARE, _PLAN, _ADVANCE, _COMPUTE, _DELIVER, _REPORT = Phase  # a tiny cycle would notice the look-ups
+_PREPARE, _PLAN, _ADVANCE, _COMPUTE, _DELIVER, _CONFIRM, _REPORT = Phase  # a tiny cycle would notice the look-ups
 
 
 class Loop:
@@ -53,6 +57,7 @@ class Loop:
         self._copied: list[VolumeFeed] = []
         self.log = StatisticsLog()
         self.stopwatch = Stopwatch(timer)
+        self.in_flight = InFlight(query.senders, self.log, timer, self.stopwatch, query.interrupts)
         self.loop_bodies: list[Profiled] = []
         self.profile = Profile(lambda: (*query.steps(), *self.loop_bodies))
         self.clock: DataClock | None = None
@@ -86,7 +91,8 @@ class Loop:
     def is_settled(self) -> bool:
         """Whether every cycle that reached the tables has also reached the outlets and the statistics."""
         phase, query = self.phase, self.query
-        return not (phase is _DELIVER or phase is _REPORT or query.data.undelivered or query.statistics.undelivered)
+        is_open = phase in (_DELIVER, _CONFIRM, _REPORT) or query.data.undelivered or query.statistics.undelivered
+        return not is_open and self.in_flight.is_empty
 
     def prepare(self) -> DataClock:
         """All that comes before the first cycle and is charged to none."""
@@ -190,6 +196,39 @@ class Loop:
         """How long until the next cycle may begin. One that failed half way is overdue."""
         return 0 if self.phase is _COMPUTE else clock.wait_ns()
 
+    def wait_for_others(self) -> bool:
+        """Wait a moment for other systems if the next cycle, or the run's end, must. Returns whether to call again."""
+        in_flight, clock = self.in_flight, self.clock
+        assert clock is not None
+        if self.log.is_complete:
+            return False
+        in_flight.open()
+        if self.phase is _CONFIRM:
+            in_flight.end_input()
+        in_flight.collect()
+        is_at_stop = clock.now >= clock.stop_at and self.log.cycles and self.phase is not _COMPUTE
+        target_ns = self.settings.target_cycle_ns if clock.pacer is None else None
+        if not in_flight.is_empty if is_at_stop else in_flight.is_full(target_ns):
+            in_flight.wait(LONGEST_WAIT_NS)
+            return True
+        if not in_flight.is_empty and (wait_ns := self.wait_ns(clock)) > 0:
+            in_flight.wait(min(wait_ns, LONGEST_WAIT_NS), is_charged=False)
+            return True
+        if self.phase is _CONFIRM:
+            self._complete()
+        return False
+
+    def _complete(self) -> None:
+        """The last cycle ends only now."""
+        self.in_flight.finish()
+        waited = self.in_flight.last_cycle_ended()
+        self.profile.cycle_nanos += waited
+        with self.query.snapshots:
+            self.log.extend_last_cycle(waited, self.timer.time_ns(), self.stopwatch.elapsed())
+            self.log.is_complete, self.phase = True, _PLAN
+        if self.query.statistics.has_work:
+            self._report(then=_PLAN)
+
     def begin(self, clock: DataClock) -> None:
         """Move the clock, release the rows that are due, and bring every table up to date."""
         tick = self._tick
@@ -217,17 +256,24 @@ class Loop:
         """Measure the cycle, plan the next, add the row of statistics, and tidy up."""
         ended = self._now()
         nanos, elapsed = ended - self._began, ended - self.stopwatch.zero
-        rows, lag = self._measure(clock, nanos, elapsed), NO_LAG
+        rows, lag = self._count_rows(), NO_LAG
         if clock.pacer is not None:
             had_work = rows or (self.query.alarms and self._oldest_ns <= clock.now)
             lag = min(max(elapsed - clock.pacer.due_at(self._oldest_ns), 0), MAX_NANOS) if had_work else 0
-        self.phase = _PLAN
+        cost, self.phase = nanos, _PLAN
+        if (in_flight := self.in_flight).outlets:
+            lag, waited, expected = in_flight.cycle_ended(lag, elapsed, self.settings.target_cycle_ns)
+            # The tuner must learn what these rows cost, and the wait was for earlier ones.
+            cost, nanos = max(nanos, expected), nanos + waited
+            self.phase = _CONFIRM if self._tick.is_last else _PLAN
+        clock.observe(self._cycle_rows, rows, cost)
+        self.profile.record(self.log.cycles + 1, clock.now, nanos, elapsed)
         try:
             if not self._tick.is_last:
                 self._plan(clock)  # may read ahead, and so may fail; the cycle still gets its row
         finally:
             self._record(clock, nanos, elapsed, lag)
-            if self.query.statistics.has_work:
+            if self.query.statistics.has_work and self.phase is not _CONFIRM:
                 self._report(then=self.phase)
         self._untidy_rows += rows + _TIDY_EVERY_ROWS // _TIDY_EVERY_CYCLES
         if self._untidy_rows >= _TIDY_EVERY_ROWS:
@@ -260,15 +306,13 @@ class Loop:
         if not self.query.data.graph.is_half_run:
             self._oldest_ns = max(clock.next_row_ns(), clock.origin)
 
-    def _measure(self, clock: DataClock, nanos: int, elapsed: int) -> int:
-        """Tell the cost model and the profile of the cycle, and return its rows."""
+    def _count_rows(self) -> int:
+        """Note the rows that the cycle released from each table, and return their total."""
         rows_left, cycle_rows, total = self._rows_left, self._cycle_rows_view, 0
         for number, table in enumerate(self.tables):
             cycle_rows[number] = rows = rows_left[number] - table.rows_left
             rows_left[number] = table.rows_left
             total += rows
-        clock.observe(self._cycle_rows, total, nanos)
-        self.profile.record(self.log.cycles + 1, clock.now, nanos, elapsed)
         return total
 
     def _record(self, clock: DataClock, nanos: int, elapsed: int, lag: int) -> None:
@@ -284,7 +328,7 @@ class Loop:
             log.values.fromlist(
                 [self.timer.time_ns(), clock.now, nanos, step, eta, elapsed, lag, self._oldest_ns, *self._rows_left]
             )
-            log.cycles, log.is_complete = log.cycles + 1, self._tick.is_last
+            log.cycles, log.is_complete = log.cycles + 1, self._tick.is_last and self.phase is not _CONFIRM
 
     def _report(self, then: Phase) -> None:
         self.phase = _REPORT

@@ -22,7 +22,7 @@ from replay.engine.rows.numbers import LOWEST
 from replay.engine.state.keys import KeyReaders
 from replay.errors import OutputError, StateError
 from replay.outputs.history import Contents, History
-from replay.outputs.outlets import Outlet, Subscriber
+from replay.outputs.outlets import Outlet, SendingOutlet, Subscriber
 from replay.outputs.output_files import OutputFile
 from replay.outputs.partial_files import target_path
 from replay.outputs.sinks import Sink
@@ -140,6 +140,7 @@ class Query:
         self.held_tables: weakref.WeakSet[History] = weakref.WeakSet()
         """The histories of the tables that somebody still holds."""
         self.files: list[OutputFile] = []
+        self.senders: list[SendingOutlet] = []
         self._is_complete = False
         self._keep_rows = keep_rows
 
@@ -196,6 +197,7 @@ class Query:
             # Files come first, so that they hold the cycle even if a subscriber fails in it.
             stage.outlets = sorted([*stage.outlets, outlet], key=lambda each: isinstance(each, Subscriber))
             stage.has_work = True
+            self.senders += [outlet] if isinstance(outlet, SendingOutlet) else []
             if writes_to is not None:
                 self.files.append(writes_to)
                 weakref.finalize(self, _leave, writes_to, self.logger)

@@ -2,36 +2,51 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self, TypeAlias
 
 import polars as pl
 
-from replay.outputs.coroutines import Awaiting
+from replay.errors import QueryError
+from replay.outputs.coroutines import Awaiting, CoroutineSender, is_coroutine_function
 from replay.outputs.formats import Format, converter
-from replay.outputs.outlets import Subscriber
+from replay.outputs.json_rows import json_writer
+from replay.outputs.outlets import SendingOutlet, Subscriber
 from replay.outputs.output_files import CsvFile, OutputFile, ParquetFile
+from replay.outputs.sending import Sender
 from replay.outputs.sinks import Sink, Trace
 from replay.outputs.user_function import name_of
-from replay.run.settings import whole_number
+from replay.run.settings import positive_duration, whole_number
 from replay.table.labels import label_of
 from replay.table.snapshots import Snapshots
+from replay.times.durations import Duration
 
 PathName: TypeAlias = str | os.PathLike[str]
 
 
 class Outputs(Snapshots):
-    def subscribe(self, fn: Callable[[Any], object], *, format: Format = "polars") -> Self:
+    def subscribe(
+        self,
+        fn: Callable[[Any], object],
+        *,
+        format: Format = "polars",
+        changes: bool = False,
+        timeout: Duration = "30s",
+    ) -> Self:
         """Call `fn` with the rows added or changed, in each cycle that has any. Returns this table.
 
         Its time counts as cycle time. `replay.capacity` builds the query anew for each trial, and so calls the
         function again with rows that it has seen.
 
         Args:
-            fn: Takes one batch. A coroutine function is awaited before the cycle ends. If it raises, the run
-                stops, and carries on without giving it that batch again.
+            fn: Takes one batch. If it raises, the run stops, and carries on without giving it that batch again.
+                The calls of an `async def` function overlap: each starts in its cycle, and its rows are done when
+                it returns. One that raises gets its batch again if the run carries on.
             format: The kind of frame that it gets: "polars", "pandas" or "arrow".
+            changes: Add a column `Change`, which is "added", "modified" or "removed". The function then also gets
+                rows that are still open, and those that leave the table, which come first, with their last values.
+            timeout: For an `async def` function: how long to wait for any call to return before the run fails.
 
         Example:
             >>> sim = replay.AutoTuningSimulation()
@@ -42,11 +57,49 @@ class Outputs(Snapshots):
             >>> sum(sizes)
             1000
         """
-        convert, call = converter(format), partial(self._query.interrupts.guarded, Awaiting(fn))
+        convert, name, timeout_ns = converter(format), name_of(fn), positive_duration(timeout, "timeout")
         convert(pl.DataFrame(schema=self.schema))  # so that no cycle is charged for importing pandas
-        self._query.attach(
-            Subscriber(label_of("subscribe", name_of(fn)), self._node, lambda frame: call(convert(frame)))
-        )
+        label = label_of("subscribe", name)
+        if is_coroutine_function(fn) and not self._node.follows_statistics:
+            sender = CoroutineSender(name, lambda frame: fn(convert(frame)), self._query.now, timeout_ns)
+            return self._sent(label, sender, lambda frame: (frame, int(frame.estimated_size())), changes=changes)
+        call = partial(self._query.interrupts.guarded, Awaiting(fn))
+        self._query.attach(Subscriber(label, self._node, lambda frame: call(convert(frame)), changes=changes))
+        return self
+
+    def send_to(self, command: Sequence[PathName], *, timeout: Duration = "30s") -> Self:
+        """Feed a program what a subscriber would get, as JSON Lines on its standard input. Returns this table.
+
+        A row is done when the program has written one line of output for it. Lag, tuning and capacity count until
+        then. The program starts with the run, and anew in each trial of `replay.capacity`.
+
+        Args:
+            command: The program and its arguments, as a list. No shell runs it.
+            timeout: How long to wait for an answer before the run fails. If the run carries on, the program is
+                started again, and gets the rows from the first unanswered one.
+
+        Example:
+            >>> import sys
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> _ = quotes.send_to([sys.executable, "-c", "for line in open(0): print('ok', flush=True)"])
+            >>> sim.run().summary().notes[0]
+            'python... confirmed 1,000 of 1,000 rows, at ... a second while it was busy.'
+        """
+        from replay.outputs.commands import CommandSender, checked_command
+
+        sender = CommandSender(checked_command(command), self._query.now, positive_duration(timeout, "timeout"))
+        as_json = json_writer(self.schema)
+        return self._sent(label_of("send_to", sender.name), sender, lambda frame: (text := as_json(frame), len(text)))
+
+    def _sent(
+        self, label: str, sender: Sender, pack: Callable[[pl.DataFrame], tuple[Any, int]], *, changes: bool = False
+    ) -> Self:
+        if self._node.follows_statistics:
+            raise QueryError(
+                f"{label} cannot take a table made from the statistics, since they measure it. Use subscribe."
+            )
+        self._query.attach(SendingOutlet(label, self._node, sender, pack, changes=changes))
         return self
 
     def write_parquet(self, path: PathName) -> Self:

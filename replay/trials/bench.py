@@ -2,20 +2,22 @@
 
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from replay.engine.jit import Array
 from replay.errors import QueryError
 from replay.measure.arrivals import Arrivals
-from replay.measure.costs import Costs, Load, Stall
+from replay.measure.costs import Costs, Load, QueueCosts, Stall
 from replay.measure.fit import mean_factor
 from replay.measure.paced_model import PacedModel, PaperRun
 from replay.measure.verdict import LEAST_LOAD
 from replay.measure.wording import format_factor
+from replay.outputs.commits import Commits
 from replay.run.opened import Opened
 from replay.run.process import is_any_simulation_running
 from replay.sources.recording import Recording
@@ -32,6 +34,7 @@ from replay.trials.unplayed import Unplayed
 _MOST_STEPS_FITTED, _FEWEST_ROWS = 8, 3
 _COLLECTED_FROM_ROWS = 200_000
 _SLEPT_CYCLES, _SLEPT_SHARE = 10, 0.03
+_SATURATING_SHARE = 0.2
 
 
 class Bench:
@@ -45,6 +48,10 @@ class Bench:
         self.query_error: Exception | None = None
         """What the query raised in the latest trial."""
         self.step_costs: dict[int, StepCost] = {}
+        self.commits: dict[int, Commits] = {}
+        """By step: what all trials have learnt of each consumer that commits."""
+        self._idle_waits: dict[int, int] = {}
+        """By step, for each that sends rows to another system."""
         self.model: PacedModel
         """From the first trial on."""
 
@@ -65,19 +72,44 @@ class Bench:
             self._get_to_know(sim, trial)
         elif len(trial.steps) != len(self.steps):
             raise QueryError("query(sim) built other steps than it did before. Trials need the same query each time.")
-        trial.begin()
+        self._brief_senders(trial)
         try:
             with sim.loop.query.interrupts:
+                trial.begin()
                 yield trial
+                trial.finish()
         except KeyboardInterrupt:
             trial.interrupted()
             self.results.append(trial.result())
             raise
         finally:
+            trial.close()
+            self._idle_waits = {step: outlet.sender.idle_wait_ns for step, outlet in trial.senders.items()}
             self.query_error = trial.query_error
             self._rows_uncollected += trial.rows
         self.results.append(result := trial.result())
         self.budget.charge(result.effort_ns - result.wall_ns)
+
+    def _brief_senders(self, trial: Trial) -> None:
+        """Tell them what earlier trials have learnt of their other sides.
+
+        Commits may be further apart than `max_lag`. Only a consumer's rate then tells its lag, so that comes first.
+        """
+        senders = {step: outlet.sender for step, outlet in trial.senders.items()}
+        new = {step: sender.commits for step, sender in senders.items() if sender.commits and step not in self.commits}
+        self._idle_waits = self._idle_waits or dict.fromkeys(senders, 0)
+        self.commits |= new
+        if new:
+            allowance_ns = _SATURATING_SHARE * self.budget.left_ns
+            with self.trial(trial.load) as tuned:
+                tuned.saturate(lambda: tuned.effort_ns > allowance_ns or all(each.is_measured for each in new.values()))
+            self.results.pop()
+        for step, sender in senders.items():
+            if (commits := self.commits.get(step)) is None:
+                sender.delay_ns = self._idle_waits[step]
+            else:
+                commits.begin()
+                sender.commits = commits
 
     def _get_to_know(self, sim: TrialSimulation, trial: Trial) -> None:
         loop, period_ns = sim.loop, sim.settings.target_cycle_ns
@@ -100,6 +132,20 @@ class Bench:
     @property
     def calls_user_code(self) -> bool:
         return any(label.startswith(("subscribe", "map_batches", "process")) for label, _ in self.steps)
+
+    @property
+    def is_rate_in_doubt(self) -> bool:
+        """Whether lag may be much too high, since a consumer commits seldom and was never seen with a backlog."""
+        return any(not each.is_measured and each.interval_ns > self.max_lag_ns / 2 for each in self.commits.values())
+
+    def consumer_notes(self) -> list[str]:
+        notes = [
+            note
+            for step, commits in self.commits.items()
+            for note in commits.notes(f"The group of {self.steps[step][0]}")
+        ]
+        sent = "Groups got only the paced stretches, so these figures leave out any cost that grows with history."
+        return notes + [sent] * bool(notes)
 
     @property
     def least_volume(self) -> float:
@@ -171,18 +217,29 @@ class Bench:
         samples, latest, before = Samples.joined(runs), runs[-1], self.model.costs
         if not len(samples.nanos):
             return
-        nanos = self._ordinary_nanos(samples)
+        nanos = self._ordinary(samples, samples.nanos, self.step_costs.keys() - self._idle_waits)
         costs = Costs.fitted(samples.rows, nanos, in_detail=True)
         latest_nanos = nanos[len(nanos) - len(latest.nanos) :]
         factor = mean_factor(latest_nanos[latest.is_paced], costs.of_batches(latest.rows[latest.is_paced]))
         between = float(np.median(samples.between))
         costs = replace(costs.times(factor), between=between, growth=before.growth, stalls=before.stalls)
+        if self._idle_waits:
+            service = np.max([self._busy_nanos(samples, step) for step in self._idle_waits], axis=0, initial=0)
+            is_latest = np.concatenate([np.zeros(len(nanos) - len(latest.nanos), np.bool_), latest.is_paced])
+            queue = QueueCosts.fitted(samples.rows, service, is_latest, max(self._idle_waits.values()))
+            costs = replace(costs, queue=queue)
         self.model = replace(self.model, costs=costs)
 
-    def _ordinary_nanos(self, samples: Samples) -> Any:
-        """Cycle times less growth and stalls, which the model holds apart."""
-        nanos, stalling = samples.nanos.copy(), {stall.step for stall in self.model.costs.stalls}
-        for step, cost in self.step_costs.items():
+    def _busy_nanos(self, samples: Samples, step: int) -> Any:
+        """The part of another system's time that takes up its capacity."""
+        delay_ns = 0 if step in self.commits else self._idle_waits[step]
+        return self._ordinary(samples, samples.step_nanos[:, step], [step]) - delay_ns
+
+    def _ordinary(self, samples: Samples, nanos: Array, steps: Collection[int]) -> Any:
+        """These times less the growth and stalls of these steps, which the model holds apart."""
+        nanos, stalling = nanos.copy(), {stall.step for stall in self.model.costs.stalls}
+        for step in self.step_costs.keys() & steps:
+            cost = self.step_costs[step]
             nanos -= cost.grown(*step_history(samples, step))
             if step in stalling:
                 usual = cost.usual(*step_history(samples, step))

@@ -51,6 +51,7 @@ class Findings:
             *self._growth(),
             self._extended(),
             self._unused(verdict),
+            *bench.consumer_notes(),
             self._noise(),
             self._cold(),
             self._company(),

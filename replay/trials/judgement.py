@@ -101,7 +101,9 @@ class Judgement:
         result = self._attempt(again, [], is_grave=not (is_expected and bench.model.costs.growth))
         if result.passed:  # a stall that comes with the number of calls needs all of them again
             self.results.append(result := self._explore())
-        if result.passed is False:
+        if result.passed is False and bench.is_rate_in_doubt:
+            self.doubt = "The consumer's commits are too far apart to show its lag. Have it commit more often."
+        elif result.passed is False:
             self.keeps_up = False
         elif result.passed and len(result.lags) >= 0.9 * len(failed.lags):
             self.results.remove(failed)

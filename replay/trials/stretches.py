@@ -35,6 +35,8 @@ class Stretches:
         self._max_lag_ns, self._period_ns, self._speed = max_lag_ns, model.period_ns, load.speed
         self._blur_ns = model.arrivals.blur_ns
         each = np.minimum(run.work, max_lag_ns) + model.costs.between + overhead_ns(1, run.rows, load.volume)
+        if idle_wait := model.costs.queue.idle_wait:
+            each = np.maximum(each, np.minimum(np.diff(run.clock, prepend=0) / load.speed, idle_wait))
         self._effort_before: Array = np.concatenate([[0], each.cumsum()])
 
     def whole(self, after: float = 0) -> Stretch:

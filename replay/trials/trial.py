@@ -2,15 +2,17 @@
 
 from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import compress
+from itertools import chain, compress
 from operator import sub
+from typing import NamedTuple
 
 import numpy as np
 
 from replay.measure.costs import Load
 from replay.measure.lag import RowLags
+from replay.outputs.sending import LONGEST_WAIT_NS
 from replay.times.durations import MAX_NANOS
 from replay.trials.budget import Budget, overhead_ns
 from replay.trials.result import Interval, Result, Samples
@@ -26,6 +28,23 @@ _LONGEST_OVERTIME = 3
 """In multiples of `max_lag`: how long a stretch goes on past its end to see where a rising lag leads."""
 
 
+class _Cycle(NamedTuple):
+    """One that has run. It is recorded and judged once other systems have confirmed its rows."""
+
+    number: int
+    start: int
+    end: int
+    is_paced: bool
+    nanos: int
+    between_ns: int
+    history_volume: float
+    rows: list[int]
+    step_nanos: list[int]
+    step_rows: list[int]
+    calls_before: list[int]
+    rows_before: list[int]
+
+
 class Trial:
     """It ends at its first failure; from then on `is_over`, and its methods do nothing."""
 
@@ -38,6 +57,10 @@ class Trial:
         self._clock = sim.loop.prepare()
         sim.settings.set_steps(MAX_NANOS, MAX_NANOS)  # bridges say where each step ends
         self.steps = list(sim.loop.query.steps())
+        self._in_flight = sim.loop.in_flight
+        self.senders = {self.steps.index(outlet): outlet for outlet in self._in_flight.outlets}
+        """By step. Their time in the samples is that of the other side."""
+        self._unconfirmed: deque[_Cycle] = deque()
         self.history_volume = load.volume
         self.examined: list[Interval] = []
         self.cycles = self.rows = self._last_nanos = self._between_ns = 0
@@ -52,8 +75,18 @@ class Trial:
         self._began, self._check_at, self._peak_bytes = 0, 0.0, budget.memory_bytes()
 
     def begin(self) -> None:
+        self._in_flight.open()
         self._began = self._now()
         self._loop.stopwatch.start()
+
+    def finish(self) -> None:
+        """Wait for the last confirmations, also after a failure: the next trial must not meet this one's backlog."""
+        self._drain()
+        if self._in_flight.is_empty:
+            self._in_flight.finish()
+
+    def close(self) -> None:
+        self._in_flight.close()
 
     @contextmanager
     def on_hold(self) -> Iterator[None]:
@@ -72,7 +105,7 @@ class Trial:
 
     @property
     def is_over(self) -> bool:
-        return self.failure is not None or self._cut_short_by is not None or self._loop.log.is_complete
+        return self.failure is not None or self._cut_short_by is not None or self._loop.query.tick.is_last
 
     @property
     def effort_ns(self) -> float:
@@ -85,11 +118,29 @@ class Trial:
 
     def step_to(self, time: float, share: float) -> None:
         """One cycle that is not judged, with this share of the rows up to a time."""
+        if time > self.now:
+            self._drain()
         if self.is_over or time <= self.now:
             return
         self._release_share(share)
         self._move(None, min(round(time), self.end))
+        for outlet in self.senders.values():  # each of these cycles would have to wait for a commit
+            outlet.is_muted = outlet.sender.commits is not None
         self._cycle(None)
+        for outlet in self.senders.values():
+            outlet.is_muted = False
+        self._drain()
+
+    def saturate(self, is_enough: Callable[[], bool]) -> None:
+        """Run tuned from the start, which gives other systems a backlog and so shows how fast they are."""
+        self._release_share(1)
+        self._sim.settings.set_steps(None, None)
+        self._move(None, self.end)
+        while not (self.is_over or is_enough()):
+            if self._in_flight.is_full(self._period_ns):
+                self._wait(LONGEST_WAIT_NS)
+            else:
+                self._cycle(None)
 
     def pace(self, until: float, unplayed: Unplayed | None = None, effort_ns: float = np.inf) -> None:
         """Judge the cycles up to a time, or until the trial's effort is so much, and while lag then keeps rising."""
@@ -101,15 +152,16 @@ class Trial:
             self._move(self.load.speed, self.end)
         lag = before = 0
         overtime_ends = np.inf
-        while not self.is_over:
+        while self._await_next_cycle():
             has_arrived = self.now >= until or (lag <= self._period_ns and clock.next_row_ns() - clock.origin > until)
             if has_arrived or (effort_ns < np.inf and self.effort_ns >= effort_ns):
                 overtime_ends = min(overtime_ends, self.effort_ns + _LONGEST_OVERTIME * self._max_lag_ns)
-                is_rising = lag > before and self._last_nanos > self._period_ns
+                is_rising = (lag > before and self._last_nanos > self._period_ns) or self._in_flight.is_behind
                 if not (is_rising or (unplayed and unplayed.is_waiting)) or self.effort_ns >= overtime_ends:
                     break
             # Work on the statistics follows empty cycles too. If it is slow, a row may have to wait for one of those.
-            clock.skip_wait(and_empty_cycles=self._between_ns < self._period_ns / 2)
+            if self._in_flight.is_empty:
+                clock.skip_wait(and_empty_cycles=self._between_ns < self._period_ns / 2)
             before, lag = lag, self._cycle(unplayed)
         is_idle_until = not self.is_over and clock.next_row_ns() - clock.origin > until
         self._paced.append((start, max(self.now, until) if is_idle_until else self.now))
@@ -126,7 +178,26 @@ class Trial:
             pacer.excuse(self._now() - began)
             self._clock.skip_wait(and_empty_cycles=True)
             self._cycle(None)
+            self._drain()
         return overslept
+
+    def _await_next_cycle(self) -> bool:
+        """No time can be skipped while rows are in flight, so wait for them or the cycle. Returns whether to go on."""
+        while not (self.is_over or self._in_flight.is_empty):
+            if (wait_ns := self._clock.wait_ns()) <= 0 and not self._in_flight.is_full(None):
+                break
+            self._wait(min(wait_ns, LONGEST_WAIT_NS) if wait_ns > 0 else LONGEST_WAIT_NS)
+        return not self.is_over
+
+    def _drain(self) -> None:
+        while self._cut_short_by is None and not self._in_flight.is_empty:
+            self._wait(LONGEST_WAIT_NS)
+
+    def _wait(self, nanos: int) -> None:
+        self._in_flight.wait(nanos, is_charged=False)
+        self._take_in_confirmed()
+        if self.effort_ns >= self._check_at or self._loop.query.interrupts.is_pending:
+            self._check_limits()
 
     def _release_share(self, share: float) -> None:
         for table, volume in zip(self._sim.tables, self._volumes, strict=True):
@@ -159,35 +230,54 @@ class Trial:
         self._between_ns = began - ended
         (nanos, lag), step_nanos = loop.log.last_nanos_and_lag(), [step.last_nanos for step in steps]
         self.cycles, self.rows, self._last_nanos = self.cycles + 1, self.rows + sum(rows), nanos
-        is_sampled = self.cycles % (1 + self.cycles // _SAMPLED_AT_FIRST) == 0
-        if any(rows) and (is_sampled or pacer is None or nanos > SLOW_SHARE * self._max_lag_ns):
-            cycle = [start, self.now, pacer is not None, nanos, self._between_ns, self.history_volume]
-            step_rows = map(sub, [step.rows_in for step in steps], rows_in)
-            self._records.extend([*cycle, *rows, *step_nanos, *step_rows, *calls, *rows_in])
-        if pacer is not None and any(rows):
-            self._judge(lag + self._cold_ns, step_nanos, calls)
+        step_rows = list(map(sub, [step.rows_in for step in steps], rows_in))
+        cycle = (loop.log.cycles - 1, start, self.now, pacer is not None, nanos, self._between_ns, self.history_volume)
+        self._unconfirmed.append(_Cycle(*cycle, rows, step_nanos, step_rows, calls, rows_in))
+        if self.senders:
+            self._in_flight.collect()
+        self._take_in_confirmed()
         if self.effort_ns >= self._check_at or loop.query.interrupts.is_pending:
             self._check_limits()
             if pacer is not None:
                 pacer.excuse(self._now() - began)
         return lag
 
-    def _judge(self, lag: int, step_nanos: list[int], calls_before: list[int]) -> None:
+    def _take_in_confirmed(self) -> None:
+        cycles, confirmed, log = self._unconfirmed, self._in_flight.cycles_confirmed, self._loop.log
+        while cycles and cycles[0].number < confirmed:
+            cycle = self._with_service(cycles.popleft())
+            is_sampled = (cycle.number + 1) % (1 + (cycle.number + 1) // _SAMPLED_AT_FIRST) == 0
+            is_slow = max(cycle.nanos, *cycle.step_nanos) > SLOW_SHARE * self._max_lag_ns
+            if any(cycle.rows) and (is_sampled or is_slow or not cycle.is_paced):
+                self._records.extend([*cycle[1:7], *chain.from_iterable(cycle[7:])])
+            if cycle.is_paced and ((lag := log.lag_of(cycle.number)) or any(cycle.rows)):
+                self._judge(cycle, lag + self._cold_ns)
+        if cycles and cycles[0].is_paced and (lag := self._in_flight.lag + self._cold_ns) > self._max_lag_ns:
+            self._judge(self._with_service(cycles[0], at_least=lag), lag)
+
+    def _with_service(self, cycle: _Cycle, at_least: int = 0) -> _Cycle:
+        for step, outlet in self.senders.items():
+            cycle.step_nanos[step] = max(outlet.service_ns[cycle.number], at_least * outlet.sender.is_behind)
+        return cycle
+
+    def _judge(self, cycle: _Cycle, lag: int) -> None:
         # A first call warms its step up. Unless that takes long, it says nothing of what slows the query down.
-        if lag < self._max_lag_ns / 2 and 0 in compress(calls_before, step_nanos):
+        if self.failure is not None or (
+            lag < self._max_lag_ns / 2 and 0 in compress(cycle.calls_before, cycle.step_nanos)
+        ):
             return
-        self._recent.append((self.now, step_nanos))
+        self._recent.append((cycle.end, list(cycle.step_nanos)))
         if lag > self._worst_lag:
             self._worst_lag = lag
-            self._at_worst = [each for each in self._recent if each[0] >= self.now - lag * self.load.speed]
+            self._at_worst = [each for each in self._recent if each[0] >= cycle.end - lag * self.load.speed]
             if lag > self._max_lag_ns:
-                self.failure = self.now
+                self.failure = cycle.end
 
     def _check_limits(self) -> None:
         budget, self._check_at = self._budget, self.effort_ns + _CHECK_EVERY_NS
         self._peak_bytes = max(self._peak_bytes, budget.memory_bytes())
         budget.show()
-        if self._loop.log.is_complete:
+        if self._loop.query.tick.is_last and self._in_flight.is_empty:
             return
         if self._loop.query.interrupts.is_pending:
             self._cut_short_by = "Ctrl-C"

@@ -31,7 +31,50 @@ def test_it_is_awaited_inside_a_running_loop_too():
     assert asyncio.run(cell()) == ([0, 1, 2, 3, 4], 1)
 
 
-def test_its_time_is_the_cycles_and_its_error_the_runs():
+def test_calls_overlap_and_the_run_waits_for_the_last():
+    started, returned = [], []
+
+    async def handle(batch):
+        started.append(batch["N"][0])
+        while len(started) < 2:
+            await asyncio.sleep(0.001)
+        await asyncio.sleep(0.01)
+        returned.extend(batch["N"])
+
+    sim = stepping()
+    sim.add_table(counting(4)).subscribe(handle, timeout="10s")
+    sim.run()
+    assert started == [0, 2, 3] and sorted(returned) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("fault", ["raises", "hangs"])
+def test_a_call_that_fails_gets_its_batch_again(fault):
+    is_broken, seen = True, []
+
+    async def handle(batch):
+        if is_broken and 3 in batch["N"]:
+            await asyncio.sleep(99 if fault == "hangs" else 0)
+            raise KeyError("down")
+        seen.extend(batch["N"])
+
+    sim = stepping()
+    sim.add_table(counting(6)).subscribe(handle, timeout="1s" if fault == "hangs" else "30s")
+    with pytest.raises(KeyError if fault == "raises" else replay.OutputError, match="rows sent were confirmed"):
+        sim.run()
+    is_broken = False
+    assert sim.run().state == "complete" and sorted(seen) == list(range(6))
+
+
+def test_a_call_can_stop_the_run():
+    async def handle(batch):
+        sim.stop()
+
+    sim = stepping()
+    sim.add_table(counting(1000)).subscribe(handle)
+    assert sim.run().state == "stopped"
+
+
+def test_an_awaitable_from_a_plain_function_is_awaited_in_the_cycle():
     timer = replay.testing.ManualTimer()
 
     async def handle(batch):
