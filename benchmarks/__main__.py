@@ -5,6 +5,7 @@ import sys
 
 SECTIONS = (
     "asof",
+    "queries",
     "operators",
     "process",
     "wide",

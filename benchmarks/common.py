@@ -2,6 +2,7 @@
 
 import gc
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,7 @@ def market(quotes, trades, keys, *, seed=0, start=DAY_START, skewed=True):
 def fixed_step(frames, cycles):
     """The first time, and the step that crosses the frames in so many cycles."""
     times = [frame["Timestamp"].dt.epoch("ns") for frame in frames]
-    first, last = min(each.min() for each in times), max(each.max() for each in times)
+    first, last = pl.concat(times).min(), pl.concat(times).max()
     return first, (last - first) // cycles + 1
 
 
@@ -72,6 +73,12 @@ def best_of(run, repeats=3, enough_seconds=3.0):
     while len(times) < repeats and (len(times) < 2 or sum(times) < enough_seconds):
         times.append(timed(run)[0])
     return min(times)
+
+
+def polars_call_seconds():
+    """The cheapest call that computes anything: the unit for the cost of small cycles."""
+    few, expression = pl.DataFrame({"Bid": [1.0] * 5}), (pl.col("Bid") * 2).alias("Twice")
+    return min(timeit.repeat(lambda: few.with_columns(expression), number=2000)) / 2000
 
 
 def seconds(value):

@@ -11,10 +11,20 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import polars as pl
 
 import replay
-from benchmarks.common import best_of, fixed_step, header, market, row, seconds, simulation, timed, times_faster
+from benchmarks.common import (
+    best_of,
+    fixed_step,
+    header,
+    market,
+    polars_call_seconds,
+    row,
+    seconds,
+    simulation,
+    timed,
+    times_faster,
+)
 from benchmarks.peers import beavers_dags
 from replay.clock.timer import SystemTimer
 from replay.formulas import compile_columns
@@ -49,8 +59,7 @@ def slowdown(plain, loaded, pairs=15):
 
 def small_cycles():
     frames = market(150_000, 60_000, 100)
-    few, expression = frames[0].head(5), (pl.col("Bid") * 2).alias("Twice")
-    call = min(timeit.repeat(lambda: few.with_columns(expression), number=5000)) / 5000
+    call = polars_call_seconds()
     cycle = best_of(joining(frames, 30_000), 5, 10) / 30_000
     row("A whole `aj` cycle of 7 rows", f"{micros(cycle)}; one `with_columns` call takes {micros(call)}")
 

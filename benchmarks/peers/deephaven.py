@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 def timings(quotes, trades, jobs, most_seconds=math.inf):
     """Seconds for each (query name, cycles), infinite if it was cut off; or nothing if Deephaven is not installed."""
     python = os.environ.get("DEEPHAVEN_PYTHON")
-    if not python:
+    if not python or not jobs:
         return {}
     with tempfile.TemporaryDirectory() as folder:
         for name, frame in {"quotes": quotes, "trades": trades}.items():

@@ -24,7 +24,30 @@ def queries():
         agg.max_("High=Bid"),
         agg.weighted_avg("BidSize", "Vwap=Bid"),
     ]
+
+    def costs(q, t):
+        mids = q().view(["Timestamp", "Sym", "Mid=(Bid + Ask)/2"])
+        means = [agg.sum_("Volume=Size"), agg.weighted_avg("Size", "Spread"), agg.avg("Markout")]
+        marked = (
+            t()
+            .aj(mids, on, "Mid")
+            .update_view(["Spread=2*abs(Price - Mid)", "Later=Timestamp + 5 * SECOND"])
+            .aj(mids, ["Sym", "Later>=Timestamp"], "MidLater=Mid")
+            .update_view("Markout=signum(Price - Mid) * (MidLater - Price)")
+        )
+        return marked.agg_by(means, "Sym").sort_descending("Volume").head(5)
+
+    def ranking(q, t):
+        bars = t().update_view("End=upperBin(Timestamp, MINUTE)").agg_by(agg.last("Close=Price"), ["End", "Sym"])
+        means = [updateby.rolling_avg_tick("Fast=Close", 3), updateby.rolling_avg_tick("Slow=Close", 20)]
+        latest = bars.update_by(means, "Sym").view(["Sym", "Momentum=Fast/Slow - 1"]).last_by("Sym")
+        return latest.sort_descending("Momentum").head(10)
+
+    def off_the_clock(q, t):
+        return t().aj(q(), ["Sym", "Sent"], "Bid").view(["Sym", "Edge=Price - Bid"]).sum_by("Sym")
+
     return {
+        **{query.__name__: query for query in (costs, ranking, off_the_clock)},
         "quotes.aj(trades)": lambda q, t: q().aj(t(), on, ["Price", "Size", "TradeTime=Timestamp"]).reverse(),
         "trades.aj(quotes)": lambda q, t: t().aj(q(), on, ["Bid", "Ask", "QuoteTime=Timestamp"]).reverse(),
         "raj": lambda q, t: t().raj(q(), on, ["Bid", "Ask"]),

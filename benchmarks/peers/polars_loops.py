@@ -29,7 +29,7 @@ def aj(lefts, rights, columns, keys):
     return parts
 
 
-def late_aj(lefts, rights, keys):
+def late_aj(lefts, rights, keys, joined="Price"):
     """On a column that lags the clock by at most a second. It gives a row once, when no match can come any more."""
     left_held = right_held = None
     parts = []
@@ -39,7 +39,7 @@ def late_aj(lefts, rights, keys):
 
     for left, right in zip(lefts, rights, strict=True):
         left_held = _after(left_held, left).rechunk()  # or empty chunks pile up
-        right_held = _after(right_held, right.select(*keys, "Sent", "Price")).sort("Sent", maintain_order=True)
+        right_held = _after(right_held, right.select(*keys, "Sent", joined)).sort("Sent", maintain_order=True)
         if left.height:
             is_due = pl.col("Sent") < left["Timestamp"][-1] - timedelta(seconds=1)
             parts.append(join(left_held.filter(is_due), right_held))
