@@ -87,7 +87,12 @@ def joined(left, right, keys, joins, as_of=None, *, forward=False, strict=False,
 
 
 def aggregate(function, column=None, weight=None):
+    """`weight` is the second argument, of any function that has one."""
     value = pl.col(column or "")
+    if function == "quantile":
+        return value.quantile(weight, "linear")
+    if function == "corr":
+        return pl.corr(value.cast(pl.Float64), pl.col(weight).cast(pl.Float64))
     if function == "wavg":
         both = value.is_not_null() & pl.col(weight).is_not_null()
         return pl.when(both.any()).then((value * pl.col(weight)).sum() / pl.col(weight).filter(both).sum())
@@ -123,9 +128,9 @@ def _ema(values, times, decay):
     return results
 
 
-def windowed(group, function, column, length, time):
-    """One `update_by` function over one group. `length` is a number of rows or a timedelta."""
-    values = group[column]
+def windowed(group, function, column, arguments, time):
+    """One `update_by` function over one group. The last argument is a number of rows or a timedelta."""
+    values, (*second, length) = group[column], arguments or [1]
     simple = {"fill": values.forward_fill, "lag": lambda: values.shift(length), "delta": lambda: values.diff(length)}
     if function in simple or function.startswith("cum_"):
         return simple[function]() if function in simple else getattr(values, function)()
@@ -139,11 +144,14 @@ def windowed(group, function, column, length, time):
         found = _ema(values.gather(order), times.gather(order), width if is_timed else float(width))
         return pl.Series([dict(zip(order, found, strict=True)).get(row) for row in range(len(group))], dtype=pl.Float64)
     name = function.removeprefix("rolling_")
-    result = aggregate(name, "value")
+    others = {"other": group[second[0]]} if name == "corr" else {}
+    result = aggregate(name, "value", *(others or second))
+    if others:  # unlike its aggregate, polars' rolling_corr has no value for one pair
+        result = pl.when((pl.col("value") + pl.col("other")).count() > 1).then(result)
     if name in ("min", "max") and values.dtype.is_float():  # unlike its aggregates, polars' windows keep NaN
         result = pl.when(pl.col("value").is_nan().any()).then(math.nan).otherwise(result)
     rows = pl.DataFrame({"row": range(len(group)), "now": times}, schema={"row": pl.Int64, "now": pl.Int64})
-    pairs = rows.join(pl.DataFrame({"then": times, "value": values}), how="cross")
+    pairs = rows.join(pl.DataFrame({"then": times, "value": values, **others}), how="cross")
     windows = pairs.filter(pl.col("then").is_between(pl.col("now") - width, "now", closed="right"))
     return rows.join(windows.group_by("row").agg(out=result), on="row", how="left", maintain_order="left")["out"]
 
@@ -301,8 +309,8 @@ class Both:
             groups = frame.with_row_index("_row").with_columns(_all=0).partition_by(*by, "_all")
             parts = [
                 group.with_columns(
-                    windowed(group, function, column, *(length or [1]), time or "Timestamp").alias(name)
-                    for name, (function, column, *length) in ops.items()
+                    windowed(group, function, column, rest, time or "Timestamp").alias(name)
+                    for name, (function, column, *rest) in ops.items()
                 )
                 for group in groups or [frame.with_row_index("_row").with_columns(_all=0)]
             ]

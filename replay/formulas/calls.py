@@ -24,6 +24,7 @@ _EQUIVALENTS: dict[str, Callable[[pl.Expr], pl.Expr]] = {
     "avg": pl.Expr.mean,
     "var": pl.Expr.var,
     "std": pl.Expr.std,
+    "median": pl.Expr.median,
     "first": pl.Expr.first,
     "last": pl.Expr.last,
     "count": pl.Expr.count,
@@ -66,14 +67,15 @@ def call_from_expression(expr: pl.Expr, schema: pl.Schema) -> Call:
         raise FormulaError(f"{show(expr)} gives {len(outputs)} columns. Pass one expression for each column.")
     if equivalent is None:
         raise FormulaError(
-            f"{show(expr)} cannot be computed a cycle at a time. The outermost call must be pl.len() or one "
-            "of sum, min, max, mean, var, std, first, last, count, n_unique, cum_sum, cum_min, cum_max, "
-            "forward_fill, shift and diff, with default options. Do further arithmetic in an update that "
-            "follows, group with by=, or write a string like 'Vwap=wavg(Price, Size)'."
+            f"{show(expr)} cannot be computed a cycle at a time. The outermost call must be pl.len(), pl.corr(), "
+            "quantile(q, 'linear') or one of sum, min, max, mean, median, var, std, first, last, count, n_unique, "
+            "cum_sum, cum_min, cum_max, forward_fill, shift and diff, with default options. Do further arithmetic in "
+            "an update that follows, group with by=, or write a string like 'Vwap=wavg(Price, Size)'."
         )
     function, arguments = equivalent
-    if arguments and isinstance(arguments[0], pl.Expr):
-        check_row_wise(arguments[0], schema)
+    for argument in arguments:
+        if isinstance(argument, pl.Expr):
+            check_row_wise(argument, schema)
     return Call(outputs[0], function, arguments)
 
 
@@ -106,7 +108,11 @@ def _equivalent(expr: pl.Expr, schema: pl.Schema) -> tuple[str, tuple[Argument, 
                 return function, (inner,)
         if expr.meta.eq(inner.len()):
             return "count", ()
-        for rows in inputs:
-            if rows.meta.is_literal() and expr.meta.eq(inner.shift(rows)):
-                return "lag", (inner, pl.select(rows).item())
+        for other in inputs:
+            if other.meta.is_literal() and expr.meta.eq(inner.shift(other)):
+                return "lag", (inner, pl.select(other).item())
+            if other.meta.is_literal() and expr.meta.eq(inner.quantile(other, "linear")):
+                return "quantile", (inner, pl.select(other).item())
+            if expr.meta.eq(pl.corr(inner, other)):
+                return "corr", (inner, other)
     return None

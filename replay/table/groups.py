@@ -52,7 +52,7 @@ class Groups(Building):
         Args:
             aggs: One aggregate or a list, each like "Notional=sum(Price * Size)" or `pl.col("Size").sum()`. The choices
                 are `count()`, `count(x)`, `count_distinct(x)`, `sum(x)`, `avg(x)`, `wavg(x, weight)`, `var(x)`,
-                `std(x)`, `min(x)`, `max(x)`, `first(x)` and `last(x)`.
+                `std(x)`, `min(x)`, `max(x)`, `first(x)`, `last(x)`, `median(x)`, `quantile(x, q)` and `corr(x, y)`.
             by: The key columns, as "Sym,Exchange" or a list. With none, the whole table is one group.
             params: Values that the formulas refer to by name, as in `{"least": 100}`.
 
@@ -97,7 +97,7 @@ class Groups(Building):
             period: The length of a bucket, such as "1m". Buckets follow the local clock of the time column's zone.
             aggs: One aggregate or a list, each like "High=max(Price)". The choices are `count()`, `count(x)`,
                 `count_distinct(x)`, `sum(x)`, `avg(x)`, `wavg(x, weight)`, `var(x)`, `std(x)`, `min(x)`, `max(x)`,
-                `first(x)` and `last(x)`.
+                `first(x)`, `last(x)`, `median(x)`, `quantile(x, q)` and `corr(x, y)`.
             by: The key columns, as "Sym,Exchange" or a list. With none, the whole table is one group.
             offset: Delays every bucket. With "30m", hourly bars start at 09:30, 10:30 and so on.
             fill: Whether each key gets a bar in every bucket from its first on. An empty bar has the aggregates of no
@@ -169,9 +169,10 @@ class Groups(Building):
 
         Args:
             ops: One call or a list, each like "Ema=ema(Bid, '10s')". The choices are `fill(x)`, `lag(x, n=1)`,
-                `delta(x, n=1)`, `cum_sum(x)`, `cum_min(x)`, `cum_max(x)`, `ema(x, decay)`, and with `(x, window)`
-                `rolling_sum`, `rolling_avg`, `rolling_min`, `rolling_max`, `rolling_count` and `rolling_std`. A decay
-                or window is a duration such as '1m', or a number of rows.
+                `delta(x, n=1)`, `cum_sum(x)`, `cum_min(x)`, `cum_max(x)`, `ema(x, decay)`,
+                `rolling_quantile(x, q, window)`, `rolling_corr(x, y, window)`, and with `(x, window)` `rolling_sum`,
+                `rolling_avg`, `rolling_min`, `rolling_max`, `rolling_count`, `rolling_std` and `rolling_median`. A
+                decay or window is a duration such as '1m', or a number of rows.
             by: The key columns, as "Sym,Exchange" or a list. With none, the whole table is one group.
             time: The datetime column that durations refer to; by default the table's own.
             params: Values that the formulas refer to by name, as in `{"least": 100}`.

@@ -20,11 +20,14 @@ SENT = ("LSent", "RSent")
 FIVE_SECONDS = timedelta(seconds=5)
 AGGREGATES = {
     "N": ("count",),
+    "High": ("quantile", "LReal", 0.9),
+    "Lowest": ("quantile", "LInt", 0),
+    "Related": ("corr", "LInt", "LReal"),
     "Weighted": ("wavg", "LReal", "LInt"),
     **{f"{name}_text": (name, "LText") for name in ["min", "max", "first", "last", "count", "count_distinct"]},
     **{
         f"{name}_{column}": (name, column)
-        for name in ["sum", "min", "max", "avg", "var", "std", "first", "last", "count_distinct"]
+        for name in ["sum", "min", "max", "avg", "var", "std", "first", "last", "count_distinct", "median"]
         for column in ["LInt", "LReal"]
     },
 }
@@ -40,8 +43,13 @@ RUNNING = {
         for column in ["LInt", "LReal"]
     },
 }
-ROLLING = ["rolling_sum", "rolling_avg", "rolling_min", "rolling_max", "rolling_count", "rolling_std"]
 DIRECTORY = pl.DataFrame({"Sym": ["B", None, "D", "Z"], "Name": ["Beta", "Nobody", "x" * 30, None], "Lot": range(4)})
+
+
+def rolling(column, length):
+    calls = dict.fromkeys(["sum", "avg", "min", "max", "count", "std", "median"], (column,))
+    calls |= {"quantile": (column, 0.3), "corr": (column, "Venue" if column == "LInt" else "LInt")}
+    return {name: (f"rolling_{name}", *arguments, length) for name, arguments in calls.items()}
 
 
 def without_small(frame):
@@ -148,9 +156,9 @@ QUERIES = {
         left.aj(right, [], PAYLOAD, SENT).where(pl.col("RInt") > 0).bars(60, AGGREGATES, [])
     ),
     "update_by of reverse": lambda left, right: left.reverse().update_by(RUNNING, ["Venue"]),
-    "rolling by time": lambda left, right: left.update_by({n: (n, "LReal", FIVE_SECONDS) for n in ROLLING}, ["Venue"]),
+    "rolling by time": lambda left, right: left.update_by(rolling("LReal", FIVE_SECONDS), ["Venue"]),
     "rolling by keys that come and go": lambda left, right: left.update_by(
-        {n: (n, "LInt", FIVE_SECONDS) for n in ROLLING}, ["LReal", "Sym"]
+        rolling("LInt", FIVE_SECONDS), ["LReal", "Sym"]
     ),
     "rolling of raj by keys that come and go": lambda left, right: left.aj(
         right, ["Sym"], {"Next": "RInt"}, forward=True, tolerance=2
@@ -158,7 +166,9 @@ QUERIES = {
     "bars by keys that come and go": lambda left, right: left.bars(4, AGGREGATES, ["Sym", "LText", "LInt"]),
     "aj with lateness and no key": lambda left, right: left.aj(right, [], PAYLOAD, SENT, lateness="6s"),
     "aj of raj": lambda left, right: waiting(left, right).aj(right.sort("RInt"), ["Venue"], PAYLOAD, tolerance=5),
-    "rolling by rows": lambda left, right: left.update_by({n: (n, "LInt", 6) for n in ROLLING}, []),
+    "rolling by rows": lambda left, right: left.update_by(rolling("LInt", 6), []),
+    "rolling of raj": lambda left, right: waiting(left, right).update_by(rolling("LReal", 20), []),
+    "rolling of tail": lambda left, right: left.tail(30).update_by(rolling("LReal", FIVE_SECONDS), [], "LSent"),
     "rolling off the clock": lambda left, right: left.update_by(
         {"S": ("rolling_sum", "LInt", FIVE_SECONDS)}, [], "LSent"
     ),
@@ -233,13 +243,13 @@ def random_step(rng, table, sources, names, depth):
         return table.natural_join(rng.choice([right.last_by, right.first_by])(shared), shared, {new: payload})
 
     def aggregates():
-        function = rng.choice(["sum", "min", "max", "first", "last", "count", "count_distinct"])
+        function = rng.choice(["sum", "min", "max", "first", "last", "count", "count_distinct", "median"])
         return {new: (function, number), f"Rounded{new}": (rng.choice(["avg", "var"]), number)}
 
     def windows():
         length = rng.choice([3, FIVE_SECONDS]) if has_time else 3
         calls = [(name, number) for name in ("fill", "lag", "cum_sum", "cum_max")]
-        calls += [(name, number, length) for name in ("rolling_sum", "rolling_min")]
+        calls += [(name, number, length) for name in ("rolling_sum", "rolling_min", "rolling_median")]
         return {new: rng.choice(calls), f"Rounded{new}": (rng.choice(["ema", "rolling_std"]), number, length)}
 
     steps = [

@@ -29,6 +29,10 @@ BOUNDED = {
         "2s", "sum(N)", "Order"
     ),
     "filled bars": lambda table: table.update("Key=N % 7").bars("10ms", "sum(N)", "Key", fill=True),
+    "median and corr in bars": lambda table: table.bars("1s", ["median(N)", "C=corr(N, -N)"], "Order"),
+    "rolling median and corr": lambda table: table.update_by(
+        ["M=rolling_median(N, '1s')", "C=rolling_corr(N, -N, '1s')"], "Order"
+    ),
     "natural_join": lambda table: table.natural_join(pl.DataFrame({"Order": ["x"], "M": [1]}), "Order"),
     "aj with lateness": lambda table: table.aj(table, "Sent", "M=N", lateness="1s"),
     "raj with lateness": lambda table: table.raj(table, "Sent", "M=N", lateness="1s"),

@@ -118,7 +118,7 @@ def test_calls(formula, output, function, arguments):
         ("X=sum(lag(Size, 1))", "update_by"),
         ("X=ema(Price, '10x')", "not a unit"),
         (SIZE, "outermost call"),
-        (SIZE.median(), "outermost call"),
+        (SIZE.quantile(0.5), "outermost call"),
         (SIZE.var(ddof=0), "default options"),
         (SIZE.cum_sum(reverse=True), "default options"),
         (SIZE.shift(1, fill_value=0), "default options"),

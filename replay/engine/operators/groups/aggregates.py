@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+import numpy as np
+
 from replay.engine.inputs import Inputs, require_function, require_new
 from replay.engine.jit import Array
 from replay.engine.node import Node
@@ -10,13 +12,30 @@ from replay.engine.operators.groups.accumulators import Accumulator, accumulator
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column
 from replay.engine.state.keys import Key
+from replay.engine.state.moments import MOMENTS, correlation_type
 from replay.engine.state.store import RowStore
 from replay.errors import QueryError
 from replay.formulas import Call
 
-AGGREGATES = {"count": "[column]", "wavg": "column, weight"} | dict.fromkeys(
-    ["sum", "min", "max", "avg", "var", "std", "first", "last", "count_distinct"], "column"
+AGGREGATES = (
+    {"count": "[column]", "wavg": "column, weight"}
+    | dict.fromkeys(["sum", "min", "max", "avg", "var", "std", "first", "last", "count_distinct", "median"], "column")
+    | {"quantile": "column, quantile", "corr": "column, column"}
 )
+
+
+def _accumulator(call: Call, inputs: Inputs) -> Accumulator:
+    """Quantiles and correlations are imported only now, which spares other queries the time to compile them."""
+    if call.function in ("median", "quantile"):
+        from replay.engine.operators.groups.quantile import Quantile
+
+        return Quantile(call, *inputs.argument(call.arguments[0], call))
+    if call.function == "corr":
+        from replay.engine.operators.groups.correlation import Correlation
+
+        (x, x_type), (y, y_type) = (inputs.argument(argument, call) for argument in call.arguments)
+        return Correlation(call, correlation_type(call, x_type, y_type), np.float64, MOMENTS, x, y)
+    return accumulator(call, inputs)
 
 
 class Aggregates:
@@ -46,7 +65,7 @@ class Aggregates:
                 self._add_copy(self.firsts if call.function == "first" else self.lasts, call.output, original)
                 continue
             require_new(call.output, self.schema)
-            added = self.accumulators[call.output] = accumulator(call, self.inputs)
+            added = self.accumulators[call.output] = _accumulator(call, self.inputs)
             self.schema[call.output] = added.dtype
             if call.function in ("min", "max"):
                 self.copies[call.output] = added.inputs[0]

@@ -40,8 +40,11 @@ class Running(GroupState):
         super().__init__(number, width)
         self.output, self.dtype = output, dtype
 
-    def advance(self, codes: Array, times: Array, column: Column) -> Column:
-        """The results for rows that follow all those before. `times` is empty unless it `uses_time`."""
+    def advance(self, codes: Array, times: Array, column: Column, *others: Column) -> Column:
+        """The results for rows that follow all those before. `times` is empty unless it `uses_time`.
+
+        `others` are the further columns of a function that reads several.
+        """
         raise NotImplementedError
 
 
@@ -69,7 +72,7 @@ class Cumulative(Running):
         super().__init__(output, dtype, np.float64 if dtype.is_float() else np.int64, 2)
         self._how = how
 
-    def advance(self, codes: Array, times: Array, column: Column) -> Column:
+    def advance(self, codes: Array, times: Array, column: Column, *others: Column) -> Column:
         out, valid = allocate(len(codes), self.number), column.valid
         if _cumulate(self.state, codes, column.numbers(self.number), valid, self._how, self.number is np.int64, out):
             raise overflow_error(self.output, self.dtype)
@@ -104,7 +107,7 @@ class Ema(Running):
         super().__init__(output, dtype, np.float64, 3)
         self.uses_time, self._rate = uses_time, 1 / decay
 
-    def advance(self, codes: Array, times: Array, column: Column) -> Column:
+    def advance(self, codes: Array, times: Array, column: Column, *others: Column) -> Column:
         out, valid = allocate(len(codes), np.float64), column.valid
         _smooth(self.state, self.state.view(np.int64), codes, times, column.numbers(np.float64), valid, self._rate, out)
         return column_of_numbers(self.dtype, out, valid)
@@ -176,7 +179,7 @@ class LookBack(Running):
 
         return undo
 
-    def advance(self, codes: Array, times: Array, column: Column) -> Column:
+    def advance(self, codes: Array, times: Array, column: Column, *others: Column) -> Column:
         picks = allocate(len(codes), np.int32)
         slots, rows = np.empty((2, min(len(codes), len(self._ring)) + 1), np.int32)
         listed = _look_back(
@@ -206,7 +209,7 @@ class Delta(LookBack):
         empty = column_of(pl.Series(dtype=dtype))
         self.dtype = self._difference(empty, empty).dtype
 
-    def advance(self, codes: Array, times: Array, column: Column) -> Column:
+    def advance(self, codes: Array, times: Array, column: Column, *others: Column) -> Column:
         before = super().advance(codes, times, column)
         if self._wide != pl.Int64:
             return column_of(self._difference(column, before))

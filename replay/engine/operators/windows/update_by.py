@@ -10,8 +10,8 @@ from replay.engine.inputs import Inputs, require_new
 from replay.engine.jit import NO_INTS, NO_POSITIONS, Array
 from replay.engine.lineage import Ids, Lineage, grouped_by, unchanged
 from replay.engine.node import Node, Tick
-from replay.engine.operators.windows.rolling import Rolling
 from replay.engine.operators.windows.window import Window
+from replay.engine.operators.windows.windowed import Windowed
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.numbers import HIGHEST
 from replay.engine.state.deadlines import Deadlines
@@ -75,7 +75,7 @@ class UpdateBy(Node):
         )
         if kind is Kind.SETTLES or (kind is Kind.APPENDS and self._time is not None):
             parent.require_clock()
-        self._time_windows = [each for each in functions if isinstance(each, Rolling) and each.uses_time]
+        self._time_windows = [each for each in functions if isinstance(each, Windowed) and each.uses_time]
         keys_expire = kind is not Kind.CHANGES and len(self._time_windows) == len(functions)
         self._keys = readers.for_groups(keys, self if keys_expire else None)
 

@@ -14,6 +14,8 @@ from replay.engine.operators.windows.running import MAX, MIN, SUM, Cumulative, D
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import BoxedColumn, Column
 from replay.engine.rows.numbers import HIGHEST, as_int64, fits_int64, real_type
+from replay.engine.state.heaps import QuantileOf
+from replay.engine.state.moments import correlation_type
 from replay.engine.state.store import NOTHING, ColumnStore
 from replay.errors import QueryError
 from replay.formulas import Call, FixedDuration
@@ -23,17 +25,23 @@ _HOW = {"sum": SUM, "min": MIN, "max": MAX, "avg": AVG, "std": STD, "count": COU
 FUNCTIONS = (
     dict.fromkeys(["fill", "cum_sum", "cum_min", "cum_max"], "column")
     | dict.fromkeys(["lag", "delta"], "column[, rows]")
-    | dict.fromkeys(["ema", *(f"rolling_{name}" for name in _HOW)], "column, duration or rows")
+    | dict.fromkeys(["ema", *(f"rolling_{name}" for name in (*_HOW, "median"))], "column, duration or rows")
+    | {"rolling_quantile": "column, quantile, duration or rows", "rolling_corr": "column, column, duration or rows"}
 )
 
 
 def _length(call: Call, *, allows_time: bool) -> float:
-    given = call.arguments[1] if len(call.arguments) > 1 else 1
+    given = call.arguments[-1] if len(call.arguments) > 1 else 1
     length = given.nanos if isinstance(given, FixedDuration) and allows_time else given
     if not isinstance(length, int | (float if call.function == "ema" else int)) or not 0 < length <= HIGHEST:
         wanted = "a positive duration, such as '10s', or number of rows" if allows_time else "a positive number of rows"
-        raise QueryError(f"The second argument of {call.function} in {call.output!r} must be {wanted}.")
+        place = "third" if len(call.arguments) > 2 else "second"
+        raise QueryError(f"The {place} argument of {call.function} in {call.output!r} must be {wanted}.")
     return length
+
+
+def _width(call: Call, per_tick: int) -> int:
+    return -(-math.floor(_length(call, allows_time=True)) // per_tick)
 
 
 class Window:
@@ -43,6 +51,7 @@ class Window:
         require_function(call, FUNCTIONS, "update_by")
         family, _, how = call.function.partition("_")
         self.input, dtype = inputs.argument(call.arguments[0], call)
+        self._others = [inputs.argument(call.arguments[1], call)] if how == "corr" else []
         self.copies_values = family in ("fill", "lag") or how in ("min", "max")
         self._decimal: pl.Decimal | None = None
         self._narrows = (
@@ -52,7 +61,7 @@ class Window:
             if isinstance(dtype, pl.Decimal):
                 self._decimal = pl.Decimal(38, dtype.scale) if how == "sum" else dtype
             dtype = pl.Int64()
-        uses_time = family in ("ema", "rolling") and isinstance(call.arguments[1], FixedDuration)
+        uses_time = family in ("ema", "rolling") and isinstance(call.arguments[-1], FixedDuration)
         self.time = parent.require_time(time, call.function)[0] if uses_time else None
         per_tick = nanos_per_tick(parent.schema[self.time]) if self.time else 1
         self.function = self._function(call, dtype, per_tick)
@@ -67,6 +76,8 @@ class Window:
             return Delta(output, dtype, int(_length(call, allows_time=False)))
         if family == "ema" and is_number:
             return Ema(output, real_type(dtype), _length(call, allows_time=True) / per_tick, uses_time=uses_time)
+        if how in ("median", "quantile", "corr"):
+            return self._statistic(call, dtype, _width(call, per_tick))
         exact = how != "std" and (how == "count" or fits_int64(dtype))
         if how == "count" or (how == "sum" and is_number and not dtype.is_float()):
             dtype = pl.Int64()
@@ -82,20 +93,32 @@ class Window:
             )
         if family == "cum":
             return Cumulative(output, dtype, _HOW[how])
-        width = -(-math.floor(_length(call, allows_time=True)) // per_tick)
-        return Rolling(output, dtype, _HOW[how], width, uses_time=uses_time, exact=exact)
+        return Rolling(output, dtype, _HOW[how], _width(call, per_tick), uses_time=uses_time, exact=exact)
+
+    def _statistic(self, call: Call, dtype: pl.DataType, width: int) -> Running:
+        """These are imported only now, which spares other queries the time to compile them."""
+        if self._others:
+            from replay.engine.operators.windows.rolling_correlation import RollingCorrelation
+
+            dtype = correlation_type(call, dtype, self._others[0][1])
+            return RollingCorrelation(call.output, dtype, width, uses_time=self.time is not None)
+        from replay.engine.operators.windows.rolling_quantile import RollingQuantile
+
+        return RollingQuantile(call.output, QuantileOf(call, dtype), width, uses_time=self.time is not None)
 
     def of(self, rows: Batch, codes: Array, *, is_in_time_order: bool) -> Column:
         run = self.function.advance
         column = as_int64(rows.series(self.input), self.function.output) if self._narrows else rows.column(self.input)
+        columns = [column, *(rows.column(name) for name, _ in self._others)]
         if self.time is None or is_in_time_order:
-            result = run(codes, rows.times(self.time) if self.time else NO_INTS, column)
+            result = run(codes, rows.times(self.time) if self.time else NO_INTS, *columns)
         else:
             times, order = rows.times(self.time), positions(rows.column(self.time).mask())
             order = order[np.argsort(times[order], kind="stable")]
             back = np.full(rows.length, NOTHING, np.int32)  # a row with no time is in no window
             back[order] = np.arange(len(order))
-            result = ColumnStore(self.function.dtype).pick(back, run(codes[order], times[order], column.take(order)))
+            in_order = run(codes[order], times[order], *(each.take(order) for each in columns))
+            result = ColumnStore(self.function.dtype).pick(back, in_order)
         if self._decimal is None:
             return result
         unit = pl.Series([Decimal(1).scaleb(-self._decimal.scale)])

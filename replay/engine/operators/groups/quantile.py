@@ -1,0 +1,81 @@
+"""`median` and `quantile` as aggregates. A group's values are a queue, so that the latest can be taken back."""
+
+import numpy as np
+import polars as pl
+
+from replay.engine.jit import FLAG, FLOAT, INT, INTS, MASK, POSITIONS, Array, allocate, is_valid, kernel, writes
+from replay.engine.operators.groups.accumulators import Accumulator
+from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import Column
+from replay.engine.state.group_state import Undo
+from replay.engine.state.heaps import ENTRY_FIELDS, HEAPS, KEY_FIELDS, QuantileOf, add, quantile, remove
+from replay.engine.state.rings import TAIL, Rings, look_ahead, make_room
+from replay.formulas import Call
+
+
+@kernel((*HEAPS, INT, POSITIONS, INTS, MASK, FLAG))
+def _add_rows(
+    keys: Array,
+    entries: Array,
+    links: Array,
+    top: Array,
+    first_row: int,
+    groups: Array,
+    values: Array,
+    valid: Array,
+    is_real: bool,
+) -> int:
+    """Returns the row at which it stopped for lack of room, or else the number of rows."""
+    for row in range(first_row, len(groups)):
+        look_ahead(keys, entries, groups, row)
+        if is_valid(valid, row):
+            group = np.uint32(groups[row])
+            if not make_room(keys, entries, top, group, True):
+                return row
+            add(keys, entries, links, group, keys[group, TAIL], values[row], is_real)
+            keys[group, TAIL] += 1
+    return len(groups)
+
+
+@kernel((*HEAPS[:3], POSITIONS, INTS))
+def _take_back(keys: Array, entries: Array, links: Array, groups: Array, counts: Array) -> None:
+    for position, group in enumerate(groups):
+        while keys[group, TAIL] > counts[position]:
+            keys[group, TAIL] -= 1
+            remove(keys, entries, links, group, keys[group, TAIL])
+
+
+@kernel((*HEAPS[:3], POSITIONS, FLOAT, FLAG, writes(np.int64), writes(np.bool_)))
+def _read(
+    keys: Array, entries: Array, links: Array, groups: Array, share: float, is_real: bool, out: Array, valid: Array
+) -> None:
+    for position, group in enumerate(groups):
+        out[position], valid[position] = quantile(keys, entries, links, group, share, is_real)
+
+
+class Quantile(Accumulator):
+    def __init__(self, call: Call, name: str, dtype: pl.DataType) -> None:
+        self.of = QuantileOf(call, dtype)
+        super().__init__(call, self.of.dtype, np.int64, KEY_FIELDS, name)
+        self._rings = Rings(ENTRY_FIELDS, whole=True)
+
+    def _heaps(self) -> tuple[Array, Array, Array]:
+        return self.state, self._rings.entries, self._rings.entries.view(np.int32)
+
+    def fold(self, groups: Array, rows: Batch) -> None:
+        column, row = rows.column(self.inputs[0]), 0
+        given = groups, self.of.bits(column), column.valid, self.of.is_real
+        while (row := _add_rows(*self._heaps(), self._rings.top, row, *given)) < len(groups):
+            self._rings.compact(self.state)
+
+    def finish(self, groups: Array) -> Column:
+        out, valid = allocate(len(groups), np.int64), allocate(len(groups), np.bool_)
+        _read(*self._heaps(), groups, self.of.share, self.of.is_real, out, valid)
+        return self.of.column(out, valid)
+
+    def checkpoint(self, groups: Array) -> Undo:
+        counts = self.state[groups, TAIL]
+        return lambda: _take_back(*self._heaps(), groups, counts)
+
+    def state_bytes(self) -> int:
+        return super().state_bytes() + self._rings.state_bytes()

@@ -1,0 +1,144 @@
+"""The exact quantile of a queue of values, at a cost of O(log n) for each value that joins or leaves.
+
+The values up to the quantile are in one heap and the others in a second, so the two to interpolate between are at
+the tops. Both heaps lie in the queue's ring: the upper one from the front, and the lower one from the back. That one
+holds its values with their bits flipped, which reverses their order, so one routine serves both.
+
+A place in a ring holds a value of a heap and the number of its entry in the queue. For the entry of the queue at that
+place, it also says where in the heaps its value is.
+"""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from replay.engine.jit import Array, inlined, writes
+from replay.engine.rows.column import Column, column_of_numbers
+from replay.engine.rows.numbers import HIGHEST, INT_STATE, real_type
+from replay.engine.state.rings import BASE, SIZE
+from replay.errors import QueryError
+from replay.formulas import Call
+
+KEY_FIELDS, ENTRY_FIELDS = 6, 2
+HEAPS = (INT_STATE, INT_STATE, writes(np.int32, 2), writes(np.int64))
+"""The keys' state, the rings' entries, the same entries in halves, and the rings' top."""
+_UPPER, _LOWER = 0, -1
+_UPPER_COUNT, _LOWER_COUNT = 4, 5
+_VALUE, _NUMBER, _WHERE = 0, 2, 3
+_NOWHERE = 2**31 - 1
+_INFINITY, _NAN = 0x7FF << 52, 0xFFF << 51
+
+
+@inlined
+def _in_order(bits: int) -> int:
+    """Float bits as integers that sort as the floats do. It is its own inverse."""
+    return bits ^ ((bits >> 63) & HIGHEST)
+
+
+@inlined
+def _place(entries: Array, links: Array, base: int, wrap: int, where: int, value: int, number: int) -> None:
+    place = np.uint64(base + (where & wrap))
+    entries[place, _VALUE], links[place, _NUMBER] = value, number
+    links[np.uint64(base + (number & wrap)), _WHERE] = where
+
+
+@inlined
+def _sift(entries: Array, links: Array, base: int, wrap: int, heap: int, count: int, hole: int, moved: Any) -> None:
+    """Put a value and its number into a hole in a heap of `count`, and move it up or down to where it belongs."""
+    (value, number), start = moved, hole
+    while hole:
+        parent = np.uint64(base + ((((hole - 1) >> 1) ^ heap) & wrap))
+        if entries[parent, _VALUE] <= value:
+            break
+        _place(entries, links, base, wrap, hole ^ heap, entries[parent, _VALUE], links[parent, _NUMBER])
+        hole = (hole - 1) >> 1
+    while hole >= start and 2 * hole + 1 < count:
+        child, other = 2 * hole + 1, min(2 * hole + 2, count - 1)
+        first, second = np.uint64(base + ((child ^ heap) & wrap)), np.uint64(base + ((other ^ heap) & wrap))
+        child += entries[second, _VALUE] < entries[first, _VALUE]
+        least = np.uint64(base + ((child ^ heap) & wrap))
+        if entries[least, _VALUE] >= value:
+            break
+        _place(entries, links, base, wrap, hole ^ heap, entries[least, _VALUE], links[least, _NUMBER])
+        hole = child
+    _place(entries, links, base, wrap, hole ^ heap, value, number)
+
+
+@inlined
+def _push(keys: Array, entries: Array, links: Array, code: int, heap: int, value: int, number: int) -> None:
+    count = keys[code, _UPPER_COUNT - heap] = keys[code, _UPPER_COUNT - heap] + 1
+    _sift(entries, links, keys[code, BASE], keys[code, SIZE] - 1, heap, count, count - 1, (value ^ heap, number))
+
+
+@inlined
+def add(keys: Array, entries: Array, links: Array, code: int, number: int, value: int, is_real: bool) -> None:
+    """Give the queue's entry `number` a value. NaN sorts after every number, as in polars."""
+    if is_real:
+        value = _NAN if value & HIGHEST > _INFINITY else _in_order(value)
+    lower_top = ~entries[np.uint64(keys[code, BASE] + keys[code, SIZE] - 1), _VALUE]
+    heap = -np.int64((keys[code, _LOWER_COUNT] > 0) & (value < lower_top))
+    _push(keys, entries, links, code, heap, value, number & _NOWHERE)
+
+
+@inlined
+def add_null(keys: Array, links: Array, code: int, number: int) -> None:
+    links[np.uint64(keys[code, BASE] + (number & (keys[code, SIZE] - 1))), _WHERE] = _NOWHERE
+
+
+@inlined
+def remove(keys: Array, entries: Array, links: Array, code: int, number: int) -> None:
+    """Take the value of the queue's entry `number` out of the heaps."""
+    base, wrap = keys[code, BASE], keys[code, SIZE] - 1
+    where = np.int64(links[np.uint64(base + (number & wrap)), _WHERE])
+    if where != _NOWHERE:
+        heap = where >> 63
+        count = keys[code, _UPPER_COUNT - heap] = keys[code, _UPPER_COUNT - heap] - 1
+        last = np.uint64(base + ((count ^ heap) & wrap))
+        if where ^ heap < count:
+            _sift(entries, links, base, wrap, heap, count, where ^ heap, (entries[last, _VALUE], links[last, _NUMBER]))
+
+
+@inlined
+def quantile(keys: Array, entries: Array, links: Array, code: int, share: float, is_real: bool) -> tuple[Any, bool]:
+    """The bits of the quantile, and whether there is one. The heaps are balanced only now."""
+    base, wrap = keys[code, BASE], keys[code, SIZE] - 1
+    count = keys[code, _LOWER_COUNT] + keys[code, _UPPER_COUNT]
+    if count == 0:
+        return 0, False
+    rank = np.int64((count - 1) * share)
+    while keys[code, _LOWER_COUNT] != rank + 1:
+        heap = -np.int64(keys[code, _LOWER_COUNT] > rank + 1)
+        top = np.uint64(base + (heap & wrap))
+        value, number = entries[top, _VALUE] ^ heap, np.int64(links[top, _NUMBER])
+        remove(keys, entries, links, code, number)
+        _push(keys, entries, links, code, ~heap, value, number)
+    lower, fraction = ~entries[np.uint64(base + wrap), _VALUE], (count - 1) * share - rank
+    upper = entries[np.uint64(base), _VALUE] if fraction > 0 else lower
+    if not is_real:
+        return lower + np.int64(np.uint64(fraction * np.uint64(upper - lower))), True
+    low, high = np.int64(_in_order(lower)).view(np.float64), np.int64(_in_order(upper)).view(np.float64)
+    return np.float64(low if lower == upper else low + fraction * (high - low)).view(np.int64), True
+
+
+class QuantileOf:
+    """The arguments of a median or quantile, and how its values pass through the kernels: as times or as floats."""
+
+    def __init__(self, call: Call, dtype: pl.DataType) -> None:
+        share = 0.5 if call.function.endswith("median") else call.arguments[1]
+        if not isinstance(share, int | float) or not 0 <= share <= 1:
+            raise QueryError(
+                f"The second argument of {call.function} in {call.output!r} must be a number from 0 to 1, such as 0.99."
+            )
+        self.share, self.is_real = float(share), dtype.is_numeric() or dtype == pl.Boolean
+        if not self.is_real and dtype not in (pl.Datetime, pl.Duration, pl.Time):
+            raise QueryError(
+                f"{call.function} in {call.output!r} cannot be taken of {dtype}. Cast the column to a number first."
+            )
+        self.dtype = real_type(dtype) if self.is_real else dtype
+
+    def bits(self, column: Column) -> Array:
+        return column.numbers(np.float64).view(np.int64) if self.is_real else column.numbers(np.int64)
+
+    def column(self, bits: Array, valid: Array) -> Column:
+        return column_of_numbers(self.dtype, bits.view(np.float64) if self.is_real else bits, valid)
