@@ -19,7 +19,7 @@ import replay
 from replay.engine.change import Kind
 from replay.engine.operators.groups import aggregate as grouping
 from replay.engine.operators.joins import indexed_join
-from replay.engine.state import deadlines, dictionary
+from replay.engine.state import deadlines, dictionary, key_log
 from replay.sources import feed
 from replay.testing import ManualTimer, assert_same_rows
 
@@ -367,6 +367,44 @@ class Both:
 
         return self.then("natural_join", batch, right, keys, [f"{new}={old}" for new, old in joins.items()])
 
+    def window_join(self, right, keys, window, aggs, times=CLOCKS):
+        expressions = [aggregate(*call).alias(name) for name, call in aggs.items()]
+        start, end = (each * SECOND for each in window)
+
+        def batch(frame):
+            rows = frame.select(*keys, _at=_nanos(times[0]), _key=0).with_row_index("_row")
+            others = right.expected().sort(times[1], maintain_order=True).with_columns(_then=_nanos(times[1]), _key=0)
+            pairs = rows.join(others, on=[*keys, "_key"], nulls_equal=True, maintain_order="left_right")
+            within = pairs.filter((pl.col("_then") - pl.col("_at")).is_between(start, end, closed="right"))
+            found = within.group_by("_row").agg(expressions)
+            empty = rows.join(found, on="_row", how="anti").join(others.clear().select(expressions), how="cross")
+            return frame.hstack(pl.concat([found, empty.select(found.columns)]).sort("_row").drop("_row"))
+
+        def is_complete():
+            return (_nanos(times[0]) + end <= right.frontier()).fill_null(True)
+
+        def frontier():
+            waiting = self.expected().filter(~is_complete()) if result.node.clocks else []
+            return min(self.frontier(), waiting.select(_nanos(times[0]).min()).item() - 1 if len(waiting) else math.inf)
+
+        facts = {"due": lambda: batch(self.due().filter(is_complete())), "frontier": frontier}
+        on = (
+            keys
+            if times == CLOCKS and self.node.time_column == right.node.time_column == times[0]
+            else [*keys, "=".join(times)]
+        )
+        formulas = [_call(name, *call) for name, call in aggs.items()]
+        result = self.then("window_join", batch, right, on, [f"{each}s" for each in window], formulas, facts=facts)
+        return result
+
+    def where_in(self, other, keys, *, wanted=True):
+        def batch(frame):
+            known = (other.expected() if isinstance(other, Both) else other).with_columns(_key=0)
+            options = {"how": "semi" if wanted else "anti", "nulls_equal": True, "maintain_order": "left"}
+            return frame.with_columns(_key=0).join(known, on=[*keys, "_key"], **options).drop("_key")
+
+        return self.then("where_in" if wanted else "where_not_in", batch, other, keys)
+
     def merge(self, *others):
         tables = self, *others
         return Both(
@@ -467,6 +505,7 @@ def _check_deliveries(result, batches):
 @mock.patch.object(dictionary, "_CROWDED_FROM_CODES", 3)  # so that these few keys are freed and reused
 @mock.patch.object(indexed_join, "_PRUNED_FROM_ROWS", 0)
 @mock.patch.multiple(grouping, _THINNED_FROM_ROWS=4, _SPARE_FINAL_ROWS=2)
+@mock.patch.object(key_log, "_SPARE_ROWS", 0)
 @mock.patch.object(deadlines, "_SWEPT_FROM_IDS", 0)
 def check(query, seed):
     """Hold `query(left, right)` to its batch answer. It is sometimes built after the run has begun."""

@@ -32,6 +32,7 @@ AGGREGATES = {
     },
 }
 COUNT, TOTAL = {"N": ("count",)}, {"N": ("sum", "N")}
+SUMMARY = COUNT | {"First": ("first", "RText"), "Last": ("last", "RInt"), "Middle": ("median", "RReal")}
 RUNNING = {
     "LText": ("fill", "LText"),
     "Before": ("lag", "LText", 3),
@@ -99,6 +100,32 @@ QUERIES = {
     "natural_join": lambda left, right: left.natural_join(right.last_by(["Sym"]), ["Sym"], PAYLOAD),
     "natural_join of first_by": lambda left, right: waiting(left, right).natural_join(
         right.first_by(["Sym"]), ["Sym"], PAYLOAD
+    ),
+    "window_join": lambda left, right: right.window_join(left, ["Sym"], (-9, 0), AGGREGATES),
+    "window_join further back": lambda left, right: left.sort("LInt").window_join(right, [], (-4, -1), SUMMARY),
+    "window_join ahead": lambda left, right: right.window_join(left, ["Venue"], (2, 12), AGGREGATES),
+    "window_join around keys that come and go": lambda left, right: left.window_join(
+        right, ["Sym", "Venue"], (-3, 3), SUMMARY
+    ),
+    "window_join off the clock": lambda left, right: left.window_join(right, ["Venue"], (-5, 2), SUMMARY, SENT),
+    "window_join from another time": lambda left, right: left.window_join(
+        right, [], (-5, 0), SUMMARY, ("LSent", "Timestamp")
+    ),
+    "window_join of raj": lambda left, right: left.window_join(waiting(right, right), ["Sym"], (-8, 0), SUMMARY),
+    "window_join of bars": lambda left, right: left.bars(4, {"L": ("count",)}, ["Sym"], fill=True).window_join(
+        right.bars(2, COUNT, ["Sym"]), ["Sym"], (-6, 0), TOTAL
+    ),
+    "window_join of changing tables": lambda left, right: left.last_by(["Sym"]).window_join(
+        right.tail(9).sort("RReal"), [], (-8, 8), SUMMARY
+    ),
+    "bars of window_join": lambda left, right: left.window_join(right, ["Sym"], (0, 5), COUNT).bars(4, TOTAL, []),
+    "where_in a frame": lambda left, right: left.where_in(DIRECTORY, ["Sym"]),
+    "where_not_in a frame": lambda left, right: waiting(left, right).where_in(DIRECTORY, ["Sym"], wanted=False),
+    "where_in": lambda left, right: left.where_in(right.where(pl.col("RInt") > 4), ["Sym", "Venue"]),
+    "where_not_in": lambda left, right: left.where_in(right.where(pl.col("RInt") > 4), ["Sym"], wanted=False),
+    "where_in a changing table": lambda left, right: waiting(left, right).where_in(right.tail(3), ["Sym"]),
+    "where_not_in a table that settles": lambda left, right: left.tail(9).where_in(
+        waiting(right, right).where(pl.col("Next").ne_missing(1)), ["Sym", "Venue"], wanted=False
     ),
     "last_by": lambda left, right: left.last_by(["Venue", "Sym"]),
     "last_by of a sorted table": lambda left, right: left.sort("LReal").last_by(["Sym"]),
@@ -202,6 +229,7 @@ def test_operator(name):
         "sessions",
         "sessions of raj",
         "update_by of raj",
+        "window_join ahead",
     ],
 )
 def test_the_harness_notices_rows_that_become_final_late(name, monkeypatch):
@@ -242,9 +270,21 @@ def random_step(rng, table, sources, names, depth):
         payload = rng.choice([name for name in right.table.columns if not name.startswith("Rounded")])
         return table.natural_join(rng.choice([right.last_by, right.first_by])(shared), shared, {new: payload})
 
-    def aggregates():
+    def aggregates(number=number):
         function = rng.choice(["sum", "min", "max", "first", "last", "count", "count_distinct", "median"])
         return {new: (function, number), f"Rounded{new}": (rng.choice(["avg", "var"]), number)}
+
+    def window_join():
+        right = other()
+        values = [name for name, dtype in right.table.schema.items() if dtype == pl.Int64]
+        if not values or "Timestamp" not in right.table.schema:
+            return table
+        window, shared = rng.choice([(-5, 0), (0, 4), (-3, 2)]), [key for key in keys if key in right.table.schema]
+        return table.window_join(right, shared, window, aggregates(rng.choice(values)))
+
+    def where_in():
+        right = other()
+        return table.where_in(right, [key for key in keys if key in right.table.schema], wanted=rng.random() < 0.7)
 
     def windows():
         length = rng.choice([3, FIVE_SECONDS]) if has_time else 3
@@ -262,6 +302,7 @@ def random_step(rng, table, sources, names, depth):
         as_of,
         as_of,
         natural_join,
+        where_in,
     ]
     if number:
         steps += [
@@ -271,6 +312,8 @@ def random_step(rng, table, sources, names, depth):
             lambda: table.agg_by(aggregates(), keys),
             lambda: table.update_by(windows(), keys, "Timestamp" if has_time else None),
         ]
+    if has_time:
+        steps.append(window_join)
     if number and has_time:
         steps += [lambda: table.bars(rng.choice([2, 10]), aggregates(), keys)] * 2
         steps.append(lambda: table.bars(4, aggregates(), keys, offset=rng.randrange(3), fill=True))

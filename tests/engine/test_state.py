@@ -33,6 +33,13 @@ BOUNDED = {
     "rolling median and corr": lambda table: table.update_by(
         ["M=rolling_median(N, '1s')", "C=rolling_corr(N, -N, '1s')"], "Order"
     ),
+    "window_join": lambda table: table.window_join(
+        table, "Order", ("-1s", "1s"), ["S=sum(N)", "M=median(N)", "D=count_distinct(N)", "T=max(Order)"]
+    ),
+    "window_join of bars": lambda table: table.window_join(
+        table.bars("1s", "sum(N)", "Order"), "Order", ("-2s", "0s"), "S=sum(N)"
+    ),
+    "where_not_in a frame": lambda table: table.where_not_in(pl.DataFrame({"Order": ["x"]}), "Order"),
     "natural_join": lambda table: table.natural_join(pl.DataFrame({"Order": ["x"], "M": [1]}), "Order"),
     "aj with lateness": lambda table: table.aj(table, "Sent", "M=N", lateness="1s"),
     "raj with lateness": lambda table: table.raj(table, "Sent", "M=N", lateness="1s"),

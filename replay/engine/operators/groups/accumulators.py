@@ -235,6 +235,12 @@ class CountDistinct(Count):
         self._seen[self._last_added] = True
         _count(self.state, groups[unseen][first], ALL_VALID)
 
+    def codes_of(self, rows: Batch) -> tuple[Array, int]:
+        """For use in place of `fold`: a code for each row's value, good until the next call, and a bound on them."""
+        self._serials += 1
+        self._values.space.begin_cycle(self._serials)
+        return rows.codes(self._values), self._values.space.size
+
     def _forget_closed_groups(self) -> None:
         seen = positions(self._seen)
         self._seen[seen] = np.isin(self._pairs.integers(seen) >> 32, self.state[:, 1])

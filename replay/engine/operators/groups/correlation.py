@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay.engine.jit import FLOATS, MASK, POSITIONS, Array, allocate, is_valid, kernel, writes
+from replay.engine.jit import FLOATS, MASK, POSITIONS, Array, allocate, is_valid, kernel, reads, writes
 from replay.engine.operators.groups.accumulators import Accumulator
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column, column_of_numbers
@@ -24,7 +24,16 @@ def _read(state: Array, groups: Array, out: Array, valid: Array) -> None:
         out[position], valid[position] = correlation(loaded(state, group, 0)), state[group, 0] > 0
 
 
+@kernel((FLOAT_STATE, reads(np.int32, 2)))
+def _merge(state: Array, merges: Array) -> None:
+    for merge in range(len(merges)):
+        into, other = np.uint32(merges[merge, 0]), np.uint32(merges[merge, 1])
+        store(state, into, 0, combined(loaded(state, into, 0), loaded(state, other, 0)))
+
+
 class Correlation(Accumulator):
+    merge = staticmethod(_merge)
+
     def fold(self, groups: Array, rows: Batch) -> None:
         other = rows.column(self.inputs[1])
         _add_pairs(self.state, groups, *self._read(rows), other.numbers(np.float64), other.valid)

@@ -8,8 +8,8 @@ from replay.engine.operators.groups.accumulators import Accumulator
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column
 from replay.engine.state.group_state import Undo
-from replay.engine.state.heaps import ENTRY_FIELDS, HEAPS, KEY_FIELDS, QuantileOf, add, quantile, remove
-from replay.engine.state.rings import TAIL, Rings, look_ahead, make_room
+from replay.engine.state.heaps import ENTRY_FIELDS, HEAPS, KEY_FIELDS, QuantileOf, add, add_null, quantile, remove
+from replay.engine.state.rings import HEAD, SIZE, TAIL, Rings, look_ahead, make_room
 from replay.formulas import Call
 
 
@@ -53,10 +53,41 @@ def _read(
         out[position], valid[position] = quantile(keys, entries, links, group, share, is_real)
 
 
+@kernel((*HEAPS[:3], INTS, MASK, POSITIONS, POSITIONS, FLOAT, FLAG, writes(np.int64), writes(np.bool_)))
+def _slide(
+    keys: Array,
+    entries: Array,
+    links: Array,
+    values: Array,
+    valid: Array,
+    starts: Array,
+    stops: Array,
+    share: float,
+    is_real: bool,
+    out: Array,
+    out_valid: Array,
+) -> None:
+    """Each window in turn is the queue of one key, whose ring holds the longest."""
+    start = stop = 0
+    for window in range(len(starts)):
+        if starts[window] >= stop:
+            start = stop = starts[window]
+            keys[0, HEAD:] = 0
+        for row in range(start, starts[window]):
+            remove(keys, entries, links, 0, row)
+        for row in range(stop, stops[window]):
+            if is_valid(valid, row):
+                add(keys, entries, links, 0, row, values[row], is_real)
+            else:
+                add_null(keys, links, 0, row)
+        start, stop = starts[window], stops[window]
+        out[window], out_valid[window] = quantile(keys, entries, links, 0, share, is_real)
+
+
 class Quantile(Accumulator):
     def __init__(self, call: Call, name: str, dtype: pl.DataType) -> None:
-        self.of = QuantileOf(call, dtype)
-        super().__init__(call, self.of.dtype, np.int64, KEY_FIELDS, name)
+        self._of = QuantileOf(call, dtype)
+        super().__init__(call, self._of.dtype, np.int64, KEY_FIELDS, name)
         self._rings = Rings(ENTRY_FIELDS, whole=True)
 
     def _heaps(self) -> tuple[Array, Array, Array]:
@@ -64,14 +95,24 @@ class Quantile(Accumulator):
 
     def fold(self, groups: Array, rows: Batch) -> None:
         column, row = rows.column(self.inputs[0]), 0
-        given = groups, self.of.bits(column), column.valid, self.of.is_real
+        given = groups, self._of.bits(column), column.valid, self._of.is_real
         while (row := _add_rows(*self._heaps(), self._rings.top, row, *given)) < len(groups):
             self._rings.compact(self.state)
 
     def finish(self, groups: Array) -> Column:
         out, valid = allocate(len(groups), np.int64), allocate(len(groups), np.bool_)
-        _read(*self._heaps(), groups, self.of.share, self.of.is_real, out, valid)
-        return self.of.column(out, valid)
+        _read(*self._heaps(), groups, self._of.share, self._of.is_real, out, valid)
+        return self._of.column(out, valid)
+
+    def of_windows(self, rows: Batch, starts: Array, stops: Array) -> Column:
+        """The quantile of each range of the rows. Neither `starts` nor `stops` may fall."""
+        keys, column = np.zeros((1, KEY_FIELDS), np.int64), rows.column(self.inputs[0])
+        size = keys[0, SIZE] = 1 << int((stops - starts).max()).bit_length()
+        entries = np.empty((size, ENTRY_FIELDS), np.int64)
+        out, valid = allocate(len(starts), np.int64), allocate(len(starts), np.bool_)
+        given = self._of.bits(column), column.valid, starts, stops, self._of.share, self._of.is_real
+        _slide(keys, entries, entries.view(np.int32), *given, out, valid)
+        return self._of.column(out, valid)
 
     def checkpoint(self, groups: Array) -> Undo:
         counts = self.state[groups, TAIL]
