@@ -503,7 +503,7 @@ def _check_deliveries(result, batches):
 
 @mock.patch.object(feed, "_SMALLEST_FRAME_ROWS", 1)  # so that each chunk is a block, as in a large file
 @mock.patch.object(dictionary, "_CROWDED_FROM_CODES", 3)  # so that these few keys are freed and reused
-@mock.patch.object(indexed_join, "_PRUNED_FROM_ROWS", 0)
+@mock.patch.multiple(indexed_join, _PRUNED_FROM_ROWS=0, _REMATCHED_ROWS=0)
 @mock.patch.multiple(grouping, _THINNED_FROM_ROWS=4, _SPARE_FINAL_ROWS=2)
 @mock.patch.object(key_log, "_SPARE_ROWS", 0)
 @mock.patch.object(deadlines, "_SWEPT_FROM_IDS", 0)

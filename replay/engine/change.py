@@ -125,8 +125,8 @@ class OpenIds:
 class RowsById:
     """Rows that an operator may need again, found by id and held in slots."""
 
-    def __init__(self, schema: Mapping[str, pl.DataType]) -> None:
-        self.slots = Slots()
+    def __init__(self, schema: Mapping[str, pl.DataType], *, can_find: bool = True) -> None:
+        self.slots = Slots(can_find=can_find)
         self.store = RowStore(schema)
 
     def __len__(self) -> int:

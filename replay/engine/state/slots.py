@@ -36,16 +36,19 @@ def _find(table: Array, ids: Array, wanted: Array, slots: Array) -> None:
 @kernel((*_MAP, *_POOL, INTS, writes(np.int32)))
 def _assign(table: Array, ids: Array, in_use: Array, free: Array, counts: Array, wanted: Array, slots: Array) -> None:
     for position in range(len(wanted)):
-        bucket = _bucket_of(table, ids, wanted[position])
-        if table[bucket] == 0:
+        bucket = _bucket_of(table, ids, wanted[position]) if len(table) else np.uint64(0)
+        slot = np.int64(table[bucket]) if len(table) else 0
+        if slot == 0:
             if counts[_FREE_COUNT]:
                 counts[_FREE_COUNT] -= 1
                 slot = np.int64(free[counts[_FREE_COUNT]])
             else:
                 slot = counts[_NEXT_UNUSED]
                 counts[_NEXT_UNUSED] += 1
-            table[bucket], ids[slot], in_use[slot] = slot, wanted[position], True
-        slots[position] = table[bucket]
+            ids[slot], in_use[slot] = wanted[position], True
+            if len(table):
+                table[bucket] = slot
+        slots[position] = slot
 
 
 @kernel((*_MAP, *_POOL, POSITIONS))
@@ -56,6 +59,8 @@ def _release(table: Array, ids: Array, in_use: Array, free: Array, counts: Array
             continue
         in_use[slot], free[counts[_FREE_COUNT]] = False, slot
         counts[_FREE_COUNT] += 1
+        if len(table) == 0:
+            continue
         hole = np.int64(_bucket_of(table, ids, ids[slot]))
         bucket = (hole + _PROBE_STRIDE) & mask
         # Entries that probed past the hole move back into it, so no tombstones build up.
@@ -76,13 +81,14 @@ def _rehash(table: Array, ids: Array, slots: Array) -> None:
 class Slots:
     """Slots start at 1; 0 stands for an id that has none."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, can_find: bool = True) -> None:
+        """Without `can_find`, no id may be assigned twice or looked for, which saves the hash table."""
         self.ids = np.zeros(64, np.int64)
         """The id that holds each slot."""
         self._in_use = np.zeros(64, np.bool_)
         self._free = np.zeros(64, np.int32)
         self._counts = np.array([0, 1], np.int64)
-        self._table = np.zeros(4 * 64, np.int32)
+        self._table = np.zeros(4 * 64 * can_find, np.int32)
 
     def __len__(self) -> int:
         return int(self._counts.item(_NEXT_UNUSED) - 1 - self._counts.item(_FREE_COUNT))
@@ -120,8 +126,9 @@ class Slots:
             self.ids, self._in_use, self._free = (
                 grown(array, capacity) for array in (self.ids, self._in_use, self._free)
             )
-            self._table = grown(NO_POSITIONS, 4 * capacity)
-            _rehash(self._table, self.ids, self.in_use())
+            if len(self._table):
+                self._table = grown(NO_POSITIONS, 4 * capacity)
+                _rehash(self._table, self.ids, self.in_use())
 
     def state_bytes(self) -> int:
         return self.ids.nbytes + self._in_use.nbytes + self._free.nbytes + self._table.nbytes

@@ -116,6 +116,16 @@ def _remove(groups: Array, entries: Array, codes: Array, values: Array, ties: Ar
         groups[code, _START if from_front else _STOP] = target + from_front
 
 
+@kernel((*_MUTABLE, INT, INT, writes(np.int64), writes(np.int64)))
+def _cut_before(groups: Array, entries: Array, limit: int, last_kept_from: int, starts: Array, sizes: Array) -> None:
+    for code in range(len(groups)):
+        start = groups[code, _START]
+        cut = _first_from(entries, start, groups[code, _STOP], limit, LOWEST, start)
+        if cut > start and entries[cut - 1, _VALUE] >= last_kept_from:  # with the entries of the same value
+            cut = _first_from(entries, start, cut, entries[cut - 1, _VALUE], LOWEST, cut)
+        starts[code], sizes[code], groups[code, _START] = start, cut - start, cut
+
+
 @kernel((*_MUTABLE, POSITIONS))
 def _close_up(groups: Array, entries: Array, codes: Array) -> int:
     """Move the groups to the front, in the order that they lie in. Each keeps some of its room to grow."""
@@ -213,6 +223,12 @@ class SortedIndex:
 
     def remove(self, codes: Array, values: Array, ties: Array) -> None:
         _remove(self._groups, self._entries, codes, values, ties, self._scratch)
+
+    def remove_before(self, limit: int, last_kept_from: int) -> Array:
+        """Remove the entries below `limit`, and return their slots. Each group's last stays if it is high enough."""
+        starts, sizes = np.empty((2, len(self._groups)), np.int64)
+        _cut_before(self._groups, self._entries, limit, last_kept_from, starts, sizes)
+        return self._slots_in(starts, sizes)
 
     def nearest(self, codes: Array, values: Array, *, forward: bool, strict: bool) -> tuple[Array, Array]:
         """The slot and value of the last entry up to each value, or the first from it. Slot 0 is none."""

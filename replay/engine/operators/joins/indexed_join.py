@@ -22,18 +22,18 @@ from replay.engine.state.keys import KeyReader
 from replay.engine.state.sorted_index import SortedIndex
 from replay.times.ticks import nanos_per_tick
 
-_PRUNED_FROM_ROWS = 1 << 16
+_PRUNED_FROM_ROWS, _REMATCHED_ROWS = 1 << 16, 256
 
 
 class _Side:
     """One table's rows. Those with no as-of value are under code 0, which the other side never looks up."""
 
     def __init__(self, node: Node, columns: list[str], keys: KeyReader, spec: JoinSpec, *, on_left: bool) -> None:
-        self.rows = RowsById({name: node.schema[name] for name in columns})
+        self._appends = node.kind is Kind.APPENDS
+        self.rows = RowsById({name: node.schema[name] for name in columns}, can_find=on_left or not self._appends)
         self.index = SortedIndex()
         self.codes, self.values = NO_POSITIONS, NO_INTS
         self._keys, self._as_of, self._on_left = keys, spec.match, on_left
-        self._appends = node.kind is Kind.APPENDS
         self._tie_sign = -1 if node.order.ids_descend and not on_left else 1
 
     def read(self, rows: Batch) -> tuple[Array, Array]:
@@ -76,7 +76,8 @@ class IndexedJoin(Node):
         needed = [*spec.joins.values(), *right.hidden, *([] if as_of else spec.right_key_names)]
         self._left = _Side(left, list(left.schema), spec.left_keys, spec, on_left=True)
         self._right = _Side(right, needed, spec.right_keys, spec, on_left=False)
-        self._matched = NO_POSITIONS
+        self._matched = self._slot_of_key = NO_POSITIONS
+        """The right slot of each held left row; and in a natural join, of each key."""
         self._left_is_final, self._right_is_new = np.zeros((2, 1), np.bool_)
         self._match_is_final = as_of is None and right.kind is Kind.APPENDS
         self._finder = GroupFinder()
@@ -140,13 +141,11 @@ class IndexedJoin(Node):
         limit = horizon.advance(
             tick, int(left.values[may_return].min(initial=max(self._settled_through(tick), LOWEST)))
         )
+        # Looking back, each key's last row before the limit can still match, unless it is too far.
+        reach = LOWEST if as_of.tolerance is None else max(limit - int(as_of.tolerance), LOWEST)
+        right.rows.slots.release(right.index.remove_before(limit, limit if self._forward else reach))
         slots = right.rows.slots.in_use()
-        codes, values, limits = right.codes[slots], right.values[slots], np.full(len(slots), limit)
-        is_stale = values < limit
-        if not self._forward:  # each key's last row before the limit can still match
-            is_superseded = values < right.index.nearest(codes, limits, forward=False, strict=True)[1]
-            is_stale &= is_superseded if as_of.tolerance is None else is_superseded | as_of.is_too_far(limits, values)
-        right.drop(slots[is_stale | (codes == 0)])
+        right.rows.slots.release(slots[right.codes[slots] == 0])
         self._prune_at = 2 * len(right.rows) + _PRUNED_FROM_ROWS
 
     def keys_in_use(self) -> Array:
@@ -157,6 +156,7 @@ class IndexedJoin(Node):
         found = side.read(change.rows)
         for each in (self._left, self._right):
             each.index.reserve(self._spec.left_keys.space.size)
+        self._slot_of_key = grown(self._slot_of_key, self._spec.left_keys.space.size)
         return found
 
     def _take_in_right(self, change: Change | None) -> tuple[Array, Array]:
@@ -167,12 +167,15 @@ class IndexedJoin(Node):
         old, (codes, values) = right.outdated_by(change), self._read(right, change)
         if self._spec.lateness is not None:
             self._spec.lateness.require_kept(change.rows, values, codes > 0)
-        touched = np.concatenate([right.codes[old], codes]), np.concatenate([right.values[old], values])
+        old_codes, old_values = right.codes[old], right.values[old]
         right.drop(old)
         slots = right.add(change, first_positions(len(codes)), codes, values)
         if self._spec.match is None:
             self._require_unique(slots)
-        return slots, self._concerned(*touched)
+            self._slot_of_key[old_codes], self._slot_of_key[codes] = 0, slots
+        if len(self._left.rows) <= len(codes) + _REMATCHED_ROWS:  # cheaper than finding those that are concerned
+            return slots, self._left.rows.slots.in_use()
+        return slots, self._concerned(np.concatenate([old_codes, codes]), np.concatenate([old_values, values]))
 
     def _revised(self, slots: Array, new_right: Array, tick: Tick) -> list[Change]:
         """Match held rows again, and pass on those that have another match or have become final."""
@@ -231,9 +234,9 @@ class IndexedJoin(Node):
     def _look_up(self, codes: Array, values: Array) -> tuple[Array, Array]:
         """Each left row's right slot, and, if the join settles, the value at which that match is final."""
         as_of = self._spec.match
-        matched, found = self._right.index.nearest(codes, values, forward=self._forward, strict=self._strict)
         if as_of is None:
-            return matched, values
+            return take(self._slot_of_key, codes), values
+        matched, found = self._right.index.nearest(codes, values, forward=self._forward, strict=self._strict)
         if self.parents[1].order.keys:
             self._break_ties(matched, codes, found)
         if as_of.tolerance is not None:
