@@ -1,5 +1,6 @@
 """One table with no timestamps, released by count."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from replay.outputs.formats import to_pandas
 from replay.run.settings import positive_duration, positive_number, whole_number
 from replay.simulation import AutoTuningSimulation
 from replay.sources.feed import Feed
-from replay.sources.opening import Source, paths_of, read_whole
+from replay.sources.opening import Source, read_whole
 from replay.sources.recording import Recording
 from replay.table import Table
 from replay.times.durations import MAX_NANOS, Duration
@@ -45,12 +46,12 @@ class _CountedRows:
 
 
 class _CountingSimulation(AutoTuningSimulation):
-    def add_rows(self, frame: pl.DataFrame, source: Source) -> Table:
-        """Add a table that has no times. `source` is what it was read from."""
+    def add_rows(self, frame: pl.DataFrame, paths: list[Path]) -> Table:
+        """Add a table that has no times. `paths` are the files that it was read from."""
         rows = _CountedRows(frame, self.view.timer)
         node = SourceNode(_NAME, frame.schema, None, rows.release)
         self._loop.add(rows.feed)
-        self._query.add_source_paths(paths_of(source))
+        self._query.add_source_paths(paths)
         history = self._query.add(node, [])
         history.is_shared = True
         return Table(self._query, node, history)
@@ -90,7 +91,8 @@ class AutoTuningIncrementalReleaseFilter:
         initial_size = whole_number(initial_size, "initial_size", 0)
         initial_release = whole_number(initial_release, "initial_release", 1)
         target = positive_duration(target_cycle, "target_cycle") * positive_number(target_factor, "target_factor")
-        frame = read_whole(source)
+        paths: list[Path] = []
+        frame = read_whole(source, note_paths=paths.extend)
         first_step = np.timedelta64(min(initial_release, frame.height + 1) * _NANOS_PER_ROW - 1, "ns")
         self._sim = sim = _CountingSimulation(
             target_cycle=np.timedelta64(min(max(round(target), 1), MAX_NANOS), "ns"),
@@ -100,7 +102,7 @@ class AutoTuningIncrementalReleaseFilter:
             timer=timer,
             progress=False,
         )
-        self.table = sim.add_rows(frame, source)
+        self.table = sim.add_rows(frame, paths)
         """The live table to build the query on."""
 
     def run(self) -> Self:

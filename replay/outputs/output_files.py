@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from replay.errors import OutputError, QueryError
 from replay.outputs.formats import to_arrow
 from replay.outputs.partial_files import PartialFile, clear_leftovers
-from replay.sources.stamps import stamp
+from replay.sources.inputs import stamp
 
 # Small enough that writing makes no cycle much slower than the rest, large enough for a useful row group.
 _BUFFERED_ROWS, _BUFFERED_FRAMES, _BUFFERED_BYTES = 65_536, 4096, 32 << 20

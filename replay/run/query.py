@@ -134,8 +134,6 @@ class Query:
         """Gives a frame that is looked up by these keys the rows that `new_keys` calls for."""
         self.place_sink: Callable[[Path, str], Path] = lambda path, suffix: path
         """From a sink's target and its format's suffix, the file to write. Each worker has its own."""
-        self.source_checks: list[Callable[[], None]] = []
-        """Each raises if memory that a source shares with the user, and so with results, has been written to."""
         self._source_paths: set[Path] = set()
         self.held_tables: weakref.WeakSet[History] = weakref.WeakSet()
         """The histories of the tables that somebody still holds."""
@@ -232,8 +230,6 @@ class Query:
         self._source_paths |= resolved
 
     def contents(self, history: History) -> Contents:
-        for check in self.source_checks:
-            check()
         with self.snapshots:
             return history.contents()
 

@@ -70,7 +70,6 @@ class Feed:
         self._samples: list[Array] = []
 
     def open(self) -> None:
-        self.recording.require_unchanged()
         if not self._unread:
             self.known_through = MAX_NANOS
         elif self.recording.in_memory:

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import polars as pl
@@ -20,6 +20,7 @@ _FRAME_BYTES = 32 * 2**20
 _MOST_FRAME_ROWS = 1_000_000
 
 Extremes = tuple[int, int]
+Load = Callable[[range, list[str]], pl.DataFrame]
 
 
 @dataclass(frozen=True)
@@ -36,33 +37,66 @@ class Request:
     def is_time(self, column: str) -> bool:
         return column.casefold() in (name.casefold() for name in self.time_columns)
 
+    def wants(self, column: str) -> bool:
+        return self.columns is None or column in self.columns or self.is_time(column)
+
     def narrow(self, names: Sequence[str]) -> list[str]:
         """The names worth reading. If one that was asked for is missing, all are kept for the error to list."""
         folded = {name.casefold() for name in names}
         lacks_time = any(name.casefold() not in folded for name in self.time_columns)
-        if self.columns is None or lacks_time or not set(self.columns) <= set(names):
-            return list(names)
-        return [name for name in names if name in self.columns or self.is_time(name)]
+        return list(names if lacks_time or not set(self.columns or ()) <= set(names) else filter(self.wants, names))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Input:
     """One file or object, as segments that can be read in any order, and more than once."""
 
     path: Path | None
     schema: pl.Schema
     segment_rows: Sequence[int]
-    read: Callable[[range, list[str]], pl.DataFrame]
-    """Reads some columns of consecutive segments."""
+    load: Load
+    """Reads some stored columns of consecutive segments."""
     extremes: Callable[[str], Sequence[Extremes | None]] | None = None
     """For each segment without nulls, bounds on a column's stored integers. They may be wider than the values."""
     row_bytes: int = 0
     """The size of a row in memory, where the format tells."""
     skipped_rows: int = 0
-    is_shared: bool = False
-    """Whether the rows may lie in memory that the user can write to."""
+    is_frame: bool = False
+    """Whether it is one segment, which lies in the user's memory."""
+    files_behind: Sequence[Path] = ()
+    """The files that a query has read."""
+    stamp: tuple[int, ...] | None = None
+    """That of the file when it was opened, if it is read from again."""
+    constants: dict[str, pl.Series] = field(default_factory=dict)
+    """The columns of `schema` whose one value comes from the path."""
     day: datetime.date | None = None
     """The value of `{date}` in the path."""
+
+    def read(self, span: range, columns: list[str]) -> pl.DataFrame:
+        # The stamp is checked afterwards, so that a change during the read counts, and explains a read that failed.
+        try:
+            with reading(self.path):
+                frame = self.load(span, [name for name in columns if name not in self.constants] or [*self.schema][:1])
+        finally:
+            self.require_unchanged()
+        return frame.hstack([value.new_from_index(0, frame.height) for value in self.constants.values()])[columns]
+
+    def require_unchanged(self) -> None:
+        with reading(self.path):
+            if self.path and self.stamp and stamp(self.path) != self.stamp:
+                raise SourceError(
+                    f"{self.path} has changed since add_table opened it, so its rows would be a mix of old and new. "
+                    "Build the simulation again once the file is complete."
+                )
+
+
+def stamp(path: Path) -> tuple[int, ...] | None:
+    """Differs once the file is written to or replaced. None if there is no such file."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 def frame_rows(schema: pl.Schema, known_row_bytes: int = 0) -> int:

@@ -12,26 +12,19 @@ import polars as pl
 
 from replay.errors import SettingError, SourceError
 from replay.sources.formats.choice import open_inputs
-from replay.sources.formats.frames import overwrite_check, time_index_name
-from replay.sources.formats.queries import files_behind, is_query
-from replay.sources.inputs import Request, locating
-from replay.sources.layout import Layout
-from replay.sources.paths import Listing, PathName, list_files, require_one_day
+from replay.sources.formats.frames import owned, time_index_name
+from replay.sources.inputs import Input, Request, locating
+from replay.sources.layout import DEFAULT_TIME_COLUMN, Layout
+from replay.sources.paths import PathName, list_files, name_of, require_one_day
 from replay.sources.recording import Recording
-from replay.sources.segments import TimedInput, Window
-from replay.sources.sorting.merge import Segment, merge_segments, most_rows_overlapping
-from replay.sources.sorting.on_disk import cut_on_disk
+from replay.sources.segments import TimedInput, segments_of
+from replay.sources.sorting import merge_segments
 from replay.sources.spool import Spool
-from replay.sources.timestamps.dates import parse_day
-from replay.sources.timestamps.finding import DEFAULT_TIME_COLUMN
-from replay.sources.timestamps.readers import PastMidnight, TimeOptions, time_readers
+from replay.sources.timestamps.dates import only_day
+from replay.sources.timestamps.readers import PastMidnight, StoredTimes, TimeOptions, time_readers
 from replay.sources.timestamps.strptime import Format
 from replay.times.faults import ColumnFault
 from replay.times.zones import Ambiguous, Nonexistent, Zone, require_choice
-
-# Segments that overlap by more frames than this are sorted on disk instead of merged in memory.
-_MOST_FRAMES_HELD = 6
-_FRAMES_SORTED_AT_ONCE = 3
 
 
 class ArrowStream(Protocol):
@@ -46,6 +39,7 @@ class ArrowDataset(Protocol):
 
 Source: TypeAlias = PathName | Sequence[PathName] | pl.DataFrame | pl.LazyFrame | ArrowStream | ArrowDataset
 OnNull = Literal["raise", "drop"]
+Window = Callable[[str | None], tuple[int | None, int | None]]
 
 
 def open_recording(
@@ -64,7 +58,7 @@ def open_recording(
     nonexistent: Nonexistent = "raise",
     columns: str | Sequence[str] | None = None,
     reader_options: Mapping[str, object] | None = None,
-    window: Callable[[str | None], Window] = lambda zone: (None, None),
+    window: Window = lambda zone: (None, None),
 ) -> Recording:
     """Check a source, and learn its schema, row count and first and last times.
 
@@ -73,126 +67,98 @@ def open_recording(
     require_choice("on_null", on_null, ("raise", "drop"))
     zone = None if tz is None else Zone(str(tz), ambiguous, nonexistent)
     unit, format = ("s", None) if format == "%s" else (unit, format)
-    options = TimeOptions(unit, None if format is None else Format(str(format)), zone, parse_day(date), past_midnight)
+    day = only_day(date)
+    if date is not None and day is None:
+        raise SettingError(f"date={date!r} is not one clear date. Write it like '2024-03-01'.")
+    options = TimeOptions(unit, None if format is None else Format(str(format)), zone, day, past_midnight)
     if ts_column == DEFAULT_TIME_COLUMN:
         ts_column = time_index_name(source, DEFAULT_TIME_COLUMN) or ts_column
     request = Request(_time_columns(ts_column), _columns(columns), reader_options or {}, zone, format is not None)
     with _naming(name or fallback_name):
-        listing = list_files(source)
-    name = name or (listing and listing.name) or fallback_name
+        files = list_files(source)
+    name = name or name_of(source) or fallback_name
     with _naming(name):
-        if listing and options.day:
-            require_one_day(listing)
-        record = partial(_record, source, listing, name, options, on_null, window)
+        if files and day:
+            require_one_day(files)
         try:
-            return record(request)
+            return _record(name, open_inputs(source, files, request), request, options, on_null, window)
         except SourceError as error:
             # Text files parse ISO times as they go. To quote one as it is written, they must be read again.
-            if not (listing and isinstance(error.__context__, ColumnFault)):
+            if not (files and isinstance(error.__context__, ColumnFault)):
                 raise
-        return record(replace(request, keeps_time_text=True))
+        request = replace(request, keeps_time_text=True)
+        return _record(name, open_inputs(source, files, request), request, options, on_null, window)
 
 
 def _record(
-    source: Source,
-    listing: Listing | None,
-    name: str,
-    options: TimeOptions,
-    on_null: OnNull,
-    window: Callable[[str | None], Window],
-    request: Request,
+    name: str, inputs: list[Input], request: Request, options: TimeOptions, on_null: OnNull, window: Window
 ) -> Recording:
-    inputs = open_inputs(source, listing, request)
     layout = Layout(inputs, request)
-    timed, dtype = _with_times(layout, options, window)
-    in_memory = listing is None and not is_query(source)
-    owners = {segment: each for each in timed for segment in (each.whole() if in_memory else each.segments())}
-    segments = list(owners)
-    null_rows = sum(each.null_rows for each in timed)
-    if null_rows and on_null == "raise":
+    timed, in_memory = _with_times(layout, options, window), inputs[0].is_frame
+    segments = timed[0].whole() if in_memory else segments_of(timed)
+    nulls = {place: count for each in timed for place, count in each.nulls.items()}
+    if (null_rows := sum(nulls.values())) and on_null == "raise":
         raise SourceError(
             f"Column {' + '.join(map(repr, layout.stored_times))} has {null_rows:,} null time{'s' * (null_rows > 1)}. "
-            f"The first is in {next(each.first_null for each in timed if each.null_rows)}. "
-            "Pass on_null='drop' to leave such rows out."
+            f"The first is in {next(iter(nulls))}. Pass on_null='drop' to leave such rows out."
         )
-    held = segments[0].read(range(1)) if inputs[0].is_shared and segments else None
-    first_ns, last_ns = _true_bounds(owners)
-    # A frame that had to be sorted must not be kept alive beside the sorted one.
-    steps = partial(int, timed[0].backward_steps()) if in_memory else partial(_backward_steps, timed)
+    merged = partial(merge_segments, segments, layout.time_column, layout.frame_rows)
+    # The user's frame must not be kept alive beside our copy, so nothing may refer to its input.
+    steps = partial(int, timed[0].backward_steps()) if in_memory else lambda: sum(map(TimedInput.backward_steps, timed))
     return Recording(
         name=name,
-        schema=_named(layout.with_times(layout.schema.to_frame(), pl.Series(dtype=dtype))).schema,
+        schema=_named(layout.with_times(layout.schema.to_frame(), pl.Series(dtype=timed[0].reader.dtype))).schema,
         time_column=layout.time_column,
-        frames=partial(_frames, name, segments, layout.time_column, None if in_memory else layout.frame_rows),
+        frames=partial(_frames, name, (lambda: (each.read() for each in segments)) if in_memory else merged),
         rows=sum(segment.rows for segment in segments),
-        first_ns=first_ns,
-        last_ns=last_ns,
+        first_ns=min((segment.first_ns for segment in segments), default=None),
+        last_ns=max((segment.last_ns for segment in segments), default=None),
         in_memory=in_memory,
         dropped_rows=null_rows,
         skipped_rows=sum(file.skipped_rows for file in inputs),
         backward_steps=steps,
-        require_unchanged=overwrite_check(name, held),
         passes_end=any(each.passes_end for each in timed),
-        paths=tuple(listing.files if listing else files_behind(source)),
+        paths=_paths(inputs),
     )
 
 
-def _with_times(
-    layout: Layout, options: TimeOptions, window: Callable[[str | None], Window]
-) -> tuple[list[TimedInput], pl.Datetime]:
-    require_plain_names(layout.stored_times)
-    first = layout.inputs[0]
-    stored = pl.Schema({column: layout.schema[column] for column in layout.stored_times})
-    with locating(stored, first.path if len(layout.inputs) == 1 else None):
-        reader_for = time_readers(stored, options, partial(layout.survey, layout.inputs), first.day is not None)
-    readers = {}
-    for file in layout.inputs:
-        with locating(stored, file.path):
-            readers[file] = reader_for(partial(layout.survey, [file]), file.day or options.day)
-    dtype, spool = readers[first].dtype, Spool()
-    bounds = window(dtype.time_zone)
-    return [TimedInput(file, layout, reader, bounds, spool) for file, reader in readers.items()], dtype
+def _with_times(layout: Layout, options: TimeOptions, window: Window) -> list[TimedInput]:
+    require_plain_names(names := layout.stored_times)
+    spool, first = Spool(), layout.inputs[0]
+    timed = [TimedInput(file, layout, spool) for file in layout.inputs]
+    columns = [StoredTimes(name, layout.schema[name], [each.survey for each in timed]) for name in names]
+    with locating(names, first.path if len(timed) == 1 else None):
+        reader_for = time_readers(columns, options, first.day is not None)
+    for each in timed:
+        with locating(names, each.file.path):
+            each.reader = reader_for(each.survey, each.file.day or options.day)
+        start_ns, end_ns = window(each.reader.dtype.time_zone)
+        each.start_ns = each.start_ns if start_ns is None else start_ns
+        each.end_ns = each.end_ns if end_ns is None else end_ns
+    return timed
 
 
-def _true_bounds(owners: Mapping[Segment, TimedInput]) -> Window:
-    """The first and last times. Only the segments whose bounds reach further than the times found are read."""
-    first_ns = last_ns = None
-    for segment in sorted(owners, key=lambda each: each.first_ns):
-        if first_ns is None or segment.first_ns < first_ns:
-            first_ns = min(owners[segment].true_end(segment, 0), segment.last_ns if first_ns is None else first_ns)
-    for segment in sorted(owners, key=lambda each: -each.last_ns):
-        if last_ns is None or segment.last_ns > last_ns:
-            last_ns = max(owners[segment].true_end(segment, 1), segment.first_ns if last_ns is None else last_ns)
-    return first_ns, last_ns
-
-
-def _backward_steps(timed: list[TimedInput]) -> int:
-    return sum(each.backward_steps() for each in timed)
-
-
-def _frames(name: str, segments: list[Segment], time_column: str, frame_rows: int | None) -> Iterator[pl.DataFrame]:
-    """The rows in time order. Without `frame_rows`, each segment is handed over as it is."""
+def _frames(name: str, read: Callable[[], Iterable[pl.DataFrame]]) -> Iterator[pl.DataFrame]:
     with _naming(name):
-        if frame_rows is None:
-            yield from (_named(segment.read(segment.span)) for segment in segments)
-            return
-        if most_rows_overlapping(segments) > _MOST_FRAMES_HELD * frame_rows:
-            segments = cut_on_disk(segments, time_column, _FRAMES_SORTED_AT_ONCE * frame_rows)
-        yield from map(_named, merge_segments(segments, time_column, frame_rows))
+        yield from map(_named, read())
 
 
-def read_whole(source: Source, columns: str | Sequence[str] | None = None) -> pl.DataFrame:
-    """All the rows of a source, in its own order, as a frame that its owner cannot change."""
+def read_whole(
+    source: Source,
+    columns: str | Sequence[str] | None = None,
+    note_paths: Callable[[tuple[Path, ...]], object] = len,
+) -> pl.DataFrame:
+    """All the rows of a source, in its own order. `note_paths` is told which files they come from."""
     request = Request((), _columns(columns), {})
-    layout = Layout(open_inputs(source, list_files(source), request), request)
-    frames = [layout.read(file, range(len(file.segment_rows))) for file in layout.inputs if any(file.segment_rows)]
+    layout = Layout(inputs := open_inputs(source, list_files(source), request), request)
     require_plain_names(layout.schema)
-    return _named(pl.concat(frames) if frames else layout.schema.to_frame())
+    note_paths(_paths(inputs))
+    frames = [layout.read(file, range(len(file.segment_rows))) for file in layout.inputs if any(file.segment_rows)]
+    return _named(owned(pl.concat(frames)) if frames else layout.schema.to_frame())
 
 
-def paths_of(source: Source) -> list[Path]:
-    """The files that a source reads, if any."""
-    return listing.files if (listing := list_files(source)) else files_behind(source)
+def _paths(inputs: list[Input]) -> tuple[Path, ...]:
+    return tuple(path for file in inputs for path in ([file.path] if file.path else file.files_behind))
 
 
 def require_plain_names(names: Iterable[str]) -> None:

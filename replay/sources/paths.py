@@ -4,17 +4,16 @@ import datetime
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
 import polars as pl
 
 from replay.errors import SettingError, SourceError, suggestion
 from replay.sources.inputs import reading
-from replay.sources.timestamps.dates import readings
+from replay.sources.timestamps.dates import only_day
 
 PathName = str | os.PathLike[str]
 Format = Literal["parquet", "arrow", "csv", "json"]
@@ -42,42 +41,48 @@ _PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)\}")
 _DATE = r"(?<!\d)(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?!\d)"
 
 
-@dataclass(frozen=True)
-class Listing:
-    """The files of a source, in the order that decides ties."""
-
-    name: str | None
-    files: list[Path]
-    columns: pl.DataFrame
-    """A row per file, of the values of its placeholders and `key=value` folders."""
-    days: list[datetime.date | None]
-    """Each file's `{date}`."""
+class File(NamedTuple):
+    path: Path
+    values: pl.DataFrame
+    """One row, of the values of the path's placeholders and `key=value` folders."""
+    day: datetime.date | None
+    """The path's `{date}`."""
 
 
-def list_files(source: object) -> Listing | None:
-    """None for a source that is not a path or a list of paths."""
-    entries: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
-    if not all(isinstance(entry, str | os.PathLike) for entry in entries):
-        return None
+def list_files(source: Any) -> list[File]:
+    """A source's files, in the order that decides ties. There are none if it is not a path or a list of paths."""
+    entries = source if isinstance(source, list | tuple) else [source]
     if not entries:
         raise SourceError("The list of files is empty.")
-    given = [_local(entry) for entry in entries]
-    found = [match for entry in given for match in _matches(entry)]
+    if not all(isinstance(entry, str | os.PathLike) for entry in entries):
+        return []
+    found = [match for entry in entries for match in _matches(entry)]
     # Absolute, so that a later change of working directory cannot lose them.
-    files = [Path(os.path.abspath(file)) for file, _ in found]
+    paths = [Path(os.path.abspath(file)) for file, _ in found]
     if len({"date" in values for _, values in found}) > 1:
         raise SourceError("Only some of the paths have {date}. Give it to all of them.")
     days = [_day(file, values.pop("date")) if "date" in values else None for file, values in found]
-    folders = [{}] if len(given) == 1 and given[0].is_file() else _partitions(files)
-    rows = [keys | values for keys, (_, values) in zip(folders, found, strict=True)]
-    return Listing(_name(given), files, _typed_columns(rows), days)
+    folders = [{}] if len(paths) == 1 and Path(entries[0]).expanduser().is_file() else _partitions(paths)
+    columns = _typed_columns([keys | values for keys, (_, values) in zip(folders, found, strict=True)])
+    return [File(path, columns.slice(at, 1), days[at]) for at, path in enumerate(paths)]
 
 
-def require_one_day(listing: Listing) -> None:
+def name_of(source: Any) -> str | None:
+    """The name of the one file or folder that a source is."""
+    entry = source[0] if isinstance(source, list | tuple) and len(source) == 1 else source
+    if not isinstance(entry, str | os.PathLike):
+        return None
+    path = Path(os.path.abspath(os.path.expanduser(entry)))
+    if path.is_file():
+        return Path(path.stem).stem if path.suffix.lower() in _COMPRESSED else path.stem
+    return next(step.name or None for step in (path, *path.parents) if step.is_dir())
+
+
+def require_one_day(files: list[File]) -> None:
     """Refuse `date=` for files whose paths say that they are of different days."""
-    if any(listing.days):
+    if files[0].day:
         raise SettingError("The path has {date}, which gives each file its day. Leave out date=.")
-    texts = list(map(str, listing.files))
+    texts = [str(file.path) for file in files]
     dates = [re.findall(_DATE, text)[-1:] for text in texts]
     if all(dates) and len({re.sub(r"\D", "", date) for [date] in dates}) > 1:
         templates = [re.split(r"([/\\]|\{date\})", t.replace(d, "{date}")) for t, [d] in zip(texts, dates, strict=True)]
@@ -89,8 +94,7 @@ def require_one_day(listing: Listing) -> None:
 
 
 def format_of(path: Path) -> Format:
-    known = _known_format(path)
-    if known is None:
+    if (known := _known_format(path)) is None:
         raise SourceError(f"The format of {path} is not known. Its name must end in {', '.join(_FORMATS)}.")
     return known
 
@@ -105,14 +109,11 @@ def _known_format(path: Path) -> Format | None:
         return _MAGIC.get(file.read(4), by_name)
 
 
-def _local(entry: PathName) -> Path:
-    if re.match(r"\w\w+://", os.fspath(entry)):
-        raise SourceError(f"{entry} is not a local path. Download it first, or pass a LazyFrame that scans it.")
-    return Path(entry).expanduser()
-
-
-def _matches(entry: Path) -> list[tuple[Path, dict[str, str]]]:
+def _matches(given: PathName) -> list[tuple[Path, dict[str, str]]]:
     """The files of one entry, each with the values of the entry's placeholders."""
+    if re.match(r"\w\w+://", os.fspath(given)):
+        raise SourceError(f"{given} is not a local path. Download it first, or pass a LazyFrame that scans it.")
+    entry = Path(given).expanduser()
     if entry.exists() or not _PLACEHOLDER.search(str(entry)):
         return [(file, {}) for file in _expand(entry)]
     pattern, named = "", set()
@@ -138,10 +139,9 @@ def _matches(entry: Path) -> list[tuple[Path, dict[str, str]]]:
 
 
 def _day(file: Path, text: str) -> datetime.date:
-    days = set(readings(text.replace("_", "-")).values())
-    if len(days) != 1:
+    if (day := only_day(text.replace("_", "-"))) is None:
         raise SourceError(f"{{date}} is {text!r} in {file}, which is not one clear date. Name it like 2024-03-01.")
-    return days.pop()
+    return day
 
 
 def _expand(entry: Path) -> list[Path]:
@@ -185,9 +185,7 @@ def _folder_files(folder: Path) -> list[Path]:
 
 
 def _refuse_table_logs(files: Iterable[Path]) -> None:
-    for folder in {
-        folder for parent in {file.absolute().parent for file in files} for folder in (parent, *parent.parents)
-    }:
+    for folder in {folder for file in files for folder in file.absolute().parents}:
         for log, advice in _TABLE_LOGS.items():
             if glob.glob(log, root_dir=folder):
                 raise SourceError(f"The files may hold deleted rows, as {folder} is {advice.format(str(folder))}.")
@@ -197,15 +195,6 @@ def _natural_order(path: Path) -> tuple[list[str | int], str]:
     """Puts part-2 before part-10."""
     runs = re.split(r"([0-9]+)", str(path))
     return [int(run) if index % 2 else run for index, run in enumerate(runs)], str(path)
-
-
-def _name(given: list[Path]) -> str | None:
-    if len(given) > 1:
-        return None
-    path = Path(os.path.abspath(given[0]))
-    if path.is_file():
-        return Path(path.stem).stem if path.suffix.lower() in _COMPRESSED else path.stem
-    return next(step.name or None for step in (path, *path.parents) if step.is_dir())
 
 
 def _partitions(files: list[Path]) -> list[dict[str, str]]:

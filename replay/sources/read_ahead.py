@@ -4,21 +4,19 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, Self, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
-
-_ITEMS_AHEAD = 2
 
 
 class ReadAhead(Generic[T]):
     """The thread is idle unless an item is wanted, and ends with the items or when this object is dropped."""
 
-    def __init__(self, items: Iterator[T]) -> None:
+    def __init__(self, items: Iterator[T], most: int = 2) -> None:
         self._items = items
         self._executor = ThreadPoolExecutor(1, "replay-read-ahead")
         self._close = weakref.finalize(self, self._executor.shutdown, wait=False, cancel_futures=True)
-        self._coming = deque(self._request() for _ in range(_ITEMS_AHEAD))
+        self._coming = deque(self._request() for _ in range(most))
 
     def _request(self) -> "Future[T | None]":
         return self._executor.submit(next, self._items, None)
@@ -36,10 +34,3 @@ class ReadAhead(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         while (item := self.next()) is not None:
             yield item
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        """Wait for the thread, so that whatever it reads from can be closed."""
-        self._executor.shutdown(cancel_futures=True)

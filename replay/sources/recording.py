@@ -34,8 +34,6 @@ class Recording:
     """Rows of text files that `ignore_errors` left out."""
     backward_steps: Callable[[], int] = int
     """How many of the rows read so far were earlier than the row before them in their file or frame."""
-    require_unchanged: Callable[[], None] = lambda: None
-    """Raises if memory that the rows share with the user has been written to."""
     passes_end: bool = False
     """Whether the source goes on after the window's end."""
     paths: tuple[Path, ...] = ()

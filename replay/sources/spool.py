@@ -4,15 +4,14 @@ import io
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
 import polars as pl
 
 from replay.errors import SourceError
-from replay.sources.inputs import TRY_AGAIN, Extremes, Input, frame_rows, reading
+from replay.sources.inputs import TRY_AGAIN, Extremes, Input, Request, reading
 
 _MEMORY_BYTES = 128 * 2**20
 _UNCOMPRESSED_BYTES = 512 * 2**20
@@ -36,18 +35,16 @@ class Spool:
         self._bytes += _size(frame)
         if self._bytes <= _MEMORY_BYTES and not self._on_disk:
             return lambda: frame
-        with writing_temporary(), self._position_lock:
-            start = self._file.seek(0, io.SEEK_END)
-            frame.write_ipc(self._file, compression="lz4" if self._bytes > _UNCOMPRESSED_BYTES else "uncompressed")
-            return partial(self._load, start, self._file.seek(0, io.SEEK_END) - start)
-
-    def keep_all(self, path: Path | None, schema: pl.Schema, frames: Iterable[pl.DataFrame]) -> Input:
-        """`schema` stands in for that of the frames if there are none."""
-        kept: list[SpooledSegment] = []
-        for frame in frames:
-            schema = frame.schema
-            kept += (SpooledSegment(self, rows) for rows in frame.iter_slices(frame_rows(schema)))
-        return spooled_input(path, schema, kept)
+        try:
+            with self._position_lock:
+                start = self._file.seek(0, io.SEEK_END)
+                frame.write_ipc(self._file, compression="lz4" if self._bytes > _UNCOMPRESSED_BYTES else "uncompressed")
+                return partial(self._load, start, self._file.seek(0, io.SEEK_END) - start)
+        except OSError as error:
+            raise SourceError(
+                f"Temporary files cannot be written in {tempfile.tempdir or 'the temporary folder'}: {error}. "
+                f"Free some space there, or set tempfile.tempdir to another folder. {TRY_AGAIN}"
+            ) from error
 
     def _load(self, start: int, size: int) -> pl.DataFrame:
         with reading(Path(tempfile.gettempdir(), "(a temporary file)")):
@@ -66,10 +63,10 @@ class Spool:
 class SpooledSegment:
     """A kept frame, with what is worth knowing of it without loading it."""
 
-    def __init__(self, spool: Spool, frame: pl.DataFrame, time_columns: Iterable[str] = ()) -> None:
+    def __init__(self, spool: Spool, frame: pl.DataFrame, request: Request) -> None:
         self.load, self.schema, self.rows, self.bytes = spool.keep(frame), frame.schema, frame.height, _size(frame)
         self.extremes: dict[str, Extremes] = {}
-        for times in map(frame.get_column, time_columns):
+        for times in map(frame.get_column, filter(request.is_time, frame.columns)):
             if times.dtype in (pl.Int64, pl.Datetime) and not times.has_nulls():
                 ticks = times.to_numpy().view("int64")
                 self.extremes[times.name] = int(ticks.min()), int(ticks.max())
@@ -78,32 +75,13 @@ class SpooledSegment:
 def spooled_input(path: Path | None, schema: pl.Schema, segments: Sequence[SpooledSegment]) -> Input:
     """The segments as one input. Those that lack a column of `schema`, or have a narrower type, are widened."""
 
-    def load(segment: SpooledSegment) -> pl.DataFrame:
-        if segment.schema == schema:
-            return segment.load()
-        return pl.concat([schema.to_frame(), segment.load()], how="diagonal_relaxed")
+    def load(span: range, columns: list[str]) -> pl.DataFrame:
+        frames = [schema.to_frame(), *(segments[index].load() for index in span)]
+        return pl.concat(frames, how="diagonal_relaxed")[columns]
 
     rows = [segment.rows for segment in segments]
-    return Input(
-        path,
-        schema,
-        rows,
-        lambda span, columns: pl.concat(load(segments[index])[columns] for index in span),
-        lambda column: [segment.extremes.get(column) for segment in segments],
-        sum(segment.bytes for segment in segments) // max(1, sum(rows)),
-    )
-
-
-@contextmanager
-def writing_temporary() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        folder = tempfile.tempdir or "the temporary folder"
-        raise SourceError(
-            f"Temporary files cannot be written in {folder}: {error}. Free some space there, "
-            f"or set tempfile.tempdir to another folder. {TRY_AGAIN}"
-        ) from error
+    row_bytes = sum(segment.bytes for segment in segments) // max(1, sum(rows))
+    return Input(path, schema, rows, load, lambda column: [each.extremes.get(column) for each in segments], row_bytes)
 
 
 def _size(frame: pl.DataFrame) -> int:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import polars as pl
 
 from replay.engine.node import Node
-from replay.sources.opening import Source, paths_of, read_whole
+from replay.sources.opening import Source, read_whole
 from replay.table.building import Building, Formulas, Names, Params
 from replay.table.labels import label_of
 from replay.times.durations import Duration
@@ -207,8 +207,7 @@ class Joins(Building):
         from replay.engine.operators.joins.join_spec import join_spec
         from replay.engine.operators.joins.lookup_join import described
 
-        frame = read_whole(source)
-        self._query.add_source_paths(paths_of(source))
+        frame = read_whole(source, note_paths=self._query.add_source_paths)
         spec = join_spec(self._node, described(frame), on, joins, self._query.readers)
         frame = self._query.copy_lookup(frame, spec.right_key_names)
         return frame, join_spec(self._node, described(frame), on, joins, self._query.readers)  # keys may have widened

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from replay.errors import SettingError, short_repr
+from replay.times.faults import using
 
 Duration: TypeAlias = str | timedelta | np.timedelta64
 
@@ -19,7 +19,8 @@ NANOS_PER_DAY = 24 * NANOS_PER_HOUR
 SECONDS_PER_DAY = NANOS_PER_DAY // NANOS_PER_SECOND
 MAX_NANOS = 2**63 - 1
 
-_SPELLINGS: dict[int, str] = {
+_SPELLINGS: dict[int | Fraction, str] = {
+    Fraction(1, 10**3): "ps",
     1: "ns nanosecond nanoseconds",
     10**3: "us \N{MICRO SIGN}s \N{GREEK SMALL LETTER MU}s microsecond microseconds",
     10**6: "ms millisecond milliseconds",
@@ -31,7 +32,6 @@ _SPELLINGS: dict[int, str] = {
 }
 _NANOS_BY_UNIT = {unit: nanos for nanos, units in _SPELLINGS.items() for unit in units.split()}
 _CALENDAR_UNITS = {"M", "mo", "month", "months", "q", "y", "Y", "yr", "year", "years"}
-_FINER_NUMPY_UNITS = {"ps": Fraction(1, 10**3), "fs": Fraction(1, 10**6), "as": Fraction(1, 10**9)}
 
 _LONGEST_TEXT = 200
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
@@ -45,11 +45,6 @@ _ISO = re.compile(
 _DEEPHAVEN_CLOCK = re.compile(r"PT(?P<h>[0-9]+):(?P<m>[0-5][0-9])(?::(?P<s>[0-5][0-9](?:\.[0-9]+)?))?")
 
 _HOW_TO_WRITE = "Write it like '250ms', '1h30m' or 'PT1M', or pass a timedelta."
-_NO_FIXED_LENGTH = "months and years have no fixed length. Use days, or a small 'm' for minutes."
-
-
-class _UnusableError(Exception):
-    """Why a value is not a duration. `duration_nanos` adds which value it was."""
 
 
 def duration_nanos(value: object, what: str = "duration") -> int:
@@ -58,14 +53,12 @@ def duration_nanos(value: object, what: str = "duration") -> int:
     >>> duration_nanos("1m30s")
     90000000000
     """
-    try:
-        nanos = _exact_nanos(value)
+    with using(value, what):
+        nanos = _text_nanos(_as_text(value))
         if nanos.denominator != 1:
-            raise _UnusableError("it is not a whole number of nanoseconds. Round it.")
+            raise ValueError("it is not a whole number of nanoseconds. Round it.")
         if abs(nanos) > MAX_NANOS:
-            raise _UnusableError("64-bit nanoseconds reach only 292 years. Use a shorter one.")
-    except _UnusableError as reason:
-        raise SettingError(f"Cannot use {short_repr(value)} as {what}: {reason}") from None
+            raise ValueError("64-bit nanoseconds reach only 292 years. Use a shorter one.")
     return int(nanos)
 
 
@@ -84,7 +77,7 @@ def format_duration(nanos: float) -> str:
     rounded = float(f"{nanos:.3g}")  # Before the unit is chosen, so that 999.9 ms becomes 1 s.
     for unit, limit in (("ns", 10**3), ("µs", 10**6), ("ms", 10**9), ("s", NANOS_PER_MINUTE)):
         if rounded < limit:
-            return f"{rounded / _NANOS_BY_UNIT[unit]:.3g} {unit}"
+            return f"{rounded / int(_NANOS_BY_UNIT[unit]):.3g} {unit}"
     for large, small, limit in (("min", "s", 60), ("h", "min", 24), ("d", "h", 0)):
         whole, rest = divmod(round(nanos / _NANOS_BY_UNIT[small]), _NANOS_BY_UNIT[large] // _NANOS_BY_UNIT[small])
         if whole < limit:
@@ -92,47 +85,35 @@ def format_duration(nanos: float) -> str:
     return f"{whole} {large} {rest} {small}" if rest else f"{whole} {large}"
 
 
-def _exact_nanos(value: object) -> Fraction:
-    if isinstance(value, str):
-        return _text_nanos(value.strip())
-    # pandas keeps nanoseconds that timedelta's fields lack.
-    if isinstance(value, timedelta) and hasattr(value, "to_timedelta64"):
+def _as_text(value: object) -> str:
+    if isinstance(value, timedelta) and hasattr(value, "to_timedelta64"):  # pandas, which keeps nanoseconds
         value = value.to_timedelta64()
     if isinstance(value, np.timedelta64):
-        return _numpy_nanos(value)
+        unit, multiple = np.datetime_data(value.dtype)
+        if np.isnat(value):
+            raise ValueError(f"it is a missing value. {_HOW_TO_WRITE}")
+        return f"{int(value.astype(np.int64)) * multiple}{unit}"
     if isinstance(value, timedelta):
-        return Fraction(value // timedelta(microseconds=1) * 1000)
-    if isinstance(value, int | float | np.number):
-        raise _UnusableError(f"a bare number has no unit. {_HOW_TO_WRITE}")
-    raise _UnusableError(f"it is not a duration. {_HOW_TO_WRITE}")
-
-
-def _numpy_nanos(value: np.timedelta64) -> Fraction:
-    unit, multiple = np.datetime_data(value.dtype)
-    if np.isnat(value):
-        raise _UnusableError(f"it is a missing value. {_HOW_TO_WRITE}")
-    if unit == "generic":
-        raise _UnusableError(f"it has no unit. {_HOW_TO_WRITE}")
-    if unit in _CALENDAR_UNITS:
-        raise _UnusableError(_NO_FIXED_LENGTH)
-    count = int(value.astype(np.int64)) * multiple
-    return count * (_FINER_NUMPY_UNITS.get(unit) or Fraction(_NANOS_BY_UNIT[unit]))
+        return f"{value // timedelta(microseconds=1)}us"
+    if not isinstance(value, str):
+        reason = "a bare number has no unit" if isinstance(value, int | float | np.number) else "it is not a duration"
+        raise ValueError(f"{reason}. {_HOW_TO_WRITE}")
+    return value.strip()
 
 
 def _text_nanos(text: str) -> Fraction:
-    sign = -1 if text.startswith("-") else 1
     unsigned = text[1:] if text.startswith(("-", "+")) else text
     parts = _split(unsigned) if len(text) <= _LONGEST_TEXT else []
     if not parts:
-        raise _UnusableError(f"a duration is a number and a unit. {_HOW_TO_WRITE}")
+        raise ValueError(f"a duration is a number and a unit. {_HOW_TO_WRITE}")
     total = Fraction(0)
     for amount, unit in parts:
         if unit in _CALENDAR_UNITS:
-            raise _UnusableError(_NO_FIXED_LENGTH)
+            raise ValueError("months and years have no fixed length. Use days, or a small 'm' for minutes.")
         if unit not in _NANOS_BY_UNIT:
-            raise _UnusableError(f"{unit!r} is not a unit. Use ns, us, ms, s, m, h, d or w.")
+            raise ValueError(f"{unit!r} is not a unit. Use ns, us, ms, s, m, h, d or w.")
         total += Fraction(amount) * _NANOS_BY_UNIT[unit]
-    return sign * total
+    return -total if text.startswith("-") else total
 
 
 def _split(text: str) -> list[tuple[str, str]]:

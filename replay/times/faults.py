@@ -1,6 +1,11 @@
-"""How a value that cannot be read is pointed out, before anyone knows which file it is in."""
+"""How a value that cannot be read is pointed out, before anyone knows which option or file it is from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import polars as pl
+
+from replay.errors import SettingError, short_repr
 
 OUT_OF_RANGE = "lies outside the nanosecond range, 1677 to 2262. Correct or remove the row."
 
@@ -11,6 +16,15 @@ class ColumnFault(Exception):
     def __init__(self, problem: str, row: int | None = None, value: str | None = None) -> None:
         super().__init__(problem)
         self.problem, self.row, self.value = problem, row, value
+
+
+@contextmanager
+def using(value: object, what: str) -> Iterator[None]:
+    """Turn a ValueError that gives a reason into an error that also names the value and its purpose."""
+    try:
+        yield
+    except ValueError as reason:
+        raise SettingError(f"Cannot use {short_repr(value)} as {what}: {str(reason).rstrip('.')}.") from None
 
 
 def refuse(faulty: pl.Series, values: pl.Series, problem: str) -> None:

@@ -7,29 +7,24 @@ from typing import TypeAlias
 
 import numpy as np
 
-from replay.errors import SettingError, short_repr
+from replay.errors import SettingError
 from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
+from replay.times.faults import using
 from replay.times.zones import ZONE_ALIASES, ZoneRules, known_zone
 
 Instant: TypeAlias = str | date | datetime | np.datetime64
 
 NANOS_PER_UNIT = {"ns": 1, "us": 1000, "ms": 1000000}
 
-_COUNTS_PER_NANO = {"ns": 1, "ps": 10**3, "fs": 10**6, "as": 10**9}
 _EPOCH = datetime(1970, 1, 1)
-_OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3])(?::?([0-5][0-9]))?")
+_OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3])(?::?([0-5][0-9]))?(?::([0-5][0-9]))?")
 _ISO = re.compile(
-    r"([0-9]{4})-([0-9]{2})-([0-9]{2})"
-    r"(?:[Tt ]([0-9]{1,2}):([0-9]{2})(?::([0-9]{2})(?:\.(?P<fraction>[0-9]{1,9}))?)?"
-    r"(?: ?(?P<offset>[Zz]|[+-][0-9:]{2,5}))?)?"
+    r"(-[0-9]{3,30}|[0-9]{4,30})-([0-9]{2})-([0-9]{2})"
+    r"(?:[Tt ]([0-9]{1,2}):([0-9]{2})(?::([0-9]{2})(?:\.(?P<fraction>[0-9]{1,9})0*)?)?"
+    r"(?: ?(?P<offset>[Zz]|[+-][0-9:]{2,8}))?)?"
     r"(?: +(?P<name>[A-Za-z][A-Za-z0-9_+/-]{0,60}))?"
 )
 _HOW_TO_WRITE = "Write it like '2024-03-01 09:30:00' or '2024-03-01T14:30:00Z', or pass a datetime."
-_FAR_YEAR = "its year is not between 1 and 9999."
-
-
-class _UnusableError(Exception):
-    """Why a value is not a time. The caller adds which value it was."""
 
 
 def instant_nanos(value: object, zone: str | None, what: str = "time") -> int:
@@ -41,11 +36,9 @@ def instant_nanos(value: object, zone: str | None, what: str = "time") -> int:
     1000000000
     """
     nanos = unbounded_instant_nanos(value, zone, what)
-    if abs(nanos) > MAX_NANOS:
-        raise SettingError(
-            f"Cannot use {value!r} as {what}: 64-bit nanoseconds reach only from 1678 to 2261. "
-            "Use a time within those years."
-        )
+    with using(value, what):
+        if abs(nanos) > MAX_NANOS:
+            raise ValueError("64-bit nanoseconds reach only from 1678 to 2261. Use a time within those years.")
     return nanos
 
 
@@ -60,16 +53,19 @@ def window_nanos(start: object, end: object, zone: str | None) -> tuple[int | No
 
 def unbounded_instant_nanos(value: object, zone: str | None, what: str = "time") -> int:
     """As `instant_nanos`, for any year from 1 to 9999. The result may not fit in 64 bits."""
-    try:
-        wall, extra_ns, own_zone = _split(value)
-        if own_zone is not None and zone is None:
-            raise _UnusableError(
-                "it has a time zone and the data has none. Leave the zone out, or give the data one with tz=."
-            )
-        offset = _utc_offset(wall, own_zone or _find_zone(zone or "UTC"))
-    except _UnusableError as reason:
-        raise SettingError(f"Cannot use {short_repr(value)} as {what}: {reason}") from None
-    return (wall - _EPOCH - offset) // timedelta(microseconds=1) * 1000 + extra_ns
+    with using(value, what):
+        match = _ISO.fullmatch(_as_text(value))
+        if match is None or (match["offset"] and match["name"]):
+            raise ValueError(f"it is not an ISO date or time. {_HOW_TO_WRITE}")
+        year, month, day, hour, minute, second = (int(field or 0) for field in match.groups()[:6])
+        if not 1 <= year <= 9999:
+            raise ValueError("its year is not between 1 and 9999.")
+        wall, own_zone = datetime(year, month, day, hour, minute, second), match["offset"] or match["name"]
+        rules = _find_zone(own_zone or zone or "UTC")
+        if own_zone and zone is None:
+            raise ValueError("it has a time zone and the data has none. Leave it out, or give the data one with tz=.")
+        seconds = (wall - _EPOCH - _utc_offset(wall, rules)) // timedelta(seconds=1)
+    return seconds * NANOS_PER_SECOND + int((match["fraction"] or "").ljust(9, "0"))
 
 
 def format_instant(nanos: int, zone: str | None) -> str:
@@ -87,56 +83,15 @@ def format_instant(nanos: int, zone: str | None) -> str:
     return text[:19] + (f".{fraction}" if fraction else "") + text[19:]
 
 
-def _split(value: object) -> tuple[datetime, int, tzinfo | None]:
-    """The wall time, the nanoseconds to add to it, and the value's own zone."""
-    if isinstance(value, str):
-        return _split_text(value.strip())
-    if isinstance(value, datetime | np.datetime64) and value != value:
-        raise _UnusableError(f"it is a missing value. {_HOW_TO_WRITE}")
+def _as_text(value: object) -> str:
+    """Text keeps every digit and any year, whereas NumPy wraps silently when it changes a far time's unit."""
+    if not isinstance(value, str | date | np.datetime64):
+        raise ValueError(f"it is not a date or a time. {_HOW_TO_WRITE}")
+    if value != value:
+        raise ValueError(f"it is a missing value. {_HOW_TO_WRITE}")
     if isinstance(value, np.datetime64):
-        return _split_numpy(value)
-    if isinstance(value, datetime):
-        if not 1 <= value.year <= 9999:  # pandas reaches further than its base class.
-            raise _UnusableError(_FAR_YEAR)
-        offset = value.utcoffset()
-        wall = datetime.combine(value.date(), value.time())
-        return wall, getattr(value, "nanosecond", 0), None if offset is None else timezone(offset)
-    if isinstance(value, date):
-        return datetime(value.year, value.month, value.day), 0, None
-    raise _UnusableError(f"it is not a date or a time. {_HOW_TO_WRITE}")
-
-
-def _split_numpy(value: np.datetime64) -> tuple[datetime, int, tzinfo | None]:
-    """In Python's integers, since NumPy wraps silently when it changes a far time's unit."""
-    try:
-        item = value.item()
-    except OverflowError:  # NumPy 2.5 raises where earlier versions give the count
-        raise _UnusableError(_FAR_YEAR) from None
-    if not isinstance(item, int):
-        return _split(item)
-    unit, multiple = np.datetime_data(value.dtype)
-    if unit not in _COUNTS_PER_NANO:
-        raise _UnusableError(_FAR_YEAR)
-    nanos, rest = divmod(item * multiple, _COUNTS_PER_NANO[unit])
-    if rest:
-        raise _UnusableError("it is not a whole number of nanoseconds. Round it.")
-    try:
-        return _EPOCH + timedelta(microseconds=nanos // 1000), nanos % 1000, None
-    except OverflowError:
-        raise _UnusableError(_FAR_YEAR) from None
-
-
-def _split_text(text: str) -> tuple[datetime, int, tzinfo | None]:
-    match = _ISO.fullmatch(text)
-    if match is None or (match["offset"] and match["name"]):
-        raise _UnusableError(f"it is not an ISO date or time. {_HOW_TO_WRITE}")
-    year, month, day, hour, minute, second = (int(field or 0) for field in match.groups()[:6])
-    try:
-        wall = datetime(year, month, day, hour, minute, second)
-    except ValueError as error:
-        raise _UnusableError(f"{error}.") from None
-    zone = match["offset"] or match["name"]
-    return wall, int((match["fraction"] or "").ljust(9, "0")), _find_zone(zone) if zone else None
+        return str(np.datetime_as_string(value, "as"))
+    return value.isoformat() if isinstance(value, date) else value.strip()
 
 
 @lru_cache(maxsize=64)
@@ -145,20 +100,18 @@ def _find_zone(name: str) -> tzinfo:
     if name == "UTC":
         return UTC
     if match := _OFFSET.fullmatch(name):
-        offset = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
+        offset = timedelta(hours=int(match[2]), minutes=int(match[3] or 0), seconds=int(match[4] or 0))
         return timezone(-offset if match[1] == "-" else offset)
     if known_zone(name) != name:
-        raise _UnusableError(
-            f"{name!r} is not a time zone. Use a name like 'America/New_York' or an offset like '-05:00'."
-        )
+        raise ValueError(f"{name!r} is not a time zone. Use a name like 'America/New_York' or an offset like '-05:00'.")
     return ZoneRules(name)
 
 
 def _utc_offset(wall: datetime, zone: tzinfo) -> timedelta:
     before, after = (zone.utcoffset(wall.replace(fold=fold)) or timedelta(0) for fold in (0, 1))
     if before < after:
-        raise _UnusableError(f"the clocks in {zone} skipped that time. Use a time before or after the change.")
+        raise ValueError(f"the clocks in {zone} skipped that time. Use a time before or after the change.")
     if before > after:
         first, second = (wall.replace(tzinfo=timezone(offset)).isoformat(" ") for offset in (before, after))
-        raise _UnusableError(f"that time came twice in {zone}. Write '{first}' or '{second}'.")
+        raise ValueError(f"that time came twice in {zone}. Write '{first}' or '{second}'.")
     return before

@@ -128,13 +128,10 @@ class Zone:
         require_choice("ambiguous", self.ambiguous, get_args(Ambiguous))
         require_choice("nonexistent", self.nonexistent, get_args(Nonexistent))
 
-    def apply(self, times: pl.Series) -> pl.Series:
+    def apply(self, wall: pl.Series) -> pl.Series:
         """Show zoned times in this zone, and read naive ones as its wall clock."""
-        if isinstance(times.dtype, pl.Datetime) and (times.dtype.time_zone or self.name == "UTC"):
-            return times.dt.convert_time_zone(self.name)
-        return self._localise(times)
-
-    def _localise(self, wall: pl.Series) -> pl.Series:
+        if isinstance(wall.dtype, pl.Datetime) and (wall.dtype.time_zone or self.name == "UTC"):
+            return wall.dt.convert_time_zone(self.name)
         times = self._place(wall, "null" if self.ambiguous == "raise" else self.ambiguous)
         if times.null_count() == wall.null_count():
             return times

@@ -382,6 +382,10 @@ def test_ema_skips_nan():
         (lambda batch: batch[batch["N"] != 0], lambda frame: frame[1:]),
         (lambda batch: batch.rename(columns={"X": "Y"}), lambda frame: frame.rename({"X": "Y"})),
         (lambda batch: batch.assign(X=batch["X"] * 2), lambda frame: frame.with_columns(pl.col("X") * 2)),
+        (
+            lambda batch: batch.assign(Y=batch["N"] / batch["N"]),
+            lambda frame: frame.with_columns(Y=pl.Series([None, 1.0, 1.0, 1.0, 1.0])),
+        ),
     ],
 )
 def test_nan_and_null_stay_apart_through_pandas(in_pandas, in_polars, step):

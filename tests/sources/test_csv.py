@@ -79,6 +79,10 @@ LAYOUTS = {
     "trailing separators on rows": HEADER + ROWS.replace("\n", ",,\n"),
     "trailing separator on the header": HEADER.replace("\n", ",\n") + ROWS,
     "decimal commas": EUROPEAN,
+    "decimal commas after a quoted value": EUROPEAN.replace("2020", '"2020')
+    .replace(";NA", '";NA')
+    .replace(";Aé", '";Aé')
+    .replace(";IBM", '";IBM'),
     "quoted decimal commas": CLEAN.replace("10.5", '"10,5"').replace("1011.25", '"1011,25"'),
     "thousands": CLEAN.replace("1011.25", '"1,011.25"').replace("3000", '"3,000"'),
     "European thousands": EUROPEAN.replace("1011", "1.011").replace("3000", "3.000"),
@@ -292,6 +296,22 @@ def test_empty_words_for_null_and_thousands_of_columns(saved):
 def test_skipping_every_row_is_an_error(saved):
     with pytest.raises(SourceError, match="None of the 3 rows"):
         replayed(saved(ROWS), reader_options={"names": ["Timestamp", "Sym"], "ignore_errors": True})
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [(CLEAN, {"comment": "2020"}), (ROWS, {"comment": "2", "names": EXPECTED.columns}), (CLEAN, {"skip": 9})],
+)
+def test_an_option_that_leaves_no_rows_is_an_error(saved, content, options):
+    other = saved("\n" * 9 + content.replace("2020-", "1999-"), "other.csv")
+    for source in saved(content), [other, saved(content)]:
+        with pytest.raises(SourceError, match=rf"ticks\.csv.*'{next(iter(options))}'"):
+            replayed(source, reader_options=options)
+
+
+def test_one_of_several_files_may_hold_only_its_trailer(saved):
+    paths = [saved(CLEAN + "END,3,,,\n"), saved(HEADER + "END,0,,,\n", "holiday.csv")]
+    assert_frame_equal(replayed(paths, reader_options={"comment": "END"}), EXPECTED)
 
 
 @pytest.mark.parametrize("option", ["filename", "sep", "dateformat"])

@@ -9,14 +9,17 @@ import tempfile
 
 import duckdb
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.dataset
 import pytest
 from helpers import collected, counting, stepping
 
 from replay.errors import ReplayError, SourceError
-from replay.sources import feed, inputs, opening, spool
-from replay.sources.formats import frames, text
+from replay.sources import feed, inputs, sorting, spool
+from replay.sources.formats import text
+from replay.sources.opening import read_whole
 
 
 @pytest.fixture
@@ -45,27 +48,30 @@ def test_a_replaced_file_is_noticed_before_its_rows_are_used(tmp_path, small, su
     assert all(number >= 0 for batch in seen for number in batch)
 
 
-@pytest.mark.parametrize("wrap", [pl.DataFrame, pa.table])
-def test_writing_to_an_array_behind_a_frame(wrap, monkeypatch):
-    def added():
-        sim, prices = stepping(), np.arange(5.0)
-        return sim, prices, sim.add_table(wrap({"Timestamp": np.arange(5).astype("datetime64[ms]"), "P": prices}))
+WRAPPERS = {
+    "polars": pl.DataFrame,
+    "lazy": pl.LazyFrame,
+    "Arrow": pa.table,
+    "dataset": lambda columns: pyarrow.dataset.dataset(pa.table(columns)),
+    "pandas": lambda columns: pd.DataFrame(columns, copy=False),
+    "DuckDB": lambda columns: duckdb.from_arrow(pa.table(columns)),
+    "array": lambda columns: pl.DataFrame(columns | {"P": columns["P"].reshape(-1, 1)}),
+    "struct": lambda columns: pl.DataFrame(columns).with_columns(pl.struct("P")),
+}
 
-    sim, prices, table = added()
-    prices[2] = -1
-    sim.run()
-    assert table["P"].to_list() == [0, 1, 2, 3, 4]
 
-    monkeypatch.setattr(frames, "_COPIED_BYTES", 0)
-    sim, prices, table = added()
-    prices[2] = -1
-    with pytest.raises(SourceError, match="written to after add_table"):
-        sim.run()
-    sim, prices, table = added()
+@pytest.mark.parametrize("rows", [1, 600_000])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_writing_to_an_array_behind_a_source_has_no_effect(wrapper, rows):
+    sim, times, prices = stepping("1h"), np.arange(rows).astype("datetime64[ms]"), np.ones(rows)
+    source = WRAPPERS[wrapper]({"Timestamp": times, "P": prices})
+    table, whole = sim.add_table(source), read_whole(source)
+    times[rows // 3], prices[rows // 3] = np.datetime64(-1, "ms"), -1
     sim.run()
-    prices[2] = -1
-    with pytest.raises(SourceError, match="written to after add_table"):
-        table.to_polars()
+    prices[rows // 2] = -1
+    for frame in table.to_polars(), whole:
+        assert np.array_equal(frame["Timestamp"].dt.epoch("ms"), np.arange(rows))
+        assert (frame["P"].to_numpy() == 1).all()
 
 
 def through_a_view(folder):
@@ -79,6 +85,8 @@ QUERIES = {
     "join": lambda folder: counting(3).lazy().join(pl.scan_parquet(folder / "b.parquet"), on="N"),
     "glob in SQL": lambda folder: duckdb.connect().sql(f"FROM read_parquet('{folder}/*.parquet')").filter("N >= 0"),
     "view": through_a_view,
+    "parameter": lambda folder: duckdb.connect().sql("FROM read_parquet(?)", params=[f"{folder}/*.parquet"]),
+    "computed name": lambda folder: duckdb.connect().sql(f"FROM read_parquet('{folder}/' || 'b' || '.parquet')"),
 }
 
 
@@ -91,14 +99,29 @@ def test_a_sink_cannot_replace_the_file_behind_a_query(tmp_path, query):
     table = stepping().add_table(QUERIES[query](tmp_path))
     with pytest.raises(ReplayError, match=r"b\.parquet"):
         table.write_parquet(tmp_path / "b.parquet")
+    read_whole(QUERIES[query](tmp_path), note_paths=(paths := []).extend)
+    assert tmp_path / "b.parquet" in paths
+
+
+@pytest.mark.parametrize("setup", ["SELECT 1", "CALL enable_logging('QueryLog')", "SET lock_configuration = true"])
+def test_a_duckdb_connection_is_left_as_it_was(tmp_path, setup):
+    counting(3).write_parquet(tmp_path / "t.parquet")
+    connection = duckdb.connect()
+    connection.execute(setup).fetchall()
+    state = "FROM duckdb_settings()", "FROM duckdb_logs WHERE type = 'FileSystem'"
+    before = [connection.sql(query).fetchall() for query in state]
+    assert len(read_whole(connection.sql(f"FROM '{tmp_path}/t.parquet'"))) == 3
+    with pytest.raises(SourceError, match="bad row"):
+        read_whole(connection.sql(f"SELECT error('bad row' || N) FROM '{tmp_path}/t.parquet'"))
+    assert [connection.sql(query).fetchall() for query in state] == before
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
 def test_temporary_rows_survive_a_forked_child_and_not_a_kill(tmp_path):
     program = """
 import os, sys, polars as pl
-from replay.sources import opening, spool
-spool._MEMORY_BYTES = opening._MOST_FRAMES_HELD = 0
+from replay.sources import opening, sorting, spool
+spool._MEMORY_BYTES = sorting._MOST_FRAMES_HELD = 0
 frame = pl.LazyFrame({"Timestamp": [1591003802, 1591003801]})
 recording = opening.open_recording(frame, name=None, fallback_name="")
 if os.fork() == 0:
@@ -116,6 +139,7 @@ os.kill(os.getpid(), 9)
 
 def test_a_temporary_folder_that_cannot_be_written_is_named(tmp_path, monkeypatch):
     counting(3).write_csv(tmp_path / "t.csv")
+    monkeypatch.setattr(spool, "_MEMORY_BYTES", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "k=v"))
     with pytest.raises(SourceError, match=r"Temporary files cannot be written in .*k=v"):
         stepping().add_table(tmp_path / "t.csv")
@@ -129,7 +153,7 @@ def test_each_read_and_temporary_write_can_fail_and_be_retried(tmp_path, small, 
     shuffled = expected.sample(fraction=1, shuffle=True, seed=seed) if seed else expected
     options = {"row_group_size": 10} if suffix == "parquet" else {}
     getattr(shuffled, f"write_{suffix}")(path := tmp_path / f"t.{suffix}", **options)
-    monkeypatch.setattr(opening, "_MOST_FRAMES_HELD", 1)
+    monkeypatch.setattr(sorting, "_MOST_FRAMES_HELD", 1)
     calls, failing = itertools.count(), None
 
     def may_fail(owner, name, code):

@@ -18,8 +18,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from replay.errors import SourceError
-from replay.sources import inputs, opening, spool
-from replay.sources.formats import frames, text
+from replay.sources import inputs, sorting, spool
+from replay.sources.formats import text
 from replay.sources.opening import open_recording, read_whole
 
 NEW_YORK = "America/New_York"
@@ -155,15 +155,11 @@ def test_frames_and_the_replay_do_not_change_each_other():
     assert whole["Row"].to_list() == [0, 1]
 
 
-def test_a_sorted_polars_frame_is_not_copied(monkeypatch):
-    monkeypatch.setattr(frames, "_COPIED_BYTES", 0)
-    frame = pl.concat([ticks([1, 2]), ticks([2, 3])], rechunk=False)
+def test_the_text_of_a_polars_frame_is_not_copied():
+    frame = ticks([1, 2]).with_columns(Note=pl.Series(["long enough to be stored apart", "and so is this one"]))
     [kept] = opened(frame).frames()
-    for name in frame.columns:
-        addresses = [
-            [chunk.to_arrow().buffers()[1].address for chunk in holder[name].get_chunks()] for holder in (frame, kept)
-        ]
-        assert addresses[0] == addresses[1]
+    texts = [each["Note"].to_arrow(compat_level=pl.CompatLevel.newest()) for each in (frame, kept)]
+    assert len({text.buffers()[2].address for text in texts}) == 1
 
 
 def test_parquet_needs_neither_pandas_nor_duckdb(tmp_path):
@@ -179,7 +175,7 @@ def test_parquet_needs_neither_pandas_nor_duckdb(tmp_path):
 @pytest.mark.parametrize("seed", range(24))
 def test_any_split_into_files_replays_as_one_stable_sort(seed, tmp_path, small_frames, monkeypatch):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(opening, "_MOST_FRAMES_HELD", 0 if seed % 6 == 0 else 1000)
+    monkeypatch.setattr(sorting, "_MOST_FRAMES_HELD", 0 if seed % 6 == 0 else 1000)
     spread = random.choice([1, 3, 200])
     whole = ticks(np.arange(200) // random.choice([1, 7, 500]) + random.integers(0, spread, 200))
     whole = whole.with_columns(pl.when(pl.col("Row") % 67 != seed).then("Timestamp"))
@@ -197,7 +193,7 @@ def test_any_split_into_files_replays_as_one_stable_sort(seed, tmp_path, small_f
 
 
 def test_the_external_sort_keeps_every_type(monkeypatch):
-    monkeypatch.setattr(opening, "_MOST_FRAMES_HELD", 0)
+    monkeypatch.setattr(sorting, "_MOST_FRAMES_HELD", 0)
     assert_frame_equal(replayed(every_type().lazy()), stably_sorted(every_type()))
 
 

@@ -1,14 +1,16 @@
 """Arrow IPC files, which Feather files also are, and Arrow streams."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
 
-from replay.sources.formats.frames import from_arrow
-from replay.sources.inputs import Input, Request, frame_rows
-from replay.sources.spool import Spool
+from replay.sources.formats.frames import from_arrow, owned
+from replay.sources.inputs import Input, Load, Request, frame_rows
+from replay.sources.spool import Spool, SpooledSegment, spooled_input
 
 _FILE_MAGIC = b"ARROW1"
 
@@ -31,15 +33,21 @@ def open_arrow(path: Path, request: Request, spool: Spool) -> Input:
             reader = pa.ipc.open_file(file, options=options)
             return from_arrow(pa.Table.from_batches([reader.get_batch(index) for index in span]), request)[columns]
 
+    return Input(
+        path, schema_of(stored, rows, read, request), rows, read, row_bytes=path.stat().st_size // max(1, sum(rows))
+    )
+
+
+def schema_of(stored: pa.Schema, rows: list[int], read: Load, request: Request) -> pl.Schema:
+    """The levels of ordered categories come with the rows rather than with the schema."""
     schema = from_arrow(stored.empty_table(), request).schema
-    if rows and (ordered := ordered_columns(stored)):
+    if rows and (ordered := [field.name for field in stored if is_ordered(field)]):
         schema.update(read(range(1), ordered).schema)
-    return Input(path, schema, rows, read, row_bytes=path.stat().st_size // max(1, sum(rows)))
+    return schema
 
 
-def ordered_columns(stored: pa.Schema) -> list[str]:
-    """The ordered categories, whose levels come with the rows rather than with the schema."""
-    return [field.name for field in stored if pa.types.is_dictionary(field.type) and field.type.ordered]
+def is_ordered(field: pa.Field) -> bool:
+    return bool(pa.types.is_dictionary(field.type) and field.type.ordered)
 
 
 def spool_stream(
@@ -47,16 +55,18 @@ def spool_stream(
 ) -> Input:
     """Keep rows that can be read only once, or only in order."""
     schema = from_arrow(stored.empty_table(), request).schema
+    # The batches are joined up to the size of a frame.
+    rows, size = 0, frame_rows(schema)
+    numbered = ((((rows := rows + batch.num_rows) - 1) // size, batch) for batch in stream)
+    tables = (pa.Table.from_batches([batch for _, batch in pairs]) for _, pairs in groupby(numbered, itemgetter(0)))
+    frames = (from_arrow(table, request) for table in tables)
+    return spool_frames(path, schema, frames, request, spool)
 
-    def frames() -> Iterator[pl.DataFrame]:
-        held, rows, least_rows = [], 0, frame_rows(schema) // 2
-        for record_batch in stream:
-            held.append(record_batch)
-            rows += record_batch.num_rows
-            if rows >= least_rows:
-                yield from_arrow(pa.Table.from_batches(held), request)
-                held, rows = [], 0
-        if held:
-            yield from_arrow(pa.Table.from_batches(held), request)
 
-    return spool.keep_all(path, schema, frames())
+def spool_frames(
+    path: Path | None, schema: pl.Schema, frames: Iterable[pl.DataFrame], request: Request, spool: Spool
+) -> Input:
+    """`schema` stands in for that of the frames if there are none."""
+    parts = (rows for frame in frames for rows in frame.iter_slices(frame_rows(schema)))
+    kept = [SpooledSegment(spool, rows if path else owned(rows), request) for rows in parts]
+    return spooled_input(path, kept[-1].schema if kept else schema, kept)

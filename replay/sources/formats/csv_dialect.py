@@ -2,17 +2,16 @@
 
 import csv
 import re
-import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from pathlib import Path
 from statistics import median_high
 
 from replay.errors import SourceError
-from replay.sources.formats.csv_options import CsvOptions, database
+from replay.sources.formats.csv_options import CsvOptions
 from replay.sources.formats.frames import require_distinct
 from replay.sources.inputs import Request, place
-from replay.sources.spool import writing_temporary
 
 _HEAD_LINES = 200
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
@@ -31,28 +30,23 @@ class Dialect:
     width: int
     """How many values most rows have, with the empty ones after trailing separators."""
 
-    def fits(self, block: bytes) -> bool:
+    def fits(self, block: bytearray) -> bool:
         """Whether another file starts in the same way, which saves looking again."""
         first_row = block[len(self.preamble) : block.find(b"\n", len(self.preamble))]
         return block.startswith(self.preamble) and first_row.count(self.delimiter.encode()) == self.width - 1
 
 
-def find_dialect(block: bytes, path: Path, options: CsvOptions, request: Request) -> Dialect | None:
+def find_dialect(block: bytearray, path: Path, options: CsvOptions, request: Request) -> Dialect | None:
     """None for a file with no text."""
     remarks = sum(1 for _ in takewhile(lambda line: line[0].startswith(b"#"), _LINE.finditer(block)))
     lines = [line[0] for line in islice(_LINE.finditer(block), remarks + options.skip + _HEAD_LINES)]
     head = [line.decode().replace("\0", "") for line in lines[options.skip :]]
     comments = ("#", options.comment or "#")
     uncommented = [line.rstrip("\r\n") for line in head if line.strip() and not line.startswith(comments)]
-    # A quote that is open at a line's end would make DuckDB take the file for one column.
-    balanced = [line for line in uncommented if not options.quote or line.count(options.quote) % 2 == 0]
-    delimiter = options.delim or (_sniff(balanced, path, options.quote) if balanced else ",")
+    delimiter = options.delim or _separator(uncommented, options, request)
     # Where quotes are escaped by doubling, one that ends a value is followed by a separator.
     is_backslashed = re.search(rf'\\"[^"\s{re.escape(delimiter)}]', "".join(head))
     escape = ("\\" if is_backslashed else "") if options.escape is None else options.escape
-    if not options.delim and not any(delimiter in line for line in uncommented[len(uncommented) // 2 :]):
-        is_spaced = any(request.is_time(word) for line in head if " " in line.strip() for word in line.split())
-        delimiter = " " if is_spaced and all(" " in line for line in uncommented) else delimiter
     # Python's reader tells at which line each row ends, which Arrow's does not. The space after a comment's "#"
     # is made a no-break space, so that it separates nothing.
     reader = csv.reader(
@@ -66,58 +60,59 @@ def find_dialect(block: bytes, path: Path, options: CsvOptions, request: Request
         escapechar=escape if escape not in ("", options.quote) else None,
         skipinitialspace=True,
     )
-    rows: dict[int, list[str]] = {}
+    rows, widths = dict[int, list[str]](), dict[int, int]()
     for values in reader:
         row = [value.replace("\x1f", delimiter).strip() for value in values]
-        if any(row) and not (options.comment and row[0].startswith(options.comment)):
-            rows[reader.line_num] = row
+        while row and not row[-1]:
+            row.pop()
+        if row and not (options.comment and row[0].startswith(options.comment)):
+            rows[reader.line_num], widths[reader.line_num] = row, len(values)
+    if not rows and (options.skip or options.comment) and block.strip():
+        raise SourceError(f"{options.remedy()} leaves out all the lines of {path}. Correct 'skip' or 'comment'.")
     if not rows:
         return None
     plain = [row for row in rows.values() if not row[0].startswith("#")] or list(rows.values())
-    typical = plain[len(plain) // 2 :]
-    row_length = median_high(len(_without_trailing_blanks(row)) for row in typical)
+    row_length = median_high(map(len, plain[len(plain) // 2 :]))
     header, start = list[str](), 0
     if options.header:
 
         def likeness(end: int) -> tuple[bool, bool, bool]:
             """The header is the first line that names the time column, or else the first as long as the rows."""
-            names = _names(_without_trailing_blanks(rows[end]))
+            names = _names(rows[end])
             is_long = len(names) >= row_length
             return any(map(request.is_time, names)), is_long, is_long and not rows[end][0].startswith("#")
 
         start = max(rows, key=likeness)
-        header = _without_trailing_blanks(rows[start])
-    body = [row for end, row in rows.items() if end > start and not row[0].startswith("#")]
-    longest = max((len(_without_trailing_blanks(row)) for row in body), default=1)
-    names = list(options.names or _names(header or [""] * longest))
+        header = rows[start]
+    body = {end: row for end, row in rows.items() if end > start and not row[0].startswith("#")}
+    names = list(options.names or _names(header or [""] * max(map(len, body.values()), default=1)))
     if options.header and not options.names:
-        _require_header(names, body, path, options, request)
+        _require_header(names, list(body.values()), path, options, request)
     require_distinct(names, place(path))
-    width = max(len(names), median_high(map(len, body or [names])))
+    width = max(len(names), median_high([widths[end] for end in body] or [0]))
     return Dialect(delimiter, escape, b"".join(lines[: options.skip + start]), header, names, width)
 
 
-def _sniff(lines: list[str], path: Path, quote: str) -> str:
-    """The separator."""
-    import duckdb
+def _separator(lines: list[str], options: CsvOptions, request: Request) -> str:
+    """The mark that sets the time column's name apart, and splits the most lines into equally many values."""
+    quoted = re.compile("Q[^Q]*Q".replace("Q", re.escape(options.quote or "\n")))
 
-    query = """SELECT Delimiter FROM sniff_csv($path, quote = $quote, comment = '', header = false, all_varchar = true,
-        null_padding = true, strict_mode = false, ignore_errors = true)"""
-    with database() as connection, writing_temporary(), tempfile.TemporaryDirectory(prefix="replay-source-") as folder:
-        head = Path(folder, "head.csv")
-        head.write_bytes("\n".join([*lines, ""]).encode())
-        try:
-            return str(connection.execute(query, {"path": str(head), "quote": quote}).fetchall()[0][0])
-        except duckdb.Error as error:
-            raise SourceError(
-                f"The separator of {path} is not clear. Name it as 'delim' in reader_options=."
-            ) from error
+    def fit(mark: str) -> tuple[bool, int]:
+        widths = Counter(quoted.sub("", line).count(mark) + 1 for line in lines)
+        names = (name.strip(" #" + options.quote) for line in lines if mark in line for name in line.split(mark))
+        return any(map(request.is_time, names)) or len(options.names or ()) in widths, max(
+            (count for width, count in widths.items() if width > 1), default=0
+        )
+
+    # Commas are the likeliest to stand inside values, so they lose a tie. Spaces count only if nothing else does.
+    found = [mark for mark in "\t|;," if any(mark in line for line in lines[len(lines) // 2 :])]
+    return max(found, key=fit) if found else " " if all(" " in line for line in lines) and fit(" ")[0] else ","
 
 
 def _require_header(names: list[str], body: list[list[str]], path: Path, options: CsvOptions, request: Request) -> None:
     """Refuse a first line that cannot be the header, and offer the options under which the rows fit."""
     wanted = request.time_columns
-    columns = [f"column{index}" for index in range(max([len(names), *map(len, body[:1])]))]
+    columns = _names([""] * max(map(len, [names, *body])))
     if wanted and not any(map(request.is_time, names)):
         times = [index for index, name in enumerate(names) if _TIME_LIKE.search(name)]
         for mark in re.findall(r"[^\w\s]+", names[0]) if len(names) == 1 else []:
@@ -130,7 +125,7 @@ def _require_header(names: list[str], body: list[list[str]], path: Path, options
                 f"{path} seems to have no header, as it starts with {names}. "
                 f"Name its columns, as in {options.remedy(names=columns)}."
             )
-    elif body and all(len(_without_trailing_blanks(row)) > len(names) for row in body):
+    elif body and all(len(row) > len(names) for row in body):
         # R leaves the column of row names out of the header.
         time = next((index for index, name in enumerate(names) if request.is_time(name)), 0)
         is_first = not _TIME_LIKE.search(body[0][time]) and _TIME_LIKE.search(body[0][time + 1])
@@ -140,10 +135,6 @@ def _require_header(names: list[str], body: list[list[str]], path: Path, options
             "that holds the separator, such as a decimal comma, must be in quotes. If names are missing, give "
             f"them all, as in {options.remedy(header=True, names=offered)}."
         )
-
-
-def _without_trailing_blanks(row: list[str]) -> list[str]:
-    return row[: max(index for index, value in enumerate(row) if value) + 1]
 
 
 def _names(header: list[str]) -> list[str]:

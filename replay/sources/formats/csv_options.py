@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import polars as pl
 
@@ -10,9 +10,6 @@ from replay.errors import SettingError, suggestion
 from replay.sources.formats.frames import from_arrow
 from replay.sources.inputs import Request
 from replay.times.zones import require_choice
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 _KINDS: dict[str, Any] = {"types": Mapping, "names": list | tuple, "nullstr": str | list | tuple, "skip": int}
 _KINDS |= dict.fromkeys(("header", "null_padding", "ignore_errors"), bool | int)
@@ -62,19 +59,13 @@ class CsvOptions:
         return f"reader_options={ {**self.given, **options} }"
 
 
-def database() -> "DuckDBPyConnection":
-    """A private connection that stays off the network."""
+def _polars_types(types: Mapping[str, object], request: Request) -> dict[str, pl.DataType]:
     import duckdb  # Slow to import, and most sources do not need it.
 
-    return duckdb.connect(
-        config={"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
-    )
-
-
-def _polars_types(types: Mapping[str, object], request: Request) -> dict[str, pl.DataType]:
-    import duckdb
-
-    with database() as connection:
+    # The connection stays off the network.
+    with duckdb.connect(
+        config={"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    ) as connection:
         try:
             nulls = (f"NULL::{connection.sqltype(str(name))} AS c{index}" for index, name in enumerate(types.values()))
             empty = from_arrow(connection.sql(f"SELECT {', '.join(nulls)}").to_arrow_table(), request)

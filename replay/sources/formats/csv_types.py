@@ -4,6 +4,7 @@ Each block is cast to the narrowest type that Arrow accepts for it, and a tally 
 are needed only for what no cast reads: thousands marks, decimal commas and amounts.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -42,25 +43,22 @@ class Reading(NamedTuple):
     decimal_mark: str = "."
 
 
-_TEXT = Reading(pl.String())
+TEXT = Reading(pl.String())
 
 
 @dataclass
 class Tally:
     """What the values of a column show."""
 
-    values: int = 0
-    numbers: int = 0
-    quoted: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    """How many values are "written", "present" rather than words for missing, "quoted", and "numbers"."""
     casts: set[pl.DataType] = field(default_factory=set)
     """The type that each block with values could be cast to; String if there was none."""
     examples: dict[str, tuple[str, int, Path | None]] = field(default_factory=dict)
     """The first value with each trait, its row and its file. `examine` names the traits."""
 
     def add(self, other: "Tally", path: Path, first_row: int) -> None:
-        self.values += other.values
-        self.numbers += other.numbers
-        self.quoted += other.quoted
+        self.counts += other.counts
         self.casts |= other.casts
         for trait, (value, row, _) in other.examples.items():
             self.examples.setdefault(trait, (value, first_row + row, path))
@@ -73,7 +71,14 @@ class Tally:
     def is_numeric(self) -> bool:
         """Mostly numbers, and no keys such as 007 or 1234E5."""
         is_code = "code" in self.examples and "." not in self.examples and "," not in self.examples
-        return 2 * self.numbers > self.values and "leading zero" not in self.examples and not is_code
+        return (
+            2 * self.counts["numbers"] > self.counts["present"] and "leading zero" not in self.examples and not is_code
+        )
+
+    @property
+    def only_cast(self) -> Reading:
+        """The type that all blocks were cast to, or else text."""
+        return Reading(next(iter(self.casts))) if len(self.casts) == 1 else TEXT
 
     @property
     def marks(self) -> list[str]:
@@ -83,90 +88,72 @@ class Tally:
 
 def examine(text: pa.Array, quoted: int, is_time: bool) -> tuple[Tally, pl.Series]:
     """The tally of a block's column, and its values: cast if that was possible, and otherwise as text."""
-    tally, present, cast = Tally(quoted=quoted), text, _cast(text)
-
-    def note(trait: str, values: pl.Series | list[str]) -> None:
-        if len(values):
-            row = 0 if text[0].as_py() == values[0] else pc.index(text, values[0]).as_py()
-            tally.examples[trait] = values[0], row, None
-
-    written = words = None
-    if cast is None:
-        words = without_missing(written := pl.Series(text))
+    tally, present = Tally(Counter(quoted=quoted, written=len(text) - text.null_count)), text
+    if (cast := _cast(text, is_time)) is None:
+        words = without_missing(values := pl.Series(text))
         if words.null_count() > text.null_count:
-            note("word for missing", written.filter(words.is_null()).drop_nulls())
-            cast = _cast(present := words.to_arrow())
-    tally.values = len(text) - present.null_count
-    if not tally.values:
-        return tally, pl.Series(text)
-    first = _head(present)[0].as_py()
-    if (cast is None or pa.types.is_integer(cast.type) or pa.types.is_floating(cast.type)) and (
-        is_zero := pc.starts_with(present, "0")
-    ).true_count:
-        zeros = present.filter(is_zero)
-        zeros = zeros.filter(pc.greater_equal(zeros, "00"))  # not 0 or 0.5
-        note("leading zero", zeros.filter(pc.match_substring_regex(zeros, "^0([0-9]+|[xX].*)$"))[:1].to_pylist())
-    if cast is not None and "leading zero" not in tally.examples:
+            cast = _cast(present := words.to_arrow(), is_time)
+    tally.counts["present"] = len(text) - present.null_count
+    if not tally.counts["present"]:
+        return tally, values if tally.counts["written"] else pl.Series(dtype=pl.Null).clear(len(text))
+    if cast is None:
+        examples = {} if is_time else _traits(words.drop_nulls(), tally.counts)
+    else:
         values = pl.Series(cast)
-        tally.casts.add(values.dtype)
-        tally.numbers = tally.values * values.dtype.is_numeric()
-        if values.dtype.is_float():
-            values = values.fill_nan(None) if pc.is_nan(cast).true_count else values
-            note(".", proof := [_proof_of_point(present) or ""])
-            note("not ,", proof)
-        elif not values.dtype.is_numeric():
-            note("no number", [first])
-        elif values.min() < 0:  # type: ignore[operator]
-            note("negative", [first])
-        return tally, values
-    if written is None or words is None:
-        written = words = pl.Series(text)
-    words = words.drop_nulls() if words.has_nulls() else words
-    is_boolean = first.lower() in ("true", "false") and words.str.to_lowercase().is_in(["true", "false"]).all()
-    tally.casts.add(pl.Boolean() if is_boolean else pl.String())
-    if not is_time and "leading zero" not in tally.examples:
-        for trait, values in _traits(words, tally).items():
-            note(trait, values)
-    return tally, written
+        values = values.fill_nan(None) if values.dtype.is_float() and pc.is_nan(cast).true_count else values
+        tally.counts["numbers"] = tally.counts["present"] * values.dtype.is_numeric()
+        examples = _traits_of_cast(present.drop_null() if present.null_count else present, values)
+    tally.casts.add(values.dtype)
+    for trait, value in examples.items():
+        tally.examples[trait] = value, 0 if text[0].as_py() == value else pc.index(text, value).as_py(), None
+    return tally, values
 
 
-def _cast(text: pa.Array) -> pa.Array | None:
+def _cast(text: pa.Array, is_time: bool) -> pa.Array | None:
+    """Booleans, plain integers, decimals with a point, or ISO times. A float would lose digits of a time."""
     # A cast that fails on every value is slow, so each is tried on the first few.
-    head = _head(text)
-    if not len(head) or head[0].as_py()[:1].isalpha():
+    head = (text.drop_null() if text.null_count else text)[:_HEAD_VALUES]
+    first = head[0].as_py() if len(head) else ""
+    if first.lower() in ("true", "false"):
+        truths = pc.index_in(pc.ascii_lower(text), pa.array(["false", "true"], text.type))
+        return truths.cast(pa.bool_()) if truths.null_count == text.null_count else None
+    if not first or first[0].isalpha():
         return None
-    with suppress(pa.ArrowInvalid):
-        if fullmatch(r"-?[0-9]+", "".join(head[:1].to_pylist())) and len(head.cast(pa.int64())):
-            return text.cast(pa.int64())
-    with suppress(pa.ArrowInvalid):
-        if len(head.cast(pa.float64())) and _proof_of_point(head):
-            return text.cast(pa.float64())
+    if (is_zero := pc.starts_with(text, "0")).true_count and pc.max(text.filter(is_zero)).as_py() >= "00":  # 007, 0x1F
+        return None
+    for dtype in [pa.int64(), pa.float64()][: 2 - is_time]:
+        with suppress(pa.ArrowInvalid):
+            if len(head.cast(dtype)) and (dtype == pa.int64() or pc.match_substring(head, ".").true_count):
+                return text.cast(dtype)
     return iso_times(text)
 
 
-def _head(text: pa.Array) -> pa.Array:
-    return (text.drop_null() if text.null_count else text)[:_HEAD_VALUES]
+def _traits_of_cast(text: pa.Array, values: pl.Series) -> dict[str, str]:
+    """The same as `_traits` gives, as far as it matters, but nearly always from the first values alone."""
+    if values.dtype == pl.Int64:
+        return {"negative": text[0].as_py()} if values.min() < 0 else {}  # type: ignore[operator]
+    if values.dtype != pl.Float64:
+        return {"no number": text[0].as_py()}
+    for value in (each.as_py() for each in text[:_HEAD_VALUES]):
+        if "." in value and not fullmatch(_NUMBER[","], value):  # Its point cannot be a thousands mark.
+            return {".": value, "not ,": value}
+    return _traits(without_missing(pl.Series(text).unique(maintain_order=True)).drop_nulls(), Counter())
 
 
-def _proof_of_point(text: pa.Array) -> str | None:
-    """One of the first values whose point cannot be a thousands mark."""
-    head = (value.as_py() for value in _head(text))
-    return next((value for value in head if "." in value and not fullmatch(_NUMBER[","], value)), None)
-
-
-def _traits(words: pl.Series, tally: Tally) -> dict[str, pl.Series]:
-    """Count the numbers in text that no cast reads, and find the values that tell how they are written."""
+def _traits(words: pl.Series, counts: Counter[str]) -> dict[str, str]:
+    """Count the numbers in text that no cast reads, and find the first values that tell how they are written."""
     if not fullmatch(_NUMBER["."], words[0]) and "A" <= str(words.min()) <= str(words.max()) < "\x7f":
-        return {"no number": words}
+        return {"no number": words[0]}
+    if len(padded := words.filter(words.str.contains("^0([0-9]+|[xX].*)$"))):
+        return {"leading zero": padded[0]}
     fits = {mark: words.str.contains(pattern) for mark, pattern in _NUMBER.items()}
     is_number = fits["."] | fits[","]
     numbers, others = words.filter(is_number), words.filter(~is_number)
-    tally.numbers = len(numbers) + int((others.str.contains(_AMOUNT) & others.str.contains(r"[\p{Sc}%(]|-$")).sum())
-    integers = numbers.filter(numbers.str.contains(r"^[+-]?[0-9]+$"))
-    sizes = integers.cast(pl.Float64).abs()
-    wide = integers.filter(sizes > 9e18)
+    amounts = others.filter(others.str.contains(_AMOUNT) & others.str.contains(r"[\p{Sc}%(]|-$"))
+    counts["numbers"] = len(numbers) + len(amounts)
+    wide = numbers.filter(numbers.str.contains(r"^[+-]?[0-9]{19,}$"))
     exact = wide.cast(pl.Int128, strict=False).fill_null(2**64)
-    return {
+    found = {
         "no number": others,
         **{f"not {mark}": words.filter(is_number & ~fit) for mark, fit in fits.items()},
         **{mark: numbers.filter(numbers.str.contains(mark, literal=True)) for mark in _NUMBER},
@@ -176,39 +163,32 @@ def _traits(words: pl.Series, tally: Tally) -> dict[str, pl.Series]:
         "past Int64": wide.filter((exact >= 2**63) | (exact < -(2**63))),
         "past UInt64": wide.filter(exact >= 2**64),
     }
+    return {trait: values[0] for trait, values in found.items() if len(values)}
 
 
 def choose_readings(tallies: Mapping[str, Tally], options: CsvOptions, has_semicolons: bool) -> dict[str, Reading]:
     numeric = {name: tally for name, tally in tallies.items() if tally.is_numeric}
     proven = {tally.marks[0] for tally in numeric.values() if len(tally.marks) == 1}
-    has_bare_numbers = any(not tally.quoted for tally in numeric.values())
+    has_bare_numbers = any(not tally.counts["quoted"] for tally in numeric.values())
     readings = {}
     for name, tally in tallies.items():
         # Quotes mean text where other numbers go without, unless they are needed around the file's own commas.
-        is_quoted_text = has_bare_numbers and tally.quoted >= tally.values and "," not in tally.examples
-        has_foreign_commas = (
-            tally.quoted and tally.marks == [","] and "." in proven and options.decimal_separator != ","
-        )
+        quoted = tally.counts["quoted"]
+        is_quoted_text = has_bare_numbers and quoted >= tally.counts["present"] and "," not in tally.examples
+        has_foreign_commas = quoted and tally.marks == [","] and "." in proven and options.decimal_separator != ","
         if name in numeric and not is_quoted_text and not has_foreign_commas:
             mark = _decimal_mark(name, tally, options, min(proven) if len(proven) == 1 else None, has_semicolons)
             readings[name] = _number_reading(tally, mark)
-        elif not tally.values and "word for missing" not in tally.examples:
+        elif not tally.counts["written"]:
             readings[name] = Reading(pl.Float64())
         else:
-            readings[name] = _TEXT if tally.numbers else only_reading(tally)
+            readings[name] = TEXT if tally.counts["numbers"] else tally.only_cast
     return readings
 
 
-def only_reading(tally: Tally) -> Reading:
-    """The type that all blocks were cast to, or else text."""
-    return Reading(next(iter(tally.casts))) if len(tally.casts) == 1 else _TEXT
-
-
 def _decimal_mark(name: str, tally: Tally, options: CsvOptions, file_mark: str | None, has_semicolons: bool) -> str:
-    given, as_text = (
-        options.decimal_separator,
-        options.remedy(types={**options.given.get("types", {}), name: "VARCHAR"}),
-    )
+    given = options.decimal_separator
+    as_text = options.remedy(types={**options.given.get("types", {}), name: "VARCHAR"})
     for trait in sorted({"no number", f"not {given}"} & set(tally.examples)):
         value = tally.examples[trait][0]
         as_missing = f"name it as missing with {options.remedy(nullstr=[*options.nullstr, value])}, "
@@ -244,7 +224,7 @@ def _number_reading(tally: Tally, mark: str) -> Reading:
     if "past Int64" not in traits:
         return Reading(pl.Int64(), mark)
     # Integers beyond 64 bits are identifiers.
-    return _TEXT if traits & {"past UInt64", "negative"} else Reading(pl.UInt64(), mark)
+    return TEXT if traits & {"past UInt64", "negative"} else Reading(pl.UInt64(), mark)
 
 
 def read(text: pl.Series, reading: Reading, zone: Zone | None = None) -> pl.Series:
@@ -259,15 +239,13 @@ def read(text: pl.Series, reading: Reading, zone: Zone | None = None) -> pl.Seri
     elif isinstance(dtype, pl.Datetime):
         values = Spelling(lambda: [text], None, zone if dtype.time_zone else None).read(text)
         if dtype.time_zone and values.dtype == pl.Datetime("ns"):
-            refuse(text.is_not_null(), text, "has no UTC offset. Name the zone that it is in, such as tz='UTC'.")
+            refuse(text.is_not_null(), text, f"in {text.name!r} has no UTC offset. Name its zone, such as tz='UTC'.")
         values = values.cast(dtype)
-    elif dtype == pl.Date:
-        values = text.str.to_date("%F", strict=False)
-    elif dtype == pl.Time:
-        values = text.str.to_time(strict=False)
+    elif dtype in (pl.Date, pl.Time):
+        values = text.str.strptime(dtype, "%F" if dtype == pl.Date else None, strict=False)  # type: ignore[arg-type]
     elif dtype == pl.Boolean:
         values = text.str.to_lowercase().replace_strict(_TRUTHS, default=None, return_dtype=dtype)
     else:
         values = text.cast(dtype, strict=False)
-    refuse_lost(values, text, f"is not of the type {dtype} that reader_options asks for.")
+    refuse_lost(values, text, f"in column {text.name!r} is not of the type {dtype} that reader_options asks for.")
     return values

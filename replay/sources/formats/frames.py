@@ -1,22 +1,20 @@
-"""Frames of pandas, polars and Arrow, as polars frames that their owner cannot change."""
+"""Frames of pandas, polars and Arrow, as polars frames."""
 
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from replay.errors import SourceError
 from replay.sources.inputs import Input, Request
-from replay.sources.timestamps.finding import UNNAMED_INDEX
 
-_COPIED_BYTES = 4 * 2**20
-"""A frame may share its numbers with a NumPy array. Up to this size a copy costs next to nothing."""
-_WATCHED_ROWS = 1024
+UNNAMED_INDEX = "__index_level_0__"
+
+_NEVER_NUMPY = (pl.String, pl.Binary, pl.Boolean, pl.Categorical, pl.Enum, pl.Null, pl.Object)
 # polars knows zones by name alone. These have the offsets, in minutes, that are not whole hours.
 _ZONES_BY_OFFSET = {
     -570: "Pacific/Marquesas",
@@ -51,44 +49,24 @@ def time_index_name(source: Any, unless_column: str) -> str | None:
 
 def open_frame(source: Any, request: Request) -> Input:
     """A frame or Arrow stream."""
-    is_shared = False
     if is_instance(source, "pandas", "DataFrame"):
         frame = from_arrow(_pandas_as_arrow(source, request), request)
     elif hasattr(source, "__arrow_c_stream__"):
-        frame = source.clone() if isinstance(source, pl.DataFrame) else from_arrow(pa.table(source), request)
-        # A table with no time column is a lookup table, which is not watched as a recording is.
-        is_shared = frame.estimated_size() > _COPIED_BYTES and bool(request.time_columns)
-        if not is_shared:
-            rows = np.arange(frame.height)
-            frame = frame.with_columns(column[rows] for column in frame if _may_be_numpy(column.dtype))
+        frame = source if isinstance(source, pl.DataFrame) else from_arrow(pa.table(source), request)
     else:
         raise SourceError(
             f"A {type(source).__name__} cannot be replayed. Pass a pandas or polars frame, an Arrow table, "
             "stream or dataset, a DuckDB relation, or the path of a file or folder."
         )
-    return Input(None, frame.schema, [frame.height], lambda _, names: frame[names], is_shared=is_shared)
+    return Input(None, frame.schema, [frame.height], lambda _, names: frame[names], is_frame=True)
 
 
-def overwrite_check(table: str, frame: pl.DataFrame | None) -> Callable[[], None]:
-    """Raises once rows spread over `frame` differ from now. Copying or hashing all would cost as much as a query."""
-    if frame is None:
-        return lambda: None
-    numbers = frame[[name for name, dtype in frame.schema.items() if _may_be_numpy(dtype)]]
-    rows = np.linspace(0, frame.height - 1, min(frame.height, _WATCHED_ROWS), dtype=np.int64)
-    before = numbers[rows]
-
-    def check() -> None:
-        if not numbers[rows].equals(before):
-            raise SourceError(
-                f"The frame of table {table!r} shares its memory with an array that was written to after add_table. "
-                "Build the frame from a copy of the array, and the simulation again."
-            )
-
-    return check
-
-
-def _may_be_numpy(dtype: pl.DataType) -> bool:
-    return dtype.is_numeric() or dtype.is_temporal() or dtype.is_nested()
+def owned(frame: pl.DataFrame) -> pl.DataFrame:
+    """`frame` with its own copy of the columns that may be NumPy's arrays. Nothing tells whether they are."""
+    numbers = pl.DataFrame({column.name: column for column in frame if column.dtype not in _NEVER_NUMPY})
+    # Joining two chunks is polars' one way to copy buffers as they are.
+    copied = numbers.vstack(numbers.head(1)).rechunk().head(frame.height)
+    return pl.DataFrame({name: (copied if name in copied else frame)[name] for name in frame.columns})
 
 
 def from_arrow(table: pa.Table, request: Request) -> pl.DataFrame:
@@ -142,13 +120,12 @@ def _pandas_as_arrow(frame: Any, request: Request) -> pa.Table:
             levels.append((UNNAMED_INDEX, level))
     require_distinct(name for name, _ in levels + columns)
     by_name = dict(levels + columns)
-    return pa.table({name: _copied(name, by_name[name]) for name in request.narrow(list(by_name))})
+    return pa.table({name: _as_arrow(name, by_name[name]) for name in request.narrow(list(by_name))})
 
 
-def _copied(name: str, values: Any) -> pa.Array:
+def _as_arrow(name: str, values: Any) -> pa.Array:
     try:
-        # Arrow would otherwise share NumPy's buffers, which pandas changes in place.
-        array = pa.array(values.copy(deep=True), from_pandas=True)
+        array = pa.array(values, from_pandas=True)
         if values.dtype == object and pa.types.is_timestamp(array.type):
             # Arrow reads Timestamp objects to the microsecond only.
             exact = sys.modules["pandas"].to_datetime(values, utc=array.type.tz is not None)

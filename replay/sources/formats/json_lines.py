@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,9 +14,9 @@ import pyarrow.json
 
 from replay.errors import SettingError
 from replay.sources.formats.frames import from_arrow
-from replay.sources.formats.text import blocks, in_parallel
-from replay.sources.inputs import Input, Request, locating, reading
-from replay.sources.spool import Spool, SpooledSegment, spooled_input
+from replay.sources.formats.text import Job, blocks, last_line_end, parse_blocks
+from replay.sources.inputs import Input, Request
+from replay.sources.spool import spooled_input
 from replay.sources.timestamps.spellings import iso_times
 from replay.times.faults import ColumnFault
 
@@ -30,75 +30,64 @@ def open_json_lines(paths: Sequence[Path], request: Request) -> list[Input]:
     """Each block is held to the types found so far, and searched for its own only if it does not fit them."""
     if unknown := set(request.reader_options) - {"encoding"}:
         raise SettingError(f"JSON Lines files take the reader option 'encoding' alone, not {unknown.pop()!r}.")
-    known, spool = pl.Schema(), Spool()
-    segments: dict[Path, list[SpooledSegment]] = {path: [] for path in paths}
+    known = pl.Schema()
 
-    def jobs() -> Iterator[tuple[Path, Callable[[], tuple[pl.Schema, pl.DataFrame]]]]:
+    def jobs_of(path: Path) -> Iterator[Job[pl.Schema]]:
+        for block in blocks(path, request.reader_options.get("encoding", "utf-8"), last_line_end):
+            if not block.isspace():
+                yield partial(_parse, block, known, request)
+
+    def note(types: pl.Schema, *_: object) -> None:
         nonlocal known
-        for path in paths:
-            for block in blocks(path, request.reader_options.get("encoding", "utf-8")):
-                if not known:
-                    with suppress(pl.exceptions.PolarsError):
-                        known = _types(block[: block.find(b"\n", _HEAD_BYTES) + 1 or None], request)
-                if not block.isspace():
-                    yield path, partial(_parse, block, known, request)
+        known = known if types == known else _widest([known, types])
 
-    for path, parsed in in_parallel(jobs()):
-        with reading(path), locating((), path, sum(segment.rows for segment in segments[path])):
-            types, frame = parsed.result()
-            known = known if types == known else _widest([known, types])
-        segments[path].append(SpooledSegment(spool, frame, filter(request.is_time, frame.columns)))
-    schemas = [segment.schema for path in paths for segment in segments[path]]
+    kept = parse_blocks(paths, jobs_of, note, request)
+    schemas = [segment.schema for segments in kept.values() for segment in segments]
     for name in filter(request.is_time, known):
         dtypes = {schema[name] for schema in schemas if name in schema} - {pl.Null()}
         if len(dtypes) > 1 and any(dtype.is_temporal() for dtype in dtypes):  # Only some blocks have ISO times.
             return open_json_lines(paths, replace(request, keeps_time_text=True))
-    with locating((), paths[0] if len(paths) == 1 else None):
-        schema = _widest(schemas)
-    if request.columns is not None and not {*request.columns} <= {*schema}:
-        # The error for a misspelt name should list the fields that were left unread, too.
-        with suppress(pl.exceptions.PolarsError):
-            head = next(blocks(paths[0], request.reader_options.get("encoding", "utf-8")), b"").replace(b"\r", b"\n")
-            schema = pl.Schema({**dict.fromkeys(pl.scan_ndjson(head).collect_schema(), pl.Null()), **schema})
-    return [spooled_input(path, schema, segments[path]) for path in paths]
+    # The fields that were left unread are listed too, for the error about a misspelt name.
+    schema = pl.Schema({**known, **_widest(schemas)})
+    return [spooled_input(path, schema, kept[path]) for path in paths]
 
 
-def _parse(block: bytes, types: pl.Schema, request: Request) -> tuple[pl.Schema, pl.DataFrame]:
-    """The types that the block's fields are stored in, and its rows."""
-    is_complete = request.columns is not None and {*request.columns} <= {*types} and any(map(request.is_time, types))
-    may_ignore = is_complete and not any(dtype.is_nested() for dtype in types.dtypes())
+def _parse(block: bytearray, types: pl.Schema, request: Request) -> tuple[pl.DataFrame, pl.Schema]:
+    """The block's rows, and the types that its fields are stored in."""
     try:
-        if not types or _HUGE_INTEGER in types.dtypes():  # Arrow would take text and fractions for such integers.
+        types = types or _types(block[: block.find(b"\n", _HEAD_BYTES) + 1 or None], request)
+        if _HUGE_INTEGER in types.dtypes():  # Arrow would take text and fractions for such integers.
             raise pa.ArrowInvalid
-        table = _read(block, types, "ignore" if may_ignore else "error")
-    except pa.ArrowInvalid:
-        block = block.replace(b"\r", b"\n")  # polars does not take it for a line end.
-        if b"NaN" in block:  # Not JSON, but what Python writes for a missing number.
-            block = _STRING_OR_NAN.sub(lambda found: found[1] or b"null", block)
+        is_complete = (
+            request.columns is not None and {*request.columns} <= {*types} and any(map(request.is_time, types))
+        )
+        table = _read(block, types, request, is_complete and not any(dtype.is_nested() for dtype in types.dtypes()))
+    except (pa.ArrowInvalid, pl.exceptions.PolarsError):
+        text = bytes(block).replace(b"\r", b"\n")  # polars does not take it for a line end.
+        if b"NaN" in text:  # Not JSON, but what Python writes for a missing number.
+            text = _STRING_OR_NAN.sub(lambda found: found[1] or b"null", text)
         try:
-            types = _types(block, request)
-            table = _read(block, types, "ignore")
+            table = _read(text, types := _types(text, request), request, ignores_others=True)
         except (pa.ArrowInvalid, pl.exceptions.PolarsError) as error:
-            _explain(block, error)
+            _explain(text, error)
             raise
     for position, column in enumerate(table.column_names):
         is_text = request.is_time(column) and types[column] == pl.String and not request.keeps_time_text
         if is_text and (times := iso_times(table[column])) is not None:
             table = table.set_column(position, column, times)
-    return types, from_arrow(table, request) if types else pl.DataFrame(height=table.num_rows)
+    return from_arrow(table, request) if table.num_columns else pl.DataFrame(height=table.num_rows), types
 
 
-def _types(block: bytes, request: Request) -> pl.Schema:
+def _types(block: bytes | bytearray, request: Request) -> pl.Schema:
+    """The types of all the fields. Those that are not wanted are Null."""
+
     def exact(name: str, dtype: pl.DataType) -> pl.DataType:
         if dtype.is_float() and request.is_time(name):
             return pl.Decimal(38, 18)  # A float has too few digits for seconds with nanoseconds.
-        return _HUGE_INTEGER if dtype in (pl.Int128, pl.UInt128) else dtype
+        return pl.Null() if not request.wants(name) else _HUGE_INTEGER if dtype in (pl.Int128, pl.UInt128) else dtype
 
-    found = pl.scan_ndjson(block, infer_schema_length=None).collect_schema()
-    names = [name for name in found if request.columns is None or name in request.columns or request.is_time(name)]
-    return pl.Schema(
-        {name: exact(name, found[name]) for name in (names if any(map(request.is_time, names)) else found)}
-    )
+    found = pl.scan_ndjson(bytes(block), infer_schema_length=None).collect_schema()
+    return pl.Schema({name: exact(name, dtype) for name, dtype in found.items()})
 
 
 def _widest(schemas: list[pl.Schema]) -> pl.Schema:
@@ -135,12 +124,13 @@ def _with_plain_lists(dtype: pa.DataType) -> pa.DataType:
     return dtype
 
 
-def _read(block: bytes, types: pl.Schema, other_fields: str) -> pa.Table:
-    schema = pa.schema(_with_plain_lists(pa.struct(types.to_frame().to_arrow().schema)))
+def _read(block: bytes | bytearray, types: pl.Schema, request: Request, ignores_others: bool) -> pa.Table:
+    wanted = pl.DataFrame(schema={name: dtype for name, dtype in types.items() if request.wants(name)})
+    schema = pa.schema(_with_plain_lists(pa.struct(wanted.to_arrow().schema)))
     table = pyarrow.json.read_json(
         pa.BufferReader(block),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
-        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=other_fields),
+        pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore" if ignores_others else "error"),
     )
     if table.schema != schema:  # Arrow widens a field of nulls instead of refusing its first value.
         raise pa.ArrowInvalid("A field is not of its type.")

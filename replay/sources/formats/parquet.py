@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.sources.formats.arrow import ordered_columns, spool_stream
+from replay.sources.formats.arrow import is_ordered, schema_of, spool_stream
 from replay.sources.formats.frames import fixed_offset_minutes, from_arrow
 from replay.sources.inputs import Extremes, Input, Request, frame_rows, locating
 from replay.sources.spool import Spool
@@ -30,9 +30,7 @@ def open_parquet(path: Path, request: Request, spool: Spool) -> Input:
     starts = [0, *accumulate(rows)]
     row_bytes = sum(row_group.total_byte_size for row_group in row_groups) // max(1, starts[-1])
     stored = footer.schema.to_arrow_schema()
-    legacy = [
-        column.path for column in footer.schema if column.physical_type == "INT96" and column.path in stored.names
-    ]
+    legacy = [each.path for each in footer.schema if each.physical_type == "INT96" and each.path in stored.names]
     _require_in_range(path, [name for name in legacy if name in request.narrow(stored.names)])
     in_utc = [name for name in legacy if not _is_declared_naive(footer.metadata or {}, name)]
     scan = partial(pl.scan_parquet, path, glob=False, hive_partitioning=False)
@@ -50,11 +48,8 @@ def open_parquet(path: Path, request: Request, spool: Spool) -> Input:
             return from_arrow(zoned(file.read_row_groups(span, columns)), request)[columns]
 
     # polars is faster, but refuses most fixed offsets and drops the order of categories.
-    ordered = ordered_columns(stored)
-    if legacy or ordered or any(fixed_offset_minutes(field) is not None for field in stored):
-        schema, read = from_arrow(zoned(stored.empty_table()), request).schema, read_with_arrow
-        if ordered and rows:
-            schema.update(read(range(1), ordered).schema)
+    if legacy or any(is_ordered(field) or fixed_offset_minutes(field) is not None for field in stored):
+        schema, read = schema_of(zoned(stored.empty_table()).schema, rows, read_with_arrow, request), read_with_arrow
     else:
         schema, read = scan().collect_schema(), read_with_polars
     rows_per_frame = frame_rows(schema, row_bytes)
@@ -86,19 +81,17 @@ def _require_in_range(path: Path, columns: list[str]) -> None:
 
 
 def _extremes(path: Path, schema: pl.Schema, column: str) -> list[Extremes | None]:
-    # Read again, because the footers of a long recording would add up in memory.
-    footer = pq.read_metadata(path)
-    extremes: list[Extremes | None] = [None] * footer.num_row_groups
+    def of(found: pq.Statistics | None) -> Extremes | None:
+        if found is None or not found.has_min_max or found.null_count != 0:
+            return None
+        # The raw values of an unsigned column are signed.
+        return (found.min, found.max) if schema[column].is_unsigned_integer() else (found.min_raw, found.max_raw)
+
+    footer = pq.read_metadata(path)  # Read again, because the footers of a long recording would add up in memory.
     for position, stored in enumerate(footer.schema):
         if column in schema and stored.path == column and _stored_as_read(stored, schema[column]):
-            for index in range(footer.num_row_groups):
-                statistics = footer.row_group(index).column(position).statistics
-                if statistics is not None and statistics.has_min_max and statistics.null_count == 0:
-                    is_unsigned = schema[column].is_unsigned_integer()  # whose raw values are signed
-                    extremes[index] = (
-                        (statistics.min, statistics.max) if is_unsigned else (statistics.min_raw, statistics.max_raw)
-                    )
-    return extremes
+            return [of(footer.row_group(at).column(position).statistics) for at in range(footer.num_row_groups)]
+    return []
 
 
 def _stored_as_read(stored: pq.ColumnSchema, dtype: pl.DataType) -> bool:

@@ -3,51 +3,43 @@
 import glob
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from replay.sources.formats.arrow import spool_stream
+from replay.sources.formats.arrow import spool_frames, spool_stream
 from replay.sources.formats.frames import is_instance
 from replay.sources.inputs import Input, Request, frame_rows, reading
 from replay.sources.spool import Spool
 
 _STREAM_ROWS = 100_000
-_SQL_NAME = re.compile(r"""'((?:[^']|'')+)'|"([^"]+)"|(\w+(?:\.\w+)+)""")
 
 
-def is_query(source: object) -> bool:
-    return isinstance(source, pl.LazyFrame) or _is_dataset(source) or _is_relation(source)
-
-
-def open_query(source: Any, request: Request) -> Input:
+def open_query(source: Any, request: Request) -> Input | None:
+    """The rows, and the local files that they come from, so that no sink may replace those. None for a frame."""
     if isinstance(source, pl.LazyFrame):
         query = source.select(pl.selectors.by_name(request.narrow(source.collect_schema().names())))
-        schema = query.collect_schema()
-        return Spool().keep_all(None, schema, query.collect_batches(chunk_size=frame_rows(schema)))
-    if _is_dataset(source):
+        schema, names = query.collect_schema(), _scanned_by(source)
+        rows = spool_frames(None, schema, query.collect_batches(chunk_size=frame_rows(schema)), request, Spool())
+    elif is_instance(source, "pyarrow.dataset", "Dataset"):
         # Arrow's scanner runs ahead of a slow consumer without bound, unless it has no threads.
-        columns = request.narrow(source.schema.names)
+        columns, names = request.narrow(source.schema.names), getattr(source, "files", [])
         scanner = source.scanner(columns=columns, use_threads=False, batch_readahead=1, fragment_readahead=1)
-        return spool_stream(None, scanner.projected_schema, scanner.to_batches(), request, Spool())
-    import duckdb
+        rows = spool_stream(None, scanner.projected_schema, scanner.to_batches(), request, Spool())
+    elif is_instance(source, "duckdb", "DuckDBPyRelation"):
+        import duckdb
 
-    quoted = ('"' + name.replace('"', '""') + '"' for name in request.narrow(source.columns))
-    with reading(None, duckdb.Error):
-        stream = source.project(", ".join(quoted)).to_arrow_reader(_STREAM_ROWS)
-        return spool_stream(None, stream.schema, stream, request, Spool())
-
-
-def files_behind(source: Any) -> list[Path]:
-    """The local files that a query reads, so that no sink may replace them."""
-    names = getattr(source, "files", []) if _is_dataset(source) else []
-    if isinstance(source, pl.LazyFrame):
-        names = _scanned_by(source)
-    elif _is_relation(source):
-        names = _named_by(source)
-    return list(dict.fromkeys(Path(name).absolute() for name in names if os.path.isfile(name)))
+        quoted = ('"' + name.replace('"', '""') + '"' for name in request.narrow(source.columns))
+        with reading(None, duckdb.Error), _opened_by(source) as names:
+            stream = source.project(", ".join(quoted)).to_arrow_reader(_STREAM_ROWS)
+            rows = spool_stream(None, stream.schema, stream, request, Spool())
+    else:
+        return None
+    rows.files_behind = list(dict.fromkeys(Path(name).absolute() for name in names if os.path.isfile(name)))
+    return rows
 
 
 def _scanned_by(query: pl.LazyFrame) -> list[str]:
@@ -62,23 +54,30 @@ def _scanned_by(query: pl.LazyFrame) -> list[str]:
     return [str(name).removeprefix("file://") for name in names]
 
 
-def _named_by(relation: Any) -> list[str]:
-    """DuckDB's plans name no files, so any name in the SQL of the relation or of a view that it uses may be one."""
-    sql = relation.sql_query()
-    views = dict(relation.query("source", "SELECT view_name, sql FROM duckdb_views() WHERE NOT internal").fetchall())
-    while used := [name for name in views if name.casefold() in sql.casefold()]:
-        sql += " ".join(map(views.pop, used))
-    names = [os.path.expanduser("".join(found).replace("''", "'")) for found in _SQL_NAME.findall(sql)]
-    patterns = [name for name in names if re.search(r"\w", name)]
-    databases = relation.query("source", "SELECT path FROM duckdb_databases() WHERE path NOT NULL").fetchall()
-    return (
-        names + [file for name in patterns for file in glob.glob(name, recursive=True)] + [row[0] for row in databases]
-    )
+@contextmanager
+def _opened_by(relation: Any) -> Iterator[list[str]]:
+    """DuckDB's plans name no files, and SQL may compute their names, so its log is on while the relation is read."""
 
+    connection = relation.query("source", "CALL range(1)")  # Unlike the relation, this opens no file at each query.
 
-def _is_dataset(source: object) -> bool:
-    return is_instance(source, "pyarrow.dataset", "Dataset")
+    def ask(sql: str) -> list[Any]:
+        return [row[0] for row in connection.query("one", sql).fetchall()]
 
-
-def _is_relation(source: object) -> bool:
-    return is_instance(source, "duckdb", "DuckDBPyRelation")
+    # A filter may leave some of the files that the SQL names unopened.
+    texts = [os.path.expanduser(text) for text in re.findall(r"'([^']*\w[^']*)'", relation.sql_query())]
+    names = texts + [file for text in texts for file in glob.glob(text, recursive=True)]
+    names += ask("SELECT path FROM duckdb_databases() WHERE path NOT NULL")
+    settings = ("enable_logging", "enabled_log_types", "logging_level", "logging_mode", "logging_storage")
+    before = {name: ask(f"SELECT current_setting('{name}')")[0] for name in settings}
+    # A log that the user keeps is theirs.
+    if before["enable_logging"] or ask("SELECT current_setting('lock_configuration') OR count(*) FROM duckdb_logs")[0]:
+        yield names
+        return
+    ask("CALL enable_logging('FileSystem', storage = 'memory')")
+    try:
+        yield names
+    finally:
+        names += ask("SELECT DISTINCT path FROM duckdb_logs_parsed('FileSystem')")
+        ask("CALL truncate_duckdb_logs()")
+        for name, value in before.items():
+            connection.query("one", f"SET {name} = '{value}'")

@@ -4,18 +4,22 @@ import codecs
 import lzma
 import zipfile
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import polars as pl
 import pyarrow as pa
 
 from replay.errors import SettingError, SourceError
-from replay.sources.inputs import reading
+from replay.sources.inputs import Request, locating, reading
+from replay.sources.read_ahead import ReadAhead
+from replay.sources.spool import Spool, SpooledSegment
 
 T = TypeVar("T")
+Job = Callable[[], tuple[pl.DataFrame, T]]
+"""Parses a block, and gives its rows and whatever else it showed."""
 
 _BLOCK_BYTES = 8 * 2**20
 _LONGEST_ROW_BYTES = 64 * 2**20
@@ -23,11 +27,11 @@ _MOST_THREADS = 8
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
-def last_line_end(data: bytes) -> int:
+def last_line_end(data: bytearray) -> int:
     return data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1
 
 
-def blocks(path: Path, encoding: object, row_end: Callable[[bytes], int] = last_line_end) -> Iterator[bytes]:
+def blocks(path: Path, encoding: object, row_end: Callable[[bytearray], int]) -> Iterator[bytearray]:
     """The file's text in UTF-8. `row_end` tells where the last whole row of some bytes ends."""
     try:
         codec = codecs.lookup(str(encoding)).name
@@ -37,18 +41,21 @@ def blocks(path: Path, encoding: object, row_end: Callable[[bytes], int] = last_
     with reading(path, zlib.error, lzma.LZMAError, zipfile.BadZipFile), _open_bytes(path) as file:
         try:
             text = pa.transcoding_input_stream(file, codec, "utf-8")
-            data = text.read(_BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
-            while data:
-                more = text.read(_BLOCK_BYTES)
-                end = row_end(data) if more else len(data)
-                if end:
-                    block = data[:end]
-                    if not block.isascii():
-                        block.decode()
+            block = bytearray(text.read_buffer(_BLOCK_BYTES))
+            del block[: len(codecs.BOM_UTF8) * block.startswith(codecs.BOM_UTF8)]
+            while block:
+                more = text.read_buffer(_BLOCK_BYTES)
+                end = row_end(block) if more.size else len(block)
+                rest = block[end:]
+                del block[end:]
+                if len(rest) > _LONGEST_ROW_BYTES:
+                    raise SourceError(f"{path} has a row of over 64 MB: {bytes(rest[:60])!r}... Is a quote left open?")
+                if not block.isascii():
+                    block.decode()
+                if block:
                     yield block
-                elif len(data) > _LONGEST_ROW_BYTES:
-                    raise SourceError(f"{path} has a row of over 64 MB: {data[:60]!r}... Is a quote left open?")
-                data = data[end:] + more
+                block = rest
+                block += more
         except UnicodeError as error:
             raise SourceError(
                 f"{path} is corrupt, or is not {encoding} text ({error}). Name the encoding that it was saved in, "
@@ -56,26 +63,32 @@ def blocks(path: Path, encoding: object, row_end: Callable[[bytes], int] = last_
             ) from error
 
 
-def in_parallel(jobs: Iterable[tuple[Path, Callable[[], T]]]) -> Iterator[tuple[Path, "Future[T]"]]:
-    """Run the jobs on threads, only a few ahead of the consumer, and hand them back in order."""
-    threads = min(pa.cpu_count(), _MOST_THREADS)
-    running: deque[tuple[Path, Future[T]]] = deque()
-    with ThreadPoolExecutor(threads, "replay-parse") as pool:
-        for path, job in jobs:
-            running.append((path, pool.submit(job)))
-            if len(running) > threads + 1:
-                yield running.popleft()
-        yield from running
+def parse_blocks(
+    paths: Sequence[Path],
+    jobs_of: Callable[[Path], Iterable[Job[T]]],
+    note: Callable[[T, Path, int], None],
+    request: Request,
+) -> dict[Path, list[SpooledSegment]]:
+    """Run each file's jobs on threads and keep their rows. `note` gets the rest in order, with its file and row."""
+    spool, kept = Spool(), {path: list[SpooledSegment]() for path in paths}
+    with ThreadPoolExecutor(threads := min(pa.cpu_count(), _MOST_THREADS), "replay-parse") as pool:
+        for path, job in ReadAhead(((each, pool.submit(job)) for each in paths for job in jobs_of(each)), threads + 1):
+            first_row = sum(segment.rows for segment in kept[path])
+            with reading(path), locating((), path, first_row):
+                frame, found = job.result()
+                note(found, path, first_row)
+            kept[path].append(SpooledSegment(spool, frame, request))
+    return kept
 
 
 def _open_bytes(path: Path) -> Any:
     suffix = path.suffix.lower()
     if suffix == ".xz":
-        return lzma.open(path)
+        return pa.input_stream(lzma.open(path))
     if suffix == ".zip":
         with zipfile.ZipFile(path) as archive:
             members = [name for name in archive.namelist() if not name.startswith("__MACOSX/") and name[-1] != "/"]
             if len(members) != 1:
                 raise SourceError(f"{path} holds {len(members)} files. Unpack it, and pass the folder.")
-            return archive.open(members[0])
+            return pa.input_stream(archive.open(members[0]))
     return pa.input_stream(path, compression=_CODECS.get(suffix))

@@ -18,7 +18,7 @@ _UNITS = ("s", "ms", "us", "ns")
 _PLAUSIBLE_NS = (315_532_800e9, 4_102_444_800e9)
 _CLOCK_FORMATS = ("%H%M", "%H%M%S", "%H%M%S%f", "%H%M%S.%f")
 _DATE_FORMATS = ("%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S", "%Y%m%d%H%M%S%f")
-_DIGITS_OF_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d([0-5]\d(\.?\d+)?)?)?)?$"
+DIGITS_OF_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d([0-5]\d(\.?\d+)?)?)?)?$"
 
 
 def count_nanos(values: pl.Series, unit: str) -> pl.Series:
@@ -28,7 +28,7 @@ def count_nanos(values: pl.Series, unit: str) -> pl.Series:
         require_in_range(values, per_count)
         return values.cast(pl.Int64) * per_count
     text = as_text(values)
-    billionths = _pointed(text).cast(pl.Decimal(38, 9), strict=False).to_physical()
+    billionths = text.str.replace(",", ".", literal=True).cast(pl.Decimal(38, 9), strict=False).to_physical()
     refuse_lost(billionths, text, "is not a number, unlike the first time. Spell all the times in one way.")
     nanos = billionths // pl.Series([NANOS_PER_SECOND // per_count])
     refuse(nanos.abs() > MAX_NANOS, text, f"{unit} since 1970 {OUT_OF_RANGE}")
@@ -38,26 +38,21 @@ def count_nanos(values: pl.Series, unit: str) -> pl.Series:
 def require_in_range(counts: pl.Series, per_count: int) -> None:
     """Raise unless the integer `counts` fit in 64 bits as nanoseconds."""
     limit = MAX_NANOS // per_count
-    extremes = (counts.min(), counts.max())
-    if any(isinstance(count, int) and abs(count) > limit for count in extremes):
+    if any(isinstance(count, int) and abs(count) > limit for count in (counts.min(), counts.max())):
         unit = next(unit for unit in _UNITS if NANOS_PER_COUNT[unit] == per_count)
         refuse(counts.cast(pl.Int128).abs() > limit, counts, f"{unit} since 1970 {OUT_OF_RANGE}")
 
 
-def spells_date(number: str) -> bool:
-    return re.match(_DIGITS_OF_DATE, number) is not None
-
-
 def epoch_unit(first: str, survey: Iterable[pl.Series]) -> str | None:
     """The one unit in which a column's numbers are plausible times, or None if they spell dates."""
-    spells_dates = all_spell_dates = spells_date(first)
+    spells_dates = all_spell_dates = bool(re.match(DIGITS_OF_DATE, first))
     examples: dict[str, float] = {}
     total, plausible, greatest = 0, 0, 0.0
     for values in survey:
         numbers = _magnitudes(values)
         total += len(numbers)
         greatest = max([greatest, *numbers.abs().top_k(1)])
-        all_spell_dates = all_spell_dates and as_text(values).str.contains(_DIGITS_OF_DATE).all()
+        all_spell_dates = all_spell_dates and as_text(values).str.contains(DIGITS_OF_DATE).all()
         for unit in _UNITS:
             fits = (numbers * NANOS_PER_COUNT[unit]).is_between(*_PLAUSIBLE_NS)
             if count := int(fits.sum()):
@@ -84,8 +79,8 @@ def epoch_unit(first: str, survey: Iterable[pl.Series]) -> str | None:
 
 def is_epoch_count(number: str, unit: str | None) -> bool:
     """Whether a number is a time between 1980 and 2100, in `unit` or else in any."""
-    least, most = _PLAUSIBLE_NS
-    return any(least <= _float(number) * NANOS_PER_COUNT[each] <= most for each in ([unit] if unit else _UNITS))
+    (least, most), count = _PLAUSIBLE_NS, float(number.replace(",", "."))
+    return any(least <= count * NANOS_PER_COUNT[each] <= most for each in ([unit] if unit else _UNITS))
 
 
 def unit_after_midnight(values: pl.Series, unit: str | None, may_pass_midnight: bool) -> str:
@@ -120,14 +115,6 @@ def _unit_offers(first: str, units: Iterable[str], skipped: int = 0) -> Iterator
         yield f"unit={unit!r} for {format_instant(count_nanos(pl.Series([first]), unit)[0], None)[skipped:]}"
 
 
-def _float(number: str) -> float:
-    return float(number.replace(",", "."))
-
-
-def _pointed(text: pl.Series) -> pl.Series:
-    return text.str.replace(",", ".", literal=True)
-
-
 def _magnitudes(values: pl.Series) -> pl.Series:
     if not values.dtype.is_numeric():
         text = as_text(values)
@@ -137,5 +124,5 @@ def _magnitudes(values: pl.Series) -> pl.Series:
                 f"Numbers such as {rounded[0]} were rounded when they were saved, as spreadsheets do. "
                 "Save all their digits, or pass unit= to take them as they are."
             )
-        values = _pointed(text)
+        values = text.str.replace(",", ".", literal=True)
     return values.cast(pl.Float64, strict=False).drop_nulls().drop_nans()

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import date
 
-from replay.errors import SettingError
 from replay.times.faults import ColumnFault
 
 _MONTHS = "january february march april may june july august september october november december"
@@ -30,42 +29,32 @@ _ORDERS_BY_SHAPE = {
 _ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
 
-def parse_day(value: object) -> date | None:
-    """The `date=` option as a date."""
-    if value is None or isinstance(value, date):
-        return value and date(value.year, value.month, value.day)
-    days = set(readings(str(value)).values())
-    if len(days) != 1:
-        raise SettingError(f"date={value!r} is not one clear date. Write it like '2024-03-01'.")
-    return days.pop()
-
-
-def needs_order(text: str) -> bool:
-    """Whether the spelling alone leaves open which field is which."""
-    return len(_orders(_fields(text))) > 1
-
-
 def readings(text: str) -> dict[str, date]:
-    """The real dates that `text` could stand for, by the order of their fields."""
-    fields = _fields(text)
-    found = {}
-    for order in _orders(fields):
-        named = dict(zip(order, fields, strict=True))
-        year = int(named["y"])
-        if len(named["y"]) < 4:
-            year += 1900 if year >= _CENTURY_PIVOT else 2000
+    """The real dates that `text` could stand for, by the order of their fields, or by "" if its shape tells that."""
+    tokens = re.findall(r"[0-9]+|[a-z]+|[^-/.,\s]", re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text.lower()))
+    fields, found = [token for token in tokens if token not in _FILLERS], {}
+    orders = _ORDERS_BY_SHAPE.get("".join(map(_shape, fields)), [])
+    for order in orders:
+        year, month, day = (fields[order.index(letter)] for letter in "ymd")
+        century = 0 if len(year) == 4 else 1900 if int(year) >= _CENTURY_PIVOT else 2000
         with suppress(ValueError):
-            found[order] = date(year, _MONTH_NUMBERS.get(named["m"]) or int(named["m"]), int(named["d"]))
+            real = date(century + int(year), _MONTH_NUMBERS.get(month) or int(month), int(day))
+            found[order if len(orders) > 1 else ""] = real
     return found
+
+
+def only_day(value: object) -> date | None:
+    """The date that a value stands for, if that is clear."""
+    days = {date(value.year, value.month, value.day)} if isinstance(value, date) else {*readings(str(value)).values()}
+    return days.pop() if len(days) == 1 else None
 
 
 def only_order(texts: Iterable[str]) -> str:
     """The one order of fields that fits all of a column's dates."""
-    open_texts = {text: found for text in texts if needs_order(text) and (found := readings(text))}
+    open_texts = {text: found for text in texts if (found := readings(text)) and "" not in found}
     orders = list(_ORDER_NAMES)
     for text, found in open_texts.items():
-        remaining = [order for order in orders if order in found]
-        if not remaining:
+        if not (remaining := [order for order in orders if order in found]):
             raise ColumnFault(
                 f"{text!r} can only be {_either(found)}, but earlier dates can only be {_either(orders)}. "
                 "Spell all the dates in one way."
@@ -78,17 +67,6 @@ def only_order(texts: Iterable[str]) -> str:
             )
             raise ColumnFault(f"Dates such as {text!r} read in more than one way. Pass {choices}.")
     return orders[0]
-
-
-def _fields(text: str) -> list[str]:
-    if compact := re.fullmatch(r"([0-9]{4})([0-9]{2})([0-9]{2})", text):
-        return list(compact.groups())
-    tokens = re.findall(r"[0-9]+|[a-z]+|[^-/.,\s]", text.lower())
-    return [token for token in tokens if token not in _FILLERS]
-
-
-def _orders(fields: list[str]) -> list[str]:
-    return _ORDERS_BY_SHAPE.get("".join(map(_shape, fields)), [])
 
 
 def _shape(field: str) -> str:

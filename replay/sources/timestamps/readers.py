@@ -1,24 +1,15 @@
 """Choosing how to read a source's time column, in one way for all its rows."""
 
 import re
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import reduce
 from typing import Literal, get_args
 
 import polars as pl
 
-from replay.sources.timestamps.counts import (
-    NANOS_PER_COUNT,
-    NUMBER,
-    count_nanos,
-    epoch_unit,
-    is_epoch_count,
-    require_in_range,
-    spells_date,
-    unit_after_midnight,
-)
+from replay.sources.timestamps import counts
 from replay.sources.timestamps.spellings import NEEDS_A_DAY, Spelling, as_text, sample
 from replay.sources.timestamps.strptime import Format
 from replay.times.durations import MAX_NANOS, NANOS_PER_DAY
@@ -27,12 +18,11 @@ from replay.times.instants import NANOS_PER_UNIT
 from replay.times.zones import Zone, require_choice
 
 PastMidnight = Literal["raise", "next_day", "same_day"]
-Survey = Callable[[bool], Iterable[pl.DataFrame]]
-"""Reads the stored time columns from the start. Given True, the extremes of integers may stand in for them."""
+Survey = Callable[[str, bool], Iterable[pl.Series]]
+"""Reads a stored column of one input from the start. Given True, the extremes of integers may stand in for them."""
 OnDays = Callable[[pl.DataFrame, pl.Series], pl.Series]
 """Puts a frame's times of day on the given dates."""
 
-_TEXTS = (pl.String, pl.Categorical, pl.Enum, pl.Null)
 # A file in order of symbols steps back at each one, by up to the 16 hours of a long trading day.
 _MIDNIGHT_STEP_NS = -18 * 3600 * 10**9
 
@@ -49,8 +39,35 @@ class TimeOptions:
 
     def __post_init__(self) -> None:
         require_choice("past_midnight", self.past_midnight, get_args(PastMidnight))
-        if self.unit is not None and self.unit not in NANOS_PER_COUNT:
+        if self.unit is not None and self.unit not in counts.NANOS_PER_COUNT:
             require_choice("unit", self.unit, ("s", "ms", "us", "ns"))
+
+
+@dataclass(frozen=True)
+class StoredTimes:
+    """A time column as some inputs store it."""
+
+    name: str
+    dtype: pl.DataType
+    surveys: Sequence[Survey]
+
+    def values(self, extremes_suffice: bool = False) -> Iterator[pl.Series]:
+        return (values for survey in self.surveys for values in survey(self.name, extremes_suffice))
+
+    def texts(self) -> Iterator[pl.Series]:
+        return map(as_text, self.values())
+
+    def first_number(self, options: TimeOptions, extremes_suffice: bool = True) -> str | None:
+        """The first value, if the column is to be read as numbers."""
+        is_numeric = self.dtype.is_numeric()
+        if not (is_numeric or self.dtype in (pl.String, pl.Categorical, pl.Enum, pl.Null)):
+            raise ColumnFault(f"Values of type {self.dtype} are not times. Name the time column with ts_column=.")
+        if options.format:
+            return None
+        for values in self.values(extremes_suffice):
+            for first in as_text(values.head(1)).drop_nulls().to_list() or as_text(values).drop_nulls().head(1):
+                return first if is_numeric or re.match(counts.NUMBER, first) else None
+        return "0" if is_numeric or options.unit else None
 
 
 @dataclass(frozen=True)
@@ -84,62 +101,60 @@ ReaderFor = Callable[[Survey, date | None], TimeReader]
 """The reader for one input, given its own rows and day."""
 
 
-def time_readers(stored: pl.Schema, options: TimeOptions, survey: Survey, paths_have_days: bool) -> ReaderFor:
+def time_readers(columns: list[StoredTimes], options: TimeOptions, paths_have_days: bool) -> ReaderFor:
     """Choose how to read one time column, or a date column and a time-of-day column."""
-    first, last, format = stored.names()[0], stored.names()[-1], options.format
-    has_dates = first != last or stored[last] in (pl.Date, pl.Datetime) or bool(format and format.tells_date)
+    first, last, format = columns[0], columns[-1], options.format
+    has_dates = len(columns) > 1 or last.dtype in (pl.Date, pl.Datetime) or bool(format and format.tells_date)
     if options.day and has_dates:
         raise ColumnFault("The times have dates already. Leave out date=.")
-    if options.day or (paths_have_days and not has_dates and not _spells_dates(last, stored[last], options, survey)):
-        dtype, on_days = _clock(last, stored[last], options, survey)
+    if options.day or (paths_have_days and not has_dates and not _spells_dates(last, options)):
+        dtype, on_days = _clock(last, options)
         return lambda _, day: TimeReader(dtype, _FromOneDay(on_days, day, options.past_midnight))
-    if first == last:
-        return _whole(last, stored[last], options, survey)
+    if len(columns) == 1:
+        return _whole(last, options)
     if format and format.tells_date and format.tells_time:
-        return _text(lambda frame: as_text(frame[first]) + " " + as_text(frame[last]), options, survey)
+        return _text(columns, options)
     date_format = format if format and format.tells_date else None
-    days = _whole(first, stored[first], TimeOptions(format=date_format), survey)(survey, None)
-    dtype, on_days = _clock(last, stored[last], replace(options, format=None) if date_format else options, survey)
-    return lambda *_: TimeReader(dtype, lambda frame: on_days(frame, days.read(frame).dt.date()))
-
-
-def _whole(column: str, dtype: pl.DataType, options: TimeOptions, survey: Survey) -> ReaderFor:
-    if dtype in (pl.Date, pl.Datetime):
-        return lambda *_: _typed(column, dtype, options.zone)
-    if dtype in (pl.Time, pl.Duration) or (options.format and not options.format.tells_date):
-        raise ColumnFault(f"These are times of day alone. {NEEDS_A_DAY}")
-
-    if _is_text(column, dtype, options, survey):
-        return _text(lambda frame: as_text(frame[column]), options, survey)
-
-    def unit_of(survey: Survey) -> str | None:
-        def inferred(by_extremes: bool) -> str | None:
-            first = _first_number(column, dtype, options, survey(by_extremes))
-            return first and (options.unit or epoch_unit(first, (frame[column] for frame in survey(by_extremes))))
-
-        with suppress(ColumnFault):  # The extremes may be strays, or wider than the values.
-            return inferred(True)
-        return inferred(False)
-
-    times = pl.Datetime("ns", options.zone.name if options.zone else "UTC")
+    days_for = _whole(first, TimeOptions(format=date_format))
+    dtype, on_days = _clock(last, replace(options, format=None) if date_format else options)
 
     def for_file(survey: Survey, _: date | None) -> TimeReader:
-        unit = unit_of(survey)
-        if unit is None and any(as_text(frame[column]).count() for frame in survey(False)):
-            raise ColumnFault("These are dates, but the first file has counts since 1970. Write all in one way.")
-        unit = unit or "ns"
-        tick_ns = NANOS_PER_COUNT[unit] if dtype.is_integer() else None
-        return TimeReader(times, lambda frame: count_nanos(frame[column], unit).cast(times), tick_ns)
+        days = days_for(survey, None)
+        return TimeReader(dtype, lambda frame: on_days(frame, days.read(frame).dt.date()))
 
     return for_file
 
 
-def _is_text(column: str, dtype: pl.DataType, options: TimeOptions, survey: Survey) -> bool:
-    """Whether the values are spellings of dates, as 20240301 is, rather than counts since 1970."""
-    first = _first_number(column, dtype, options, survey(True))
-    if first is None or options.unit or not spells_date(first):
-        return first is None
-    return epoch_unit(first, (frame[column] for frame in survey(True))) is None
+def _whole(column: StoredTimes, options: TimeOptions) -> ReaderFor:
+    if column.dtype in (pl.Date, pl.Datetime):
+        return lambda *_: _typed(column.name, column.dtype, options.zone)
+    if column.dtype in (pl.Time, pl.Duration) or (options.format and not options.format.tells_date):
+        raise ColumnFault(f"These are times of day alone. {NEEDS_A_DAY}")
+    first = column.first_number(options)
+    # A number may spell a date, as 20240301 does.
+    if first is None or (re.match(counts.DIGITS_OF_DATE, first) and not _epoch_unit(column, options)):
+        return _text([column], options)
+    times = pl.Datetime("ns", options.zone.name if options.zone else "UTC")
+
+    def for_file(survey: Survey, _: date | None) -> TimeReader:
+        own = replace(column, surveys=[survey])
+        if not (found := _epoch_unit(own, options)) and any(map(pl.Series.count, own.texts())):
+            raise ColumnFault("These are dates, but the first file has counts since 1970. Write all in one way.")
+        unit = found or "ns"
+        tick_ns = counts.NANOS_PER_COUNT[unit] if column.dtype.is_integer() else None
+        return TimeReader(times, lambda frame: counts.count_nanos(frame[column.name], unit).cast(times), tick_ns)
+
+    return for_file
+
+
+def _epoch_unit(column: StoredTimes, options: TimeOptions, by_extremes: bool = True) -> str | None:
+    try:
+        first = column.first_number(options, by_extremes)
+        return first and (options.unit or counts.epoch_unit(first, column.values(by_extremes)))
+    except ColumnFault:
+        if not by_extremes:
+            raise
+    return _epoch_unit(column, options, False)  # The extremes may be strays, or wider than the values.
 
 
 def _typed(column: str, dtype: pl.DataType, zone: Zone | None) -> TimeReader:
@@ -152,7 +167,7 @@ def _typed(column: str, dtype: pl.DataType, zone: Zone | None) -> TimeReader:
         if not times.has_nulls() and times.is_sorted():
             times = times.set_sorted()
         if tick_ns > 1:
-            require_in_range(times.to_physical(), tick_ns)
+            counts.require_in_range(times.to_physical(), tick_ns)
         return zone.apply(times) if zone else times
 
     return TimeReader(
@@ -163,25 +178,28 @@ def _typed(column: str, dtype: pl.DataType, zone: Zone | None) -> TimeReader:
     )
 
 
-def _text(text_of: Callable[[pl.DataFrame], pl.Series], options: TimeOptions, survey: Survey) -> ReaderFor:
-    spelling = Spelling(lambda: map(text_of, survey(False)), options.format, options.zone)
-    return lambda *_: TimeReader(spelling.dtype, lambda frame: spelling.read(text_of(frame)))
+def _text(columns: list[StoredTimes], options: TimeOptions) -> ReaderFor:
+    def joined(parts: Iterable[pl.Series]) -> pl.Series:
+        return reduce(lambda dates, times: dates + " " + times, map(as_text, parts))
+
+    spelling = Spelling(
+        lambda: map(joined, zip(*map(StoredTimes.values, columns), strict=True)), options.format, options.zone
+    )
+    return lambda *_: TimeReader(spelling.dtype, lambda frame: spelling.read(joined(frame[c.name] for c in columns)))
 
 
-def _clock(column: str, dtype: pl.DataType, options: TimeOptions, survey: Survey) -> tuple[pl.Datetime, OnDays]:
+def _clock(column: StoredTimes, options: TimeOptions) -> tuple[pl.Datetime, OnDays]:
     """Choose how to read times of day."""
     unit, may_pass_midnight = None, options.past_midnight == "next_day"
-    if dtype not in (pl.Time, pl.Duration):
-        if not _first_number(column, dtype, options, survey(True)):
-            spelling = Spelling(
-                lambda: (as_text(frame[column]) for frame in survey(False)), options.format, options.zone
-            )
-            return spelling.dtype, lambda frame, days: spelling.read(as_text(frame[column]), days)
-        unit = unit_after_midnight(sample(frame[column] for frame in survey(False)), options.unit, may_pass_midnight)
+    if column.dtype not in (pl.Time, pl.Duration):
+        if not column.first_number(options):
+            spelling = Spelling(column.texts, options.format, options.zone)
+            return spelling.dtype, lambda frame, days: spelling.read(as_text(frame[column.name]), days)
+        unit = counts.unit_after_midnight(sample(column.values()), options.unit, may_pass_midnight)
 
     def on_days(frame: pl.DataFrame, days: pl.Series) -> pl.Series:
-        values = frame[column]
-        nanos = count_nanos(values, unit) if unit else values.cast(pl.Duration("ns")).to_physical()
+        values = frame[column.name]
+        nanos = counts.count_nanos(values, unit) if unit else values.cast(pl.Duration("ns")).to_physical()
         refuse(~nanos.is_between(0, 2 * NANOS_PER_DAY), values, "is not a time of day. Correct or remove the row.")
         if not may_pass_midnight:
             refuse(nanos > NANOS_PER_DAY, values, "lies past the end of the day. Pass past_midnight='next_day'.")
@@ -216,22 +234,9 @@ class _FromOneDay:
         return self._on_days(frame, (self._day.to_physical() + passed).cast(pl.Date)) if passed[-1] else times
 
 
-def _spells_dates(column: str, dtype: pl.DataType, options: TimeOptions, survey: Survey) -> bool:
+def _spells_dates(column: StoredTimes, options: TimeOptions) -> bool:
     """Whether the values have dates of their own, which then count instead of the date in the path."""
-    if dtype in (pl.Time, pl.Duration) or options.format:
+    if column.dtype in (pl.Time, pl.Duration) or options.format:
         return False
-    if first := _first_number(column, dtype, options, survey(False)):
-        return is_epoch_count(first, options.unit)
-    return Spelling(lambda: (as_text(frame[column]) for frame in survey(False)), None, None).has_dates
-
-
-def _first_number(column: str, dtype: pl.DataType, options: TimeOptions, frames: Iterable[pl.DataFrame]) -> str | None:
-    """The column's first value, if the column is to be read as numbers."""
-    if not (dtype.is_numeric() or dtype in _TEXTS):
-        raise ColumnFault(f"Values of type {dtype} are not times. Name the time column with ts_column=.")
-    if options.format:
-        return None
-    for values in (frame[column] for frame in frames):
-        for first in as_text(values.head(1)).drop_nulls().to_list() or as_text(values).drop_nulls().head(1):
-            return first if re.match(NUMBER, first) or dtype.is_numeric() else None
-    return "0" if dtype.is_numeric() or options.unit else None
+    first = column.first_number(options, extremes_suffice=False)
+    return counts.is_epoch_count(first, options.unit) if first else Spelling(column.texts, None, None).has_dates

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from replay.sources.timestamps.dates import needs_order, only_order, readings
+from replay.sources.timestamps.dates import only_order, readings
 from replay.sources.timestamps.strptime import OFFSET, Format
 from replay.times.durations import MAX_NANOS, NANOS_PER_DAY, NANOS_PER_MINUTE, NANOS_PER_SECOND
 from replay.times.faults import OUT_OF_RANGE, ColumnFault, refuse, refuse_lost
@@ -30,19 +30,6 @@ _ANY_CLOCK = rf"""(?x:
         (?: {OFFSET} (?: \[[^\]]+\] )? )?
         (?: \s+ (?P<year>[0-9]{{4}}) )?
     )?"""
-_FIELDS = (
-    "date",
-    "year",
-    "hour",
-    "minute",
-    "second",
-    "fraction",
-    "half",
-    "utc",
-    "sign",
-    "offset_hours",
-    "offset_minutes",
-)
 _WITHOUT_COLONS = (
     r"^([0-9]{8}[T _-]?|[0-9]{4}-[0-9]{2}-[0-9]{2}[T _])([0-9]{2})([0-9]{2})"
     r"(?:([0-9]{2})[.,]?([0-9]*))?($|[Z+ -])"
@@ -99,9 +86,7 @@ class Spelling:
 
     def __init__(self, survey: Callable[[], Iterable[pl.Series]], format: Format | None, zone: Zone | None) -> None:
         self._survey, self._format, self._zone = survey, format, zone
-        self._width = 0
-        if format and format.digits and format.codes[0] != "Y":
-            self._width = self._width_with_zeros(format, format.digits)
+        self._width = _width_with_zeros(survey, format)
         firsts = (values for text in survey() if len(values := text.drop_nulls().head(1)))
         first = self._fields(next(firsts, pl.Series([""])))
         self._has_offsets, self.has_dates = first["offset_ns"].count() > 0, bool(first["date"][0])
@@ -138,21 +123,6 @@ class Spelling:
         absolute = self._zone.apply(times.dt.replace_time_zone("UTC"))
         return absolute.zip_with(has_offset, self._zone.apply(times.set(has_offset, None)))
 
-    def _width_with_zeros(self, format: Format, digits: int) -> int:
-        """How many digits to pad the values to, since a number such as 93000 for %H%M%S has lost a leading zero."""
-        values = sample(self._survey())
-        if values.is_empty():
-            return 0
-        longest: int = max(values.str.len_bytes())
-        has_zeros = values.str.contains("^0.").any()
-        if format.codes == ["H", "M", "S"] and longest in (3, 4):
-            offers = offer(format_offers(values, ["%H%M"] if has_zeros else ["%H%M", "%M%S"]))
-            raise ColumnFault(f"Numbers such as {values[0]} have too few digits for {format.text!r}. {offers}")
-        if has_zeros or "f" not in format.codes:
-            return 0 if has_zeros else digits
-        # The fraction may have any length, so only the values can tell whether the longest has lost a zero too.
-        return longest + _fields(values.str.zfill(longest), format)["clock_ns"].has_nulls()
-
     def _fields(self, text: pl.Series) -> pl.DataFrame:
         return _fields(text.str.zfill(self._width) if self._width else text, self._format)
 
@@ -163,12 +133,27 @@ class Spelling:
 
     def _day(self, text: str) -> date | None:
         found = readings(text)
-        return found.get(self._order) if found and needs_order(text) else next(iter(found.values()), None)
+        return found.get("") or (found.get(self._order) if found else None)
 
     @cached_property
     def _order(self) -> str:
         distinct = (self._fields(text)["date"].drop_nulls().unique(maintain_order=True) for text in self._survey())
         return only_order(text for dates in distinct for text in dates)
+
+
+def _width_with_zeros(survey: Callable[[], Iterable[pl.Series]], format: Format | None) -> int:
+    """How many digits to pad the values to, since a number such as 93000 for %H%M%S has lost a leading zero."""
+    if not (format and format.digits) or format.codes[0] == "Y" or (values := sample(survey())).is_empty():
+        return 0
+    longest: int = max(values.str.len_bytes())
+    has_zeros = values.str.contains("^0.").any()
+    if format.codes == ["H", "M", "S"] and longest in (3, 4):
+        offers = offer(format_offers(values, ["%H%M"] if has_zeros else ["%H%M", "%M%S"]))
+        raise ColumnFault(f"Numbers such as {values[0]} have too few digits for {format.text!r}. {offers}")
+    if has_zeros or "f" not in format.codes:
+        return 0 if has_zeros else format.digits
+    # The fraction may have any length, so only the values can tell whether the longest has lost a zero too.
+    return longest + _fields(values.str.zfill(longest), format)["clock_ns"].has_nulls()
 
 
 def format_offers(values: pl.Series, formats: Iterable[str]) -> Iterator[str]:
@@ -194,28 +179,28 @@ def _fields(text: pl.Series, format: Format | None) -> pl.DataFrame:
             text = text.str.replace(r"[T _-]?\|", " ").str.replace(":.", "", literal=True)
     found = text.to_frame("text").lazy().select(pl.first().str.extract_groups(f"(?i)^{pattern}$")).unnest("text")
     names = found.collect_schema().names()
-    absent = {"half": "A"} if format and "I" in format.codes else {}
-    found = found.with_columns(pl.lit(absent.get(name), pl.String).alias(name) for name in _FIELDS if name not in names)
-    date_text = pl.col("date") + (" " + pl.col("year")).fill_null("")
+
+    def field(name: str, absent: str | None = None) -> pl.Expr:
+        return pl.col(name) if name in names else pl.lit(absent, pl.String)
+
+    date_text = field("date") + (" " + field("year")).fill_null("")
     if format:
         is_match = pl.col(names[0]).is_not_null()
         date_fields = [pl.col(f"date_{code}") for code in format.date_codes] or [pl.when(is_match).then(pl.lit(""))]
         date_text = pl.concat_str(date_fields, separator="|")
-    hour, minute, second, offset_hours, offset_minutes = (
-        pl.col(name).cast(pl.Int64).fill_null(0)
-        for name in ("hour", "minute", "second", "offset_hours", "offset_minutes")
-    )
-    fraction_ns = pl.col("fraction").fill_null("").str.pad_end(9, "0").str.head(9).cast(pl.Int64)
-    half = pl.col("half").str.to_uppercase()
+    numbers = ("hour", "minute", "second", "offset_hours", "offset_minutes")
+    hour, minute, second, offset_hours, offset_minutes = (field(name).cast(pl.Int64).fill_null(0) for name in numbers)
+    fraction_ns = field("fraction").fill_null("").str.pad_end(9, "0").str.head(9).cast(pl.Int64)
+    half = field("half", "A" if format and "I" in format.codes else None).str.to_uppercase()
     hour_of_day = pl.when(half.is_null()).then(hour).when(hour <= 12).then(hour % 12 + 12 * (half == "P"))
     clock_ns = (hour_of_day * 60 + minute) * NANOS_PER_MINUTE + second * NANOS_PER_SECOND + fraction_ns
     is_real = (minute < 60) & (second < 60) & (clock_ns < NANOS_PER_DAY + (format is None))  # ISO has 24:00
     is_real &= (offset_hours < 24) & (offset_minutes < 60)
     offset_ns = (offset_hours * 60 + offset_minutes) * NANOS_PER_MINUTE
-    has_offset = pl.col("sign").is_not_null() | pl.col("utc").is_not_null()
+    has_offset = field("sign").is_not_null() | field("utc").is_not_null()
     return found.select(
         date=date_text,
-        has_clock=pl.col("hour").is_not_null(),
+        has_clock=field("hour").is_not_null(),
         clock_ns=pl.when(is_real & date_text.is_not_null()).then(clock_ns),
-        offset_ns=pl.when(pl.col("sign") == "-").then(-offset_ns).when(has_offset).then(offset_ns),
+        offset_ns=pl.when(field("sign") == "-").then(-offset_ns).when(has_offset).then(offset_ns),
     ).collect()

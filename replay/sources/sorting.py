@@ -1,20 +1,25 @@
-"""Putting segments of a recording into time order, holding only those that overlap."""
+"""Putting segments into time order: merged in memory, after a sort on disk if they overlap too much for that."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, groupby
 
 import polars as pl
 
+from replay.sources.spool import Spool
 from replay.times.ticks import nanos_per_tick
+
+_MOST_FRAMES_HELD = 6
+_FRAMES_SORTED_AT_ONCE = 3
+_LEAST_SEGMENT_ROWS = 1024
 
 
 @dataclass(frozen=True)
 class Segment:
     """Consecutive rows of a source. A list of segments is in the source's order, which decides ties."""
 
-    read: Callable[[range], pl.DataFrame]
-    """Given `span`, reads the rows, stably sorted by time."""
-    span: range
+    read: Callable[[], pl.DataFrame]
+    """Reads the rows, stably sorted by time."""
     rows: int
     first_ns: int
     last_ns: int
@@ -39,24 +44,15 @@ def bounds_ns(times: pl.Series) -> tuple[int, int]:
     return ticks[0] * nanos_per_tick(times.dtype), ticks[-1] * nanos_per_tick(times.dtype)
 
 
-def most_rows_overlapping(segments: Sequence[Segment]) -> int:
-    """The most rows that `merge_segments` must hold because their segments overlap in time."""
-    events = [(segment.first_ns, index, False, segment.rows) for index, segment in enumerate(segments)]
-    events += [(segment.last_ns, index, True, -segment.rows) for index, segment in enumerate(segments)]
-    held = most = 0
-    for *_, change in sorted(events):
-        held += change
-        most = max(most, held)
-    return most
-
-
 def merge_segments(segments: Sequence[Segment], time_column: str, frame_rows: int) -> Iterator[pl.DataFrame]:
     """Read the segments by their first times, and pass on the rows that no unread segment can precede."""
+    if _most_rows_overlapping(segments) > _MOST_FRAMES_HELD * frame_rows:
+        segments = list(_cut_on_disk(segments, time_column, _FRAMES_SORTED_AT_ONCE * frame_rows))
     order = sorted(range(len(segments)), key=lambda index: segments[index].first_ns)
     held: dict[int, pl.DataFrame] = {}
     fresh_rows = 0
     for index, upcoming in zip(order, [*order[1:], None], strict=False):
-        held[index] = segments[index].read(segments[index].span)
+        held[index] = segments[index].read()
         fresh_rows += segments[index].rows
         if upcoming is not None and fresh_rows < frame_rows // 2:
             continue
@@ -77,3 +73,21 @@ def merge_segments(segments: Sequence[Segment], time_column: str, frame_rows: in
             merged = ready[0] if len(ready) == 1 else in_time_order(pl.concat(ready), time_column)
             ready.clear()
             yield from merged.iter_slices(frame_rows) if merged.height > 2 * frame_rows else [merged]
+
+
+def _most_rows_overlapping(segments: Sequence[Segment]) -> int:
+    events = [(segment.first_ns, index, False, segment.rows) for index, segment in enumerate(segments)]
+    events += [(segment.last_ns, index, True, -segment.rows) for index, segment in enumerate(segments)]
+    return max(accumulate(change for *_, change in sorted(events)), default=0)
+
+
+def _cut_on_disk(segments: Sequence[Segment], time_column: str, rows_held: int) -> Iterator[Segment]:
+    """The same rows in temporary segments so short that merging them holds about `rows_held` rows."""
+    spool, ends = Spool(on_disk=True), list(accumulate(segment.rows for segment in segments))
+    # The merge holds one short segment of each stretch that is sorted here.
+    short_rows = max(rows_held // (ends[-1] // rows_held + 1), min(_LEAST_SEGMENT_ROWS, rows_held))
+    for _, stretch in groupby(zip(segments, ends, strict=True), lambda pair: (pair[1] - 1) // rows_held):
+        frame = in_time_order(pl.concat(segment.read() for segment, _ in stretch), time_column)
+        for rows in frame.iter_slices(short_rows):
+            yield Segment(spool.keep(rows), rows.height, *bounds_ns(rows[time_column]))
+        del frame, rows

@@ -1,1 +1,0 @@
-"""Putting segments into time order, in memory or on disk."""
