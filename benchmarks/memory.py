@@ -25,6 +25,12 @@ CASES = [
     (PLAIN, "agg_by('sum(Size)', 'Sym')"),
     (PLAIN, "update_by(['A=ema(Size, `1s`)', 'B=rolling_sum(Size, `1s`)'], 'Sym')"),
     (PLAIN, "sort('Size').head(10)"),
+    (PLAIN, "bars('1s', 'sum(Size)', 'Sym', fill=True).final()"),
+    (PLAIN, "bars('1s', 'sum(Size)', 'Sym', time='Sent', lateness='1s')"),
+    (PLAIN, "bars('1m', ['median(Size)', 'C=corr(Size, Size % 7)'], 'Sym')"),
+    (PLAIN, "update_by(['A=rolling_median(Size, `1s`)', 'B=rolling_corr(Size, Size % 7, `1s`)'], 'Sym')"),
+    (PLAIN, "window_join(rows, 'Sym', ('-1s', '1s'), ['A=sum(Size)', 'B=median(Size)'])"),
+    (PLAIN, "where_in(rows.where('Size < 100'), 'Sym')"),
     (TEXT, "where('Size == 0')"),
     (TEXT, "last_by('Sym')"),
     (TEXT, "first_by('Sym')"),
@@ -33,8 +39,11 @@ CASES = [
     (ORDERS, "update_by('rolling_sum(Size, `1s`)', 'Order')"),
     (ORDERS, "aj(rows, 'Order,Timestamp', 'Other=Size', tolerance='1s')"),
     (ORDERS, "bars('1s', 'sum(Size)', 'Order')"),
+    (ORDERS, "sessions('1s', 'sum(Size)', 'Order')"),
+    (ORDERS, "window_join(rows, 'Order', ('-1s', '1s'), 'Other=sum(Size)')"),
+    (ORDERS, "update_by('rolling_quantile(Size, 0.9, `1s`)', 'Order')"),
 ]
-HELD = ("where", "last_by", "first_by", "agg_by", "sort")
+HELD = ("where(", "last_by", "first_by", "agg_by", "sort")
 """These results are small, so they are kept, with whatever they keep alive."""
 
 # A fixed step gives short and long runs equal batches. Unlike ru_maxrss, VmHWM leaves out the parent process.

@@ -8,7 +8,7 @@ import polars as pl
 import replay
 from benchmarks.common import header, market, row, seconds, times_faster
 from benchmarks.contest import Job
-from benchmarks.peers import beavers_dags, deephaven
+from benchmarks.peers import beavers_dags, deephaven, window_loops
 from benchmarks.peers import polars_loops as loops
 
 CYCLES = (50, 2000)
@@ -107,7 +107,83 @@ def jobs(quotes, trades, keys=("Sym",)):
     ]
 
 
+def window_jobs(quotes, trades, keys=("Sym",)):
+    keys, bid = list(keys), pl.col("Bid")
+
+    def job(name, query, loop, *, frames=(quotes,), sort_by=(), **options):
+        return Job(name, frames, query, {"polars": partial(loop, keys=keys, **options)}, list(sort_by))
+
+    def bars(name, loop, aggs=TOTALS, frames=(quotes,), **options):
+        order = [options.get("time", "Timestamp"), *keys]
+        return job(name, lambda table: table.bars("1m", aggs, keys, **options), loop, frames=frames, sort_by=order)
+
+    def quantile_bars(name, aggregate):
+        return bars(name, partial(window_loops.bars_of_raw_rows, aggs=aggregate), aggregate)
+
+    def window_join(name, *window):
+        def query(left, right):
+            return left.window_join(right, keys, [f"{each}s" for each in window], TOTALS[:2])
+
+        return job(name, query, window_loops.window_join, frames=(trades, quotes), window=window)
+
+    def listed(name, passes):
+        loop = loops.each(lambda batch: batch.filter(passes))
+        return Job(name, (quotes,), lambda table: getattr(table, name)(watched, keys), {"polars": loop})
+
+    def rolling(formula, loop=loops.rolling, **options):
+        return job(formula.split("=")[1].split("(")[0], lambda table: table.update_by(formula, keys), loop, **options)
+
+    watched = quotes.select(keys).unique().sort(keys).gather_every(10, offset=1)
+    is_watched, by_time = pl.col(keys).is_in(watched.to_series().implode()), ["Timestamp", *keys]
+    high = bid.rolling_quantile_by("Timestamp", "1m", quantile=0.99, interpolation="linear")
+    return [
+        job("bars.final", lambda table: table.bars("1m", TOTALS, keys).final(), loops.bars, sort_by=by_time),
+        job("sessions", lambda table: table.sessions("10s", TOTALS, keys), window_loops.sessions, sort_by=by_time),
+        bars("bars, filled", window_loops.filled_bars, offset="30s", fill=True),
+        bars("bars with lateness", window_loops.late_bars, frames=(sent_late(quotes),), time="Sent", lateness="1s"),
+        window_join("window_join behind", -5, 0),
+        window_join("window_join ahead", 0, 5),
+        window_join("window_join around", -5, 5),
+        listed("where_in", is_watched),
+        listed("where_not_in", ~is_watched),
+        job(
+            "where_in, live",
+            lambda left, other: left.where_in(other.where("Size > 990"), keys),
+            window_loops.where_in,
+            frames=(quotes, trades),
+            sort_by=[*by_time, "Bid", "BidSize"],
+        ),
+        quantile_bars("median in bars", bid.median()),
+        quantile_bars("quantile in bars", bid.quantile(0.99, "linear")),
+        job("corr", lambda table: table.agg_by("Corr=corr(BidSize, AskSize)", keys), window_loops.corr, sort_by=keys),
+        rolling("Mid=rolling_median(Bid, '1m')", expression=bid.rolling_median_by("Timestamp", "1m").alias("Mid")),
+        rolling("High=rolling_quantile(Bid, 0.99, '1m')", expression=high.alias("High")),
+        rolling("Corr=rolling_corr(BidSize, AskSize, '1m')", window_loops.rolling_corr),
+    ]
+
+
+def windows(names, quotes=4_000_000):
+    """On fewer rows than the other operators, since the loops are slower."""
+    header(f"Operator, on {quotes:,} quotes", "Cycles", "replay", "polars loop", "Against the loop")
+    for job in window_jobs(*market(quotes, quotes // 5, 5000)):
+        for cycles in CYCLES if "windows" in names or job.name in names else ():
+            ours, peers = job.time(cycles, repeats=2)
+            row(
+                f"`{job.name}`",
+                f"{cycles:,}",
+                *map(seconds, (ours, peers["polars"])),
+                times_faster(ours, peers["polars"]),
+            )
+
+
 def main(*names):
+    """`names` are operators, or "windows" for the whole of the second table."""
+    if names != ("windows",):
+        operators(names)
+    windows(names or ["windows"])
+
+
+def operators(names):
     quotes, trades = market(20_000_000, 4_000_000, 5000)
     chosen = [job for job in jobs(quotes, trades) if not names or job.name in names]
     wanted = [(job.name, cycles) for job in chosen if not job.name.startswith(NOT_IN_DEEPHAVEN) for cycles in CYCLES]

@@ -7,8 +7,7 @@ from datetime import timedelta
 
 import polars as pl
 
-from benchmarks.peers.polars_loops import UNCHECKED, late_aj
-from benchmarks.peers.polars_loops import _after as after
+from benchmarks.peers.polars_loops import UNCHECKED, after, late_aj
 
 TIME, PRICE, SIZE, MID = pl.col("Timestamp"), pl.col("Price"), pl.col("Size"), pl.col("Mid")
 MIDS = ["Timestamp", "Sym", ((pl.col("Bid") + pl.col("Ask")) / 2).alias("Mid")]
