@@ -2,16 +2,26 @@
 
 import numpy as np
 
-from replay.engine.change import Change, Kind, RowsById, concat_changes
-from replay.engine.jit import FLAG, NO_POSITIONS, Array, allocate, grown, kernel, positions, writes
+from replay.engine.change import Change, Kind, RowsById
+from replay.engine.jit import (
+    ALL_VALID,
+    FLAG,
+    NO_POSITIONS,
+    Array,
+    allocate,
+    first_positions,
+    grown,
+    kernel,
+    positions,
+    writes,
+)
 from replay.engine.node import Backlog, Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.operators.joins.latest_rows import SIDE, times_and_codes
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
 from replay.engine.rows.numbers import HIGHEST, LOWEST
-from replay.engine.state.deadlines import Deadlines
-from replay.engine.state.sorted_index import SortedIndex
+from replay.engine.state.queues import Queues
 from replay.engine.state.store import NOTHING, RowStore
 from replay.times.ticks import nanos_per_tick
 
@@ -69,10 +79,8 @@ class ClockRaj(Node):
         self._spec, self._as_of = spec, spec.match
         self._nanos_per_tick = nanos_per_tick(left.schema[spec.match.left])
         self._nulls = RowStore(spec.added)
-        self._earliest = self._first_row = self._code_of = NO_POSITIONS
-        self._waiting = RowsById(left.schema)
-        self._by_key = SortedIndex()
-        self._by_time = Deadlines()
+        self._earliest = NO_POSITIONS
+        self._waiting, self._queues = RowsById(left.schema, can_find=False), Queues()
         spec.left_keys.space.users.append(self)
 
     def compute(self, tick: Tick) -> Change | None:
@@ -84,8 +92,8 @@ class ClockRaj(Node):
         left_times, left_codes = times_and_codes(None if left is None else left.rows, as_of.left, spec.left_keys)
         right_times, right_codes = times_and_codes(right, as_of.right, spec.right_keys)
         size = space.size
-        self._earliest, self._first_row = grown(self._earliest, size, NOTHING), grown(self._first_row, size)
-        self._by_key.reserve(size)
+        self._earliest = grown(self._earliest, size, NOTHING)
+        self._queues.reserve(self._waiting.slots.capacity, size)
 
         picks = allocate(len(left_times), np.int32)
         codes, first_rows = np.empty((2, min(len(right_times), size) + 1), np.int32)
@@ -93,23 +101,30 @@ class ClockRaj(Node):
             left_times, as_of.left_scale, left_codes, right_times, as_of.right_scale, right_codes,
             as_of.strict, self._earliest, picks, codes, first_rows,
         )  # fmt: skip
-        codes, first_rows = codes[:listed], first_rows[:listed]
-        expired_through = self._expired_through(tick)
+        first_rows[listed], expired_through = NOTHING, self._expired_through(tick)
+        slots, causes = self._queues.pop(codes[:listed], expired_through)
+        if left is None and not len(slots):
+            return None
 
-        changes = []
-        answered = self._by_key.members(codes)
-        if len(answered):
-            self._first_row[codes] = first_rows
-            changes.append(self._settled(answered, take(self._first_row, take(self._code_of, answered)), right))
-        expired = self._waiting.find(self._by_time.pop_through(expired_through))
-        if len(expired):
-            changes.append(self._settled(expired, np.full(len(expired), NOTHING, np.int32), None))
-        if left is not None:
-            waits = (picks == NOTHING) & (left_times > expired_through)
-            self._wait(left, positions(waits), left_times, left_codes)
-            changes.append(Change(self._joined(left.rows, picks, right), left.ids, ~waits))
-        self._by_time.earliest(self._waiting.slots.find)  # drops the deadlines of rows that have been matched
-        return concat_changes(changes, self.schema) if changes else None
+        # The rows that have done waiting come first, and then the new ones.
+        is_final = np.ones(len(slots) + len(picks), np.bool_)
+        np.logical_or(picks != NOTHING, left_times <= expired_through, out=is_final[len(slots) :])
+        rows, ids = self._with_new_rows(slots, left)
+        self._waiting.slots.release(slots)
+        if left is not None and len(waits := positions(~is_final[len(slots) :])):
+            slots = self._waiting.put(left.ids_at(waits), left.rows, waits)
+            self._queues.reserve(self._waiting.slots.capacity, size)
+            self._queues.push(slots, take(left_codes, waits), take(left_times, waits))
+        return Change(self._joined(rows, np.concatenate([take(first_rows, causes), picks]), right), ids, is_final)
+
+    def _with_new_rows(self, slots: Array, left: Change | None) -> tuple[Batch, Array]:
+        """The rows in these slots and those of the change, and their ids."""
+        store, ids = self._waiting.store, self._waiting.slots.ids[slots]
+        if left is None or not len(slots):
+            return (store.take(slots), ids) if left is None else (left.rows, left.ids)
+        picks = np.concatenate([~slots, first_positions(left.rows.length)])
+        columns = {name: each.pick(picks, left.rows.column(name), ALL_VALID) for name, each in store.columns.items()}
+        return Batch.of_columns(columns, len(picks)), np.concatenate([ids, left.ids])
 
     def _expired_through(self, tick: Tick) -> int:
         """The latest left time for which no match can come any more."""
@@ -117,21 +132,6 @@ class ClockRaj(Node):
         if tick.ends_data or tolerance is None:
             return HIGHEST if tick.ends_data else LOWEST
         return max((tick.clock - int(tolerance) * self._as_of.nanos_per_value) // self._nanos_per_tick, LOWEST)
-
-    def _wait(self, left: Change, rows: Array, times: Array, codes: Array) -> None:
-        ids, codes = left.ids_at(rows), codes[rows]
-        slots = self._waiting.put(ids, left.rows, rows)
-        self._code_of = grown(self._code_of, self._waiting.slots.capacity)
-        self._code_of[slots] = codes
-        self._by_key.insert(codes, ids, ids, slots)
-        self._by_time.add(times[rows], ids)
-
-    def _settled(self, slots: Array, picks: Array, right: Batch | None) -> Change:
-        ids = self._waiting.slots.ids[slots]
-        rows = self._joined(self._waiting.store.take(slots), picks, right)
-        self._by_key.remove(self._code_of[slots], ids, ids)
-        self._waiting.slots.release(slots)
-        return Change(rows, ids)
 
     def _joined(self, left: Batch, picks: Array, right: Batch | None) -> Batch:
         as_of = self._as_of
@@ -147,8 +147,8 @@ class ClockRaj(Node):
         )
 
     def keys_in_use(self) -> Array:
-        return self._code_of[self._waiting.slots.in_use()]
+        return self._queues.codes()
 
     def _oldest_waiting(self) -> int | None:
-        oldest = self._by_time.earliest(self._waiting.slots.find)
+        oldest = self._queues.oldest_time
         return None if oldest is None else oldest * self._nanos_per_tick
