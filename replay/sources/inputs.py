@@ -35,7 +35,7 @@ class Request:
     """Whether text files must leave ISO times in the time column as they are written."""
 
     def is_time(self, column: str) -> bool:
-        return column.casefold() in (name.casefold() for name in self.time_columns)
+        return column.casefold() in map(str.casefold, self.time_columns)
 
     def wants(self, column: str) -> bool:
         return self.columns is None or column in self.columns or self.is_time(column)
@@ -79,7 +79,8 @@ class Input:
                 frame = self.load(span, [name for name in columns if name not in self.constants] or [*self.schema][:1])
         finally:
             self.require_unchanged()
-        return frame.hstack([value.new_from_index(0, frame.height) for value in self.constants.values()])[columns]
+        constants = [value.new_from_index(0, frame.height) for value in self.constants.values()]
+        return frame.hstack(constants)[columns] if constants else frame
 
     def require_unchanged(self) -> None:
         with reading(self.path):

@@ -96,11 +96,11 @@ def _record(
     layout = Layout(inputs, request)
     timed, in_memory = _with_times(layout, options, window), inputs[0].is_frame
     segments = timed[0].whole() if in_memory else segments_of(timed)
-    nulls = {place: count for each in timed for place, count in each.nulls.items()}
-    if (null_rows := sum(nulls.values())) and on_null == "raise":
+    nulls = [pair for each in timed for pair in each.nulls.items()]
+    if (null_rows := sum(count for _, count in nulls)) and on_null == "raise":
         raise SourceError(
             f"Column {' + '.join(map(repr, layout.stored_times))} has {null_rows:,} null time{'s' * (null_rows > 1)}. "
-            f"The first is in {next(iter(nulls))}. Pass on_null='drop' to leave such rows out."
+            f"The first is in {nulls[0][0]}. Pass on_null='drop' to leave such rows out."
         )
     merged = partial(merge_segments, segments, layout.time_column, layout.frame_rows)
     # The user's frame must not be kept alive beside our copy, so nothing may refer to its input.

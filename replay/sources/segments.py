@@ -114,6 +114,8 @@ class TimedInput:
         if len(stored):
             steps = 0 if ordered is frame else int((stored[1:] < stored[:-1]).sum())
             self._order[span.start] = stored[0], stored[-1], steps
+        if self.is_inside((-MAX_NANOS, MAX_NANOS)):
+            return ordered
         first, stop = (rows_until(ordered[column], nanos) for nanos in (self.start_ns - 1, self.end_ns))
         self.passes_end |= stop < ordered.height
         return ordered[first:stop]

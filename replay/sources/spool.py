@@ -76,8 +76,11 @@ def spooled_input(path: Path | None, schema: pl.Schema, segments: Sequence[Spool
     """The segments as one input. Those that lack a column of `schema`, or have a narrower type, are widened."""
 
     def load(span: range, columns: list[str]) -> pl.DataFrame:
-        frames = [schema.to_frame(), *(segments[index].load() for index in span)]
-        return pl.concat(frames, how="diagonal_relaxed")[columns]
+        parts = [segments[index] for index in span]
+        wide = [schema.to_frame()] if any(part.schema != schema for part in parts) else []
+        return pl.concat(wide + [part.load() for part in parts], how="diagonal_relaxed" if wide else "vertical")[
+            columns
+        ]
 
     rows = [segment.rows for segment in segments]
     row_bytes = sum(segment.bytes for segment in segments) // max(1, sum(rows))

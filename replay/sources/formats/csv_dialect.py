@@ -100,13 +100,14 @@ def _separator(lines: list[str], options: CsvOptions, request: Request) -> str:
     def fit(mark: str) -> tuple[bool, int]:
         widths = Counter(quoted.sub("", line).count(mark) + 1 for line in lines)
         names = (name.strip(" #" + options.quote) for line in lines if mark in line for name in line.split(mark))
-        return any(map(request.is_time, names)) or len(options.names or ()) in widths, max(
-            (count for width, count in widths.items() if width > 1), default=0
-        )
+        is_named = any(map(request.is_time, names)) or len(options.names or ()) in widths
+        return is_named, max((count for width, count in widths.items() if width > 1), default=0)
 
     # Commas are the likeliest to stand inside values, so they lose a tie. Spaces count only if nothing else does.
     found = [mark for mark in "\t|;," if any(mark in line for line in lines[len(lines) // 2 :])]
-    return max(found, key=fit) if found else " " if all(" " in line for line in lines) and fit(" ")[0] else ","
+    if found:
+        return max(found, key=fit) if found[1:] else found[0]
+    return " " if all(" " in line for line in lines) and fit(" ")[0] else ","
 
 
 def _require_header(names: list[str], body: list[list[str]], path: Path, options: CsvOptions, request: Request) -> None:

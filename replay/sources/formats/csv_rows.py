@@ -103,7 +103,10 @@ class Rows:
         first, extras = self._cleaned[0][0], [text for text, _ in self._cleaned[len(dialect.names) :]]
         # Files that were joined end to end repeat their header, each with its byte-order mark.
         header = dialect.header or dialect.names
-        suspects = [pc.is_in(first, pa.array([None, "", header[0], "\ufeff" + header[0]])), *map(pc.is_valid, extras)]
+        suspects = [
+            pc.is_in(first, pa.array([None, "", header[0], "\ufeff" + header[0]], pa.string())),
+            *map(pc.is_valid, extras),
+        ]
         suspects += [pc.starts_with(first, mark) for mark in {"#", comment or "#"}]
         if not broken and not any(mask.true_count for mask in suspects):
             return

@@ -20,6 +20,7 @@ NEEDS_A_DAY = "Pass date=, put {date} in the path, or name a date column too, as
 
 _MISSING_WORDS = ["", "NA", "N/A", "n/a", "na", "#N/A", "NaN", "nan", "NAN", "NaT", "<NA>", "\\N", "-"]
 _MISSING_WORDS += ["NULL", "Null", "null", "None", "none"]
+_IS_MISSING = pl.first().is_in(_MISSING_WORDS)
 
 _ANY_CLOCK = rf"""(?x:
         (?: ^ | \s*[,-]?\s+(?:at\s+)? | [TD_:-] )
@@ -47,7 +48,7 @@ def as_text(values: pl.Series) -> pl.Series:
 
 
 def without_missing(text: pl.Series) -> pl.Series:
-    is_missing = text.is_in(_MISSING_WORDS)
+    is_missing = text.to_frame("text").select(_IS_MISSING).to_series()
     return text.set(is_missing.fill_null(False), None) if is_missing.any() else text
 
 
