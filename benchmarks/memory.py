@@ -22,6 +22,11 @@ CASES = [
     (PLAIN, "aj(rows, 'Sym,Timestamp', 'Other=Size')"),
     (PLAIN, "raj(rows, 'Sym,Timestamp<Timestamp', 'Other=Size', tolerance='1s')"),
     (PLAIN, "aj(rows, 'Sent', 'Other=Size', lateness='1s')"),
+    (
+        PLAIN,
+        "update('T=Timestamp + 5 * SECOND').aj(rows, 'Sym,T>=Timestamp', 'Other=Size').agg_by('avg(Other)', 'Sym')",
+    ),
+    (PLAIN, "update('T=Timestamp - 5 * SECOND').aj(rows, 'Sym,T>=Timestamp', 'Other=Size')"),
     (PLAIN, "agg_by('sum(Size)', 'Sym')"),
     (PLAIN, "update_by(['A=ema(Size, `1s`)', 'B=rolling_sum(Size, `1s`)'], 'Sym')"),
     (PLAIN, "sort('Size').head(10)"),

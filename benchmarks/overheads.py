@@ -7,10 +7,12 @@ import subprocess
 import sys
 import tempfile
 import timeit
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import polars as pl
 
 import replay
 from benchmarks.common import (
@@ -22,6 +24,7 @@ from benchmarks.common import (
     row,
     seconds,
     simulation,
+    slices,
     timed,
     times_faster,
 )
@@ -110,12 +113,13 @@ before = resident()
 sim.run()
 print((resident() - before) / 1e6)
 """
-FIRST_CYCLE = """
+FIRST_JOIN = """
 import replay
 sim = replay.AutoTuningSimulation()
-quotes, trades = map(sim.add_table, replay.sample_market(100, 10, 3))
-quotes.aj(trades, "Sym,Timestamp")
-sim.step()
+quotes, trades = map(sim.add_table, replay.sample_market())
+joined = trades.aj(quotes, "Sym,Timestamp", "Bid,Ask")
+sim.run()
+joined.to_pandas()
 """
 
 
@@ -126,9 +130,31 @@ def processes():
         package = shutil.copytree(replay.__path__[0], f"{folder}/replay", ignore=shutil.ignore_patterns("__pycache__"))
         for place, _, _ in os.walk(package):
             Path(place, "__pycache__").touch()  # a file in the folder's place stops even root from writing there
-        command, own_cache = [sys.executable, "-c", FIRST_CYCLE], os.environ | {"XDG_CACHE_HOME": f"{folder}/cache"}
+        command, own_cache = [sys.executable, "-c", FIRST_JOIN], os.environ | {"XDG_CACHE_HOME": f"{folder}/cache"}
         first, second = (timed(lambda: subprocess.run(command, check=True, cwd=folder, env=own_cache))[0] for _ in "12")
-    row("From starting Python to the first cycle, installed read-only", f"{seconds(first)}, then {seconds(second)}")
+    row(
+        "The README's join as a program, installed read-only",
+        f"{seconds(first)}, then {seconds(second)} ({first / second:.1f}×)",
+    )
+
+
+def row_wise_chain(quotes):
+    mid, spread, is_wide = (pl.col("Bid") + pl.col("Ask")) / 2, pl.col("BidSize") / pl.col("Mid"), pl.col("Depth") > 5
+
+    def ours(frame, step):
+        sim = simulation(step)
+        chain = sim.add_table(frame).update(mid.alias("Mid")).update(spread.alias("Depth")).where(is_wide)
+        return chain, sim.run()
+
+    def theirs(frame, origin, step, cycles):
+        batches = slices(frame, origin, step, cycles)
+        return [batch.with_columns(Mid=mid).with_columns(Depth=spread).filter(is_wide) for batch in batches]
+
+    for frame, cycles in ((quotes.head(100_000), 10_000), (quotes, 200)):
+        origin, step = fixed_step([frame], cycles)
+        own, loop = best_of(partial(ours, frame, step)), best_of(partial(theirs, frame, origin, step, cycles))
+        cost = f"{micros(own / cycles)}; three polars calls take {micros(loop / cycles)} ({times_faster(own, loop)})"
+        row(f"`update`, `update` and `where` on {frame.height // cycles:,} rows", cost)
 
 
 def formulas(schema):
@@ -146,6 +172,7 @@ def main():
     header("What", "Cost")
     frames = market(20_000_000, 4_000_000, 5000)
     small_cycles()
+    row_wise_chain(frames[0])
     features(frames)
     growth()
     processes()

@@ -60,3 +60,15 @@ def test_a_truncated_file_is_compiled_again(load, tmp_path, suffix, kept_bytes):
     path.write_bytes(path.read_bytes()[:kept_bytes])
     assert load() == (11, "compiled")
     assert load() == (11, "cached")
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_compiling_is_announced_once_and_only_to_a_person(load, capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    kernel_cache._say_compiling.cache_clear()
+    load(), load(added=2)
+    assert capsys.readouterr().err.count("is compiling") == is_terminal
+    kernel_cache._say_compiling.cache_clear()
+    load(added=2)
+    assert not capsys.readouterr().err

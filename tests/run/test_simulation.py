@@ -287,7 +287,7 @@ def test_bad_calls_fail_where_they_are_made():
     assert len(sim.run().statistics) == 2
 
 
-def test_a_run_loads_no_display_library_and_compiles_nothing():
+def test_a_query_loads_only_its_own_kernels_and_a_run_loads_none():
     program = """
 import sys, replay
 assert not {"polars", "numba", "pandas", "matplotlib", "IPython"} & set(sys.modules)
@@ -295,12 +295,16 @@ from numba.core import event
 quotes, trades = replay.sample_market(3000, 600, 5)
 sim = replay.AutoTuningSimulation()
 quotes, trades = sim.add_table(quotes), sim.add_table(trades)
+quotes.aj(trades, "Sym,Timestamp")
+assert not [name for name in sys.modules if name.endswith(("accumulators", "rolling", "sorted_index", "ranking"))]
+joined = trades.raj(quotes, "Sym,Timestamp").aj(quotes.bars("1m", "N=count()", "Sym"), "Sym,Timestamp")
+joined.update_by(["A=rolling_std(Bid, '1m')", "B=lag(Sym)"]).agg_by("V=var(A)", "Sym").sort("V").head(2)
+joined.window_join(trades, "Sym", ("-1s", "1s"), "M=median(Price)").sessions("1m", "C=corr(M, Price)", "Sym")
+built = set(sys.modules)
 with event.install_recorder("numba:compile") as compiled:
-    joined = trades.raj(quotes, "Sym,Timestamp").aj(quotes.bars("1m", "N=count()", "Sym"), "Sym,Timestamp")
-    joined.update_by(["A=rolling_std(Bid, '1m')", "B=lag(Sym)"]).agg_by("V=var(A)", "Sym").sort("V").head(2)
-    quotes.aj(trades, "Sym,Timestamp")
     sim.run()
 assert not compiled.buffer
+assert not [name for name in set(sys.modules) - built if name.startswith("replay.engine")]  # which would, if cold
 assert not {"matplotlib", "IPython"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
