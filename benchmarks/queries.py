@@ -94,7 +94,7 @@ def compare(queries, frames, step):
     results = {query: replayed(query, frames, step) for query in queries}
     cycles = {query.__name__: len(sim.statistics) for query, (_, sim) in results.items()}
     engine = deephaven.timings(*frames, [job for job in cycles.items() if job[0] in IN_DEEPHAVEN], 20)
-    for query, (expected, _) in results.items():
+    for query, (expected, sim) in results.items():
         name, count = query.__name__, cycles[query.__name__]
         at_once = partial(getattr(whole_queries, name), *frames)
 
@@ -108,7 +108,8 @@ def compare(queries, frames, step):
         ours = best_of(partial(replayed, query, frames, step))
         others = best_of(at_once) if step is None else None, best_of(looped), engine.get((name, count))
         cells = (f"{seconds(each)} ({times_faster(ours, each)})" if each else "" for each in others)
-        per_cycle = "" if step is None else f"{ours / count / polars_call_seconds():.0f}"
+        with_rows = (sim.statistics["CycleRows"] > 0).sum()
+        per_cycle = "" if step is None else f"{ours / with_rows / polars_call_seconds():.0f}"
         row(f"`{name}`", "tuned" if step is None else "100 ms", f"{count:,}", seconds(ours), *cells, per_cycle)
 
 
@@ -121,7 +122,7 @@ def real_day():
 def main(*names):
     skewed = market(4_000_000, 4_000_000, 500)
     real = real_day() if REAL_DATA.is_dir() else skewed
-    header("Query", "Steps", "Cycles", "replay", "Batch polars", "polars loop", "Deephaven", "polars calls a cycle")
+    header("Query", "Steps", "Cycles", "replay", "Batch polars", "polars loop", "Deephaven", "Calls a cycle")
     inputs = [
         ([costs, strategy], real),
         ([ranking, sessions], skewed),
