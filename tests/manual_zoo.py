@@ -69,6 +69,17 @@ def usual(call):
     return 2 * MS + 30_000 * call.rows
 
 
+def noisy(cost, spread):
+    """Each call's time is off by a seeded factor, whose log has this standard deviation."""
+    rng = np.random.default_rng(1)
+    return lambda call: cost(call) * rng.lognormal(0, spread)
+
+
+def outgrowing(items, cache):
+    """A pass over the items takes three times as long once they no longer fit."""
+    return items * (3 if items > cache else 1)
+
+
 COSTS = {
     "n log n": lambda call: MS + 10_000 * call.rows * math.log2(call.rows + 1),
     "pages": lambda call: 3 * MS * math.ceil(call.rows / 64),
@@ -78,7 +89,7 @@ COSTS = {
     "grows with rows": lambda call: usual(call) + 3000 * call.rows_before,
     "grows with the root of rows": lambda call: usual(call) + 600_000 * call.rows_before**0.5,
     "each row reads all before": lambda call: usual(call) + 2 * call.rows * call.rows_before,
-    "grows with calls": lambda call: usual(call) + 150_000 * call.calls_before,
+    "grows with calls": lambda call: usual(call) + 30_000 * call.calls_before,
     "grows with calls squared": lambda call: usual(call) + 15 * call.calls_before**2,
     "refit on all rows": lambda call: usual(call) + 10_000 * call.rows_before * call.crosses(60 * SECOND),
     "steady refit": lambda call: usual(call) + 500 * MS * call.crosses(47 * SECOND),
@@ -90,3 +101,15 @@ COSTS = {
     "too slow for a burst": lambda call: 2 * MS + 1_800_000 * call.rows,
     "too slow for anything": lambda call: 1500 * MS,
 }
+
+WORSENING = {
+    "a square beneath the line": lambda call: usual(call) + 2000 * call.rows_before + 0.01 * call.rows_before**2,
+    "rows outgrow a cache": lambda call: usual(call) + 3000 * outgrowing(call.rows_before, 40_000),
+    "noisy power of the rows": noisy(lambda call: usual(call) + 100 * call.rows_before**1.3, 0.2),
+    "noisy square of the calls": noisy(
+        lambda call: usual(call) + (50_000 + 40 * call.calls_before) * call.calls_before, 0.2
+    ),
+    "refit to the power 1.4": lambda call: usual(call) + 200 * call.rows_before**1.4 * call.crosses(60 * SECOND),
+    "noisy refit": noisy(COSTS["refit on all rows"], 0.3),
+}
+"""Costs that grow with the history, and whose fit to a short history is too low for a long one."""

@@ -11,6 +11,7 @@ from replay.measure.wording import format_factor, format_moment, format_step
 from replay.times.durations import format_duration
 from replay.trials.bench import Bench
 from replay.trials.judgement import Judgement
+from replay.trials.margin import follows_history
 from replay.trials.result import Result, merged
 from replay.trials.search import RESOLUTION, Search
 
@@ -113,7 +114,9 @@ class Findings:
         verdict = replace(
             verdict,
             headroom=volume.passed,
-            headroom_is_lower_bound=volume.failed == math.inf or (not volume.passed and volume.ended_by == "time"),
+            headroom_is_lower_bound=volume.failed == math.inf
+            or (not volume.passed and volume.ended_by == "time")
+            or self._is_extended,
             max_speed=math.inf if is_unlimited else speed.passed or None if is_found else None,
             safe_speed=None if is_found or is_unlimited else speed.passed or None,
             rows_per_second=None if self._growth() else bench.model.steady_rows_per_second(bench.max_lag_ns, largest),
@@ -139,7 +142,8 @@ class Findings:
         if result is None or result.failure is None or result.slowest_step is None or not search.passed:
             return None
         step = format_step(*self.bench.steps[result.slowest_step])
-        sentence = f"At {format_factor(search.failed)} the volume it fell behind at {self._moment(result.failure)}"
+        fell = "may fall" if self._is_extended else "fell"
+        sentence = f"At {format_factor(search.failed)} the volume it {fell} behind at {self._moment(result.failure)}"
         sentence += "." if self.bench.steps[result.slowest_step][0] == verdict.bottleneck else f", mostly in {step}."
         is_rough = search.failed > search.passed * RESOLUTION**2
         return sentence + (f" The search met {cause} before it could narrow that down." if is_rough else "")
@@ -167,12 +171,22 @@ class Findings:
             " Lag includes the cost that it would have reached in a whole run." if counted else ""
         )
 
+    @property
+    def _is_extended(self) -> bool:
+        """Whether the trials at the edge were charged for a history that they did not run."""
+        search = self.volume
+        if search is None or not follows_history(self.bench.model.costs):
+            return False
+        edge = [search.results[value] for value in (search.passed, search.failed) if value in search.results]
+        return any(result.is_projected for result in edge)
+
     def _extended(self) -> str | None:
-        best = self.volume.results.get(self.volume.passed) if self.volume else None
-        follows_history = self._growth() or any(stall.scaling[1] for stall in self.bench.model.costs.stalls)
-        if not (best and best.is_projected and follows_history):
+        if not self._is_extended:
             return None
-        return "The headroom is extended from a shorter history than a whole run has, and may be too high."
+        return (
+            "The headroom errs low, since trials could not run its whole history: the cost that follows the history is"
+            " charged with a margin. To measure it, raise time_limit, or set start and end."
+        )
 
     def _unused(self, verdict: Capacity) -> str | None:
         called = {step for result in self.bench.results for step in result.profile.query("Calls > 0")["Step"]}

@@ -3,12 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Literal
 
 from replay.measure.costs import Load
 from replay.measure.paced_model import highest
 from replay.trials.bench import Bench
+from replay.trials.margin import with_margin
 from replay.trials.result import Interval, Result, is_inside
 from replay.trials.stretches import Stretch
 
@@ -67,10 +69,11 @@ class Search:
             spare_ns = budget.left_ns - stop_at_ns * (not self._has_found_nothing)
             is_wide = value == self.passed
             affordable_ns = min(_WIDE_SHARE * allowance_ns, spare_ns / 2) if is_wide else _SHORT_SHARE * allowance_ns
-            stretches = self._stretches(value, affordable_ns, is_wide=is_wide)
-            if stretches[0].effort_ns > spare_ns:
-                return
-            result = bench.attempt(self._load_at(value), stretches)
+            with self._margin_for(load := self._load_at(value)):
+                stretches = self._stretches(value, affordable_ns, is_wide=is_wide)
+                if stretches[0].effort_ns > spare_ns:
+                    return
+                result = bench.attempt(load, stretches)
             if result.passed is None:
                 self.ended_by = "memory" if result.cut_short_by == "memory" else "time"
                 return
@@ -95,7 +98,7 @@ class Search:
         """The value to try, if any is left. The best one so far comes again to be tried widely."""
         bench, passed, failed = self._bench, self.passed, self.failed
         ceiling = self._highest_with_batches_of(bench.most_rows)
-        self._guess = highest(lambda value: bench.model_passes(self._load_at(value)), self._guess, self._least, ceiling)
+        self._guess = highest(self._model_passes, self._guess, self._least, ceiling)
         is_at_edge = failed <= max(passed * RESOLUTION * 1.001, self._least)
         # A failure that the model did not expect is tried again at once, unless the model has been wrong before.
         has_failed_twice = any(votes.count(False) >= 2 for value, votes in self._votes.items() if value in self.results)
@@ -121,6 +124,14 @@ class Search:
         self._stride = RESOLUTION if value == aim else min(self._stride**2, _LONGEST_STRIDE)
         reach = self._highest_with_batches_of(_REACH * bench.largest_batch)
         return min(value, ceiling, max(reach, 2 * passed))
+
+    def _margin_for(self, load: Load) -> AbstractContextManager[None]:
+        """Another speed brings no more rows than the trials at real time have had."""
+        return with_margin(self._bench, load) if load.speed == 1 else nullcontext()
+
+    def _model_passes(self, value: float) -> bool:
+        with self._margin_for(load := self._load_at(value)):
+            return self._bench.model_passes(load)
 
     def _find_highest_with_batches_of(self, rows: float) -> float:
         feed_alone = self._bench.model.without_costs()

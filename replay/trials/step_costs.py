@@ -26,10 +26,23 @@ def _size_terms(rows: Array) -> Array:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """How far a step's measured calls reach. Each history is a pair: of rows, and of calls."""
+
+    longest: tuple[float, ...] = (1, 1)
+    longest_paced: tuple[float, ...] = (1, 1)
+    scatter: float = 1
+    """How many times the fit the slowest calls took, of those whose time is mostly growth."""
+    share_of_rows: float = 1
+    """The step's rows, for each that the tables release."""
+
+
+@dataclass(frozen=True)
 class StepCost:
     parts: Array
     """Of `_size_terms`. All zero for a step that is seldom called, since each of its calls comes as a stall."""
     growth: tuple[Growth, ...]
+    evidence: Evidence = Evidence()
 
     def grown(self, rows: Array, calls_before: Array, rows_before: Array) -> Array:
         parts = [each.cost(calls_before if each.by_calls else rows_before, rows) * (rows > 0) for each in self.growth]
@@ -61,8 +74,18 @@ def fit_step(runs: Sequence[Samples], step: int, *, may_grow: bool) -> StepCost:
         if not (is_clear or (found.last_growth > _PLAIN_GROWTH and not growth)):
             break
         best, growth = found, found.growth
+    rows, calls_before, rows_before = step_history(samples, step)
+    histories = np.column_stack([rows_before + rows, calls_before + 1])
+    evidence = Evidence(
+        tuple(histories.max(axis=0, initial=1)),
+        tuple(histories[samples.is_paced].max(axis=0, initial=1)),
+        best.scatter,
+        rows.sum() / max(samples.rows.sum(), 1),
+    )
     return StepCost(
-        best.parts * (follows[1] >= _SELDOM), tuple(calls.extended(each, best) for each in growth if each.nanos)
+        best.parts * (follows[1] >= _SELDOM),
+        tuple(calls.extended(each, best) for each in growth if each.nanos),
+        evidence,
     )
 
 
@@ -85,6 +108,7 @@ class _Fit:
     """The log of the factor by which the last growth comes to raise a call's cost."""
     latest: float
     """The factor that takes the growth through the calls with most history, from which it will be extended."""
+    scatter: float
 
 
 class _Calls:
@@ -129,4 +153,5 @@ class _Calls:
             max(float(np.sqrt(np.mean(drifts**2))), _LEAST_DRIFT),
             float(np.log1p(np.quantile(relative_errors(expected, expected - last), 0.95))) if len(last) else 0.0,
             1 + float(np.median((self.nanos - expected)[is_latest] / grown[is_latest])) if is_latest.any() else 1.0,
+            float(np.exp(errors[is_latest].max(initial=0))),
         )

@@ -330,6 +330,8 @@ def test_a_slow_timer_in_a_silence_is_lag():
     costly(timer, 0, 3 * SECOND)(sim)
     assert sim.run().statistics["LagNanos"].max() >= 3 * SECOND
     assert sim.capacity().keeps_up is False
+    verdict = replay.capacity(costly(timer, 0, 3 * SECOND), timer=timer)
+    assert (verdict.keeps_up, verdict.bottleneck) == (False, "timers(on_row)")
 
 
 @pytest.mark.parametrize("period", ["1d", "1h", "7h", "40m"])

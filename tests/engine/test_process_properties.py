@@ -120,6 +120,7 @@ QUERIES = {
         1
     ],
     "a join with bars": lambda left, right: processed(4, left.aj(bars_of(right), ["Sym"], {"N": "N"}))[0],
+    "bars joined": lambda left, right: processed(9, bars_of(left).aj(right, ["Sym"], {"RInt": "RInt"}))[0],
     "outputs joined": lambda left, right: bars_of(left.aj(processed(5, right)[1], ["Sym"], {"P": "PText"})),
     "a process of a process": lambda left, right: processed(6, *processed(7, left, right))[0],
     "time_table": lambda left, right: ticking(3, left, right).aj(left, [], {"LInt": "LInt"}),

@@ -1,0 +1,57 @@
+"""Makes a headroom err low where trials charge for a history that they have not run.
+
+A cost that follows the history is worked out from a few calls, made back to back on a shorter one. A whole run meets
+the slowest of thousands of calls, on memory that has outgrown the caches or is touched for the first time. Real runs
+have cost about three times the fit for that, and a cost per row can keep worsening with size.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from replay.measure.costs import Costs, Growth, Load, Stall
+from replay.trials.bench import Bench
+from replay.trials.step_costs import Evidence
+
+_WORSENING = 3
+_POWER = 0.25
+"""The margin doubles each time that the history gets sixteen times as long as any that was measured."""
+
+
+def follows_history(costs: Costs) -> bool:
+    return bool(costs.growth) or any(stall.scaling[1] for stall in costs.stalls)
+
+
+@contextmanager
+def with_margin(bench: Bench, load: Load) -> Iterator[None]:
+    """Within it, the model and the trials of this load count such costs several times. What really runs counts once."""
+    fitted = bench.model.costs
+    if follows_history(fitted):
+        run = bench.model.run(load)
+        histories = run.histories.max(axis=0, initial=0)
+        evidence, rows = {step: cost.evidence for step, cost in bench.step_costs.items()}, run.rows.sum()
+        growth = [
+            replace(each, nanos=each.nanos * _margin(evidence[each.step], history, by_calls=each.by_calls))
+            for each, history in zip(fitted.growth, histories, strict=True)
+        ]
+        margins = {step: _margin(each, each.share_of_rows * rows, by_calls=False) for step, each in evidence.items()}
+        stalls = [
+            replace(each, nanos=each.nanos * margins[each.step]) if each.scaling[1] else each for each in fitted.stalls
+        ]
+        _set(bench, tuple(growth), tuple(stalls))
+    try:
+        yield
+    finally:
+        _set(bench, fitted.growth, fitted.stalls)
+
+
+def _margin(evidence: Evidence, history: float, *, by_calls: bool) -> float:
+    """Up to the history that paced cycles have had, only the scatter of their times is in doubt."""
+    past_paced, past_measured = (
+        max(history / each[by_calls], 1) for each in (evidence.longest_paced, evidence.longest)
+    )
+    return float(min(evidence.scatter * past_paced, _WORSENING) * past_measured**_POWER)
+
+
+def _set(bench: Bench, growth: tuple[Growth, ...], stalls: tuple[Stall, ...]) -> None:
+    bench.model = replace(bench.model, costs=replace(bench.model.costs, growth=growth, stalls=stalls))
