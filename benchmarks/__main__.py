@@ -17,6 +17,7 @@ SECTIONS = (
     "tuning",
     "capacity",
     "cli",
+    "systems",
 )
 
 if __name__ == "__main__":

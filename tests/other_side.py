@@ -53,7 +53,7 @@ class FakeSender(Sender):
             self.committed_at = at
         self.confirmed = done
         for parcel, _, ends in finished:
-            parcel.done_at = self.commits.done_at(parcel, at, parcel.sent_at) if every else ends
+            parcel.done_at = self.commits.done_at(parcel, at) if every else ends
 
     def wait(self, nanos):
         is_exact = self.work and not self.consumer.commit_every_ns

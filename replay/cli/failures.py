@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from replay.engine.origin import source_line
 from replay.errors import ReplayError, SettingError
 
 
@@ -76,4 +77,4 @@ def located(error: BaseException, file: Path) -> Failure:
     if not lines:
         return Failure(message)
     linecache.checkcache(str(file))
-    return Failure(f"{file}:{lines[-1]}: {linecache.getline(str(file), lines[-1]).strip()} -> {message}")
+    return Failure(f"{file}:{lines[-1]}: {source_line(str(file), lines[-1])} -> {message}")

@@ -6,13 +6,14 @@ import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 import click
 
 from replay.cli import options
 from replay.cli.failures import discard_output, is_closed_pipe
-from replay.errors import SettingError, SourceError
+from replay.errors import OutputError, SettingError, SourceError
 
 if TYPE_CHECKING:
     from replay.sources.recording import Recording
@@ -35,6 +36,14 @@ def _per_file(flag: str, help: str, **more: Any) -> options.Option:
 @click.option("--loop", is_flag=True, help="Start again at the end, with times shifted so that they keep rising.")
 @options.speed_option("--volume", "Write every row N times, at its own time. A fraction takes a share of the rows.")
 @click.option("--new-keys", metavar="A,B", help="Columns in which each copy gets its own values: IBM, IBM~2, IBM~3.")
+@click.option("--exec", "command", metavar="COMMAND", help="Feed this program, which answers each line with a line.")
+@click.option("--kafka", "servers", metavar="SERVERS", help="Publish to these brokers, such as host:9092.")
+@click.option("--topic", help="The one topic for all files.  [default: each table's tag]")
+@click.option("--key", metavar="COLUMN", help="The column that gives each message its key.")
+@click.option("--group", help="Count a row as done when this consumer group has committed past it.")
+@click.option("--timestamp", type=click.Choice(["data", "send"]), help="Each message's time.  [default: data]")
+@click.option("--kafka-config", type=click.File(), metavar="FILE", help="Client settings, a name=value on each line.")
+@options.duration_option("--timeout", "30s", "How long to wait for the program or Kafka before failing.")
 @_per_file("--name", "The table's tag.  [default: the file's name]")
 @_per_file("--ts-column", "The time column, or 'Date,Time' for a pair.  [default: Timestamp]", metavar="NAME")
 @_per_file("--unit", "The unit of numeric times.", type=click.Choice(["s", "ms", "us", "ns"]))
@@ -56,6 +65,14 @@ def play(
     loop: bool,
     volume: float | None,
     new_keys: str | None,
+    command: str | None,
+    servers: str | None,
+    topic: str | None,
+    key: str | None,
+    group: str | None,
+    timestamp: Literal["data", "send"] | None,
+    kafka_config: TextIO | None,
+    timeout: str,
     **per_file: tuple[str, ...],
 ) -> None:
     """Write the files' rows as JSON Lines, merged in time order.
@@ -65,16 +82,36 @@ def play(
 
     \b
         {"table":"trades","row":{"Timestamp":"2024-03-01T09:30:00-05:00","Price":10.5}}
+
+    With --exec or --kafka the rows go there instead, and a summary of rate and lag goes to standard error.
     """
     from replay.cli.playback import looped, write_lines
     from replay.clock.timer import SystemTimer
-    from replay.run.settings import require_window
+    from replay.run.settings import positive_duration, require_window
 
+    if command is not None and servers is not None:
+        raise click.UsageError("Give either --exec or --kafka.")
+    if servers is None and any((topic, key, group, timestamp, kafka_config)):
+        raise click.UsageError("--topic, --key, --group, --timestamp and --kafka-config need --kafka SERVERS.")
+    say = partial(click.echo, err=True)
     try:
         require_window(start, end)
         tables = _at_volume(_open(files, per_file, start, end), volume, new_keys)
         tables = looped(tables) if loop else tables
-        write_lines(tables, sys.stdout.buffer, speed=speed, skip_gaps=skip_gaps, timer=SystemTimer())
+        if command is None and servers is None:
+            write_lines(tables, sys.stdout.buffer, speed=speed, skip_gaps=skip_gaps, timer=SystemTimer(), warn=say)
+            return
+        from replay.cli.play_to import Player, to_command, to_kafka
+
+        timeout_ns = positive_duration(timeout, "--timeout")
+        if servers is None:
+            route = to_command(tables, command or "", timeout_ns)
+        else:
+            route = to_kafka(tables, servers, topic, key, group, timestamp or "data", kafka_config, timeout_ns)
+        Player(route).play(speed, skip_gaps, say)
+    except OutputError as error:
+        error.args = (str(error).replace("timestamp='send'", "--timestamp send"),)
+        raise
     except OSError as error:
         if not is_closed_pipe(error):
             raise

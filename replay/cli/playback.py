@@ -1,6 +1,6 @@
 """Merges recordings into JSON Lines, a bounded piece at a time, and writes each line when it is due."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, starmap
@@ -17,32 +17,45 @@ from replay.errors import SourceError
 from replay.outputs.json_rows import json_columns, json_lines
 from replay.sources.read_ahead import ReadAhead
 from replay.sources.recording import Recording
-from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
+from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND, format_duration
 from replay.times.ticks import nanos_per_tick
 
 _PIECE_BYTES = 4 << 20
 _SHORTEST_SLEEP_NS, _LONGEST_SLEEP_NS = 1_000_000, 1_000_000_000
 _SKIPPED_WAIT_NS = 100_000_000
+_LATE_NS = 250_000_000
+
+Piece = tuple[pl.Series, memoryview, pl.DataFrame | None]
+"""The arguments of `Lines.of`."""
 
 
 @dataclass(frozen=True)
-class _Lines:
+class Lines:
     times: npt.NDArray[np.int64]
     text: pa.LargeBinaryArray
+    beside: pl.DataFrame | None
+    """Further values for each line, such as its key."""
 
     @classmethod
-    def of(cls, times: pl.Series, text: memoryview) -> "_Lines":
+    def of(cls, times: pl.Series, text: memoryview, beside: pl.DataFrame | None) -> "Lines":
         edges = np.concatenate([[0], np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1])
-        buffers = [None, pa.py_buffer(edges), pa.py_buffer(text)]
-        return cls(times.dt.epoch("ns").to_numpy(), pa.Array.from_buffers(pa.large_binary(), len(times), buffers))
+        array = pa.Array.from_buffers(pa.large_binary(), len(times), [None, pa.py_buffer(edges), pa.py_buffer(text)])
+        return cls(times.dt.epoch("ns").to_numpy(), array, beside)
 
-    def __getitem__(self, rows: slice) -> "_Lines":
-        return _Lines(self.times[rows], self.text[rows])
+    def __len__(self) -> int:
+        return len(self.times)
 
-    def write(self, output: BinaryIO) -> None:
+    def __getitem__(self, rows: slice) -> "Lines":
+        return Lines(self.times[rows], self.text[rows], None if self.beside is None else self.beside[rows])
+
+    def take(self, rows: npt.NDArray[np.int64]) -> "Lines":
+        indices = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)])  # loads no pandas
+        return Lines(self.times[rows], self.text.take(indices), None if self.beside is None else self.beside[rows])
+
+    def joined(self) -> memoryview:
         _, offsets, data = self.text.buffers()
         edges = np.frombuffer(offsets, np.int64)[self.text.offset :]
-        _write(memoryview(data)[edges[0] : edges[len(self.text)]], output)
+        return memoryview(data)[edges[0] : edges[len(self.text)]]
 
 
 def _write(unwritten: memoryview, output: BinaryIO) -> None:
@@ -52,17 +65,31 @@ def _write(unwritten: memoryview, output: BinaryIO) -> None:
 
 
 def write_lines(
-    tables: Mapping[str, Recording], output: BinaryIO, *, speed: float | None, skip_gaps: bool, timer: Timer
+    tables: Mapping[str, Recording],
+    output: BinaryIO,
+    *,
+    speed: float | None,
+    skip_gaps: bool,
+    timer: Timer,
+    warn: Callable[[str], object] = print,
 ) -> None:
     """Writing blocks while the reader is busy, and nothing piles up meanwhile."""
-    encoded = [_encoded(tag, recording) for tag, recording in tables.items()]
-    if len(encoded) == 1 and speed is None:  # nothing to merge or pace, so no need to search for the lines' ends
-        for _, text in ReadAhead(encoded[0]):
+    pieces = [encoded(recording, tag) for tag, recording in tables.items()]
+    if len(pieces) == 1 and speed is None:  # nothing to merge or pace, so no need to search for the lines' ends
+        for _, text, _ in ReadAhead(pieces[0]):
             _write(text, output)
         return
-    merged = _merged([ReadAhead(starmap(_Lines.of, pieces)) for pieces in encoded])
-    for lines in merged if speed is None else _when_due(merged, speed, skip_gaps, timer):
-        lines.write(output)
+    worst_ns = 0
+    try:
+        for lines, due_at in when_due(merged(pieces), speed, skip_gaps, timer.monotonic_ns, timer.sleep):
+            _write(lines.joined(), output)
+            if due_at is not None and (late_ns := timer.monotonic_ns() - due_at(int(lines.times[0]))) > worst_ns:
+                if worst_ns <= _LATE_NS < late_ns:
+                    warn("The lines are going out late: the reader, or this program, is too slow for this speed.")
+                worst_ns = late_ns
+    finally:
+        if worst_ns > _LATE_NS:
+            warn(f"Fell behind the schedule by up to {format_duration(worst_ns)}. --exec measures the reader's lag.")
 
 
 def looped(tables: Mapping[str, Recording]) -> dict[str, Recording]:
@@ -89,18 +116,20 @@ def _laps(recording: Recording, lap_ns: int) -> Iterator[pl.DataFrame]:
             yield frame.with_columns((frame[name].to_physical() + shift).cast(dtype))
 
 
-def _encoded(tag: str, recording: Recording) -> Iterator[tuple[pl.Series, memoryview]]:
-    """The times and the text of each piece."""
+def encoded(recording: Recording, tag: str | None, beside: Sequence[pl.Expr] = ()) -> Iterator[Piece]:
+    """With no tag, a line is the bare row."""
     columns = json_columns(recording.schema, SourceError, "columns=")
+    shown = columns if tag is None else [pl.lit(tag).alias("table"), pl.struct(columns).alias("row")]
     for frame in recording.frames():
         piece_rows = max(int(frame.height * _PIECE_BYTES / max(frame.estimated_size(), 1)), 1)
         for piece in frame.iter_slices(piece_rows):
-            text = json_lines(piece.select(table=pl.lit(tag), row=pl.struct(columns)))
-            yield piece.get_column(recording.time_column), memoryview(text)
+            text = memoryview(json_lines(piece.select(shown)))
+            yield piece.get_column(recording.time_column), text, piece.select(beside) if beside else None
 
 
-def _merged(tables: list[ReadAhead[_Lines]]) -> Iterator[_Lines]:
+def merged(pieces: Sequence[Iterator[Piece]]) -> Iterator[Lines]:
     """Lines in order of time, then of table, then of row."""
+    tables = [ReadAhead(starmap(Lines.of, each)) for each in pieces]
     heads = {number: lines for number, table in enumerate(tables) if (lines := table.next()) is not None}
     while heads:
         # No line yet to be read can come before the end of the piece that ends first.
@@ -117,23 +146,31 @@ def _merged(tables: list[ReadAhead[_Lines]]) -> Iterator[_Lines]:
             heads[ending] = following
 
 
-def _interleaved(parts: list[_Lines]) -> _Lines:
-    times = np.concatenate([part.times for part in parts])
-    order = times.argsort(kind="stable")
-    indices = pa.Array.from_buffers(pa.int64(), len(order), [None, pa.py_buffer(order)])  # loads no pandas
-    return _Lines(times[order], pa.concat_arrays([part.text for part in parts]).take(indices))
+def _interleaved(parts: list[Lines]) -> Lines:
+    times, beside = (
+        np.concatenate([part.times for part in parts]),
+        [part.beside for part in parts if part.beside is not None],
+    )
+    lines = Lines(times, pa.concat_arrays([part.text for part in parts]), pl.concat(beside) if beside else None)
+    return lines.take(times.argsort(kind="stable"))
 
 
-def _when_due(merged: Iterator[_Lines], speed: float, skip_gaps: bool, timer: Timer) -> Iterator[_Lines]:
+def when_due(
+    pieces: Iterator[Lines], speed: float | None, skip_gaps: bool, now: Callable[[], int], sleep: Callable[[int], None]
+) -> Iterator[tuple[Lines, Callable[[int], int] | None]]:
+    """With the lines comes, if they are paced, what turns a data time into the time at which it was due."""
+    if speed is None:
+        yield from ((lines, None) for lines in pieces)
+        return
     pacer = None
-    for lines in merged:
-        pacer = pacer or Pacer(speed, _SHORTEST_SLEEP_NS, int(lines.times[0]), timer.monotonic_ns())
-        while len(lines.times):
-            now, upcoming = timer.monotonic_ns(), int(lines.times[0])
-            if skip_gaps and pacer.due_at(upcoming) - now > _SKIPPED_WAIT_NS:
-                pacer.skip_to(upcoming, now)
-            if due := lines.times.searchsorted(min(pacer.due(now), int(lines.times[-1])), "right"):
-                yield lines[:due]
+    for lines in pieces:
+        pacer = pacer or Pacer(speed, _SHORTEST_SLEEP_NS, int(lines.times[0]), now())
+        while len(lines):
+            moment, upcoming = now(), int(lines.times[0])
+            if skip_gaps and pacer.due_at(upcoming) - moment > _SKIPPED_WAIT_NS:
+                pacer.skip_to(upcoming, moment)
+            if due := lines.times.searchsorted(min(pacer.due(moment), int(lines.times[-1])), "right"):
+                yield lines[:due], pacer.due_at
                 lines = lines[due:]
             else:
-                timer.sleep(min(max(pacer.due_at(upcoming) - now, _SHORTEST_SLEEP_NS), _LONGEST_SLEEP_NS))
+                sleep(min(max(pacer.due_at(upcoming) - moment, _SHORTEST_SLEEP_NS), _LONGEST_SLEEP_NS))

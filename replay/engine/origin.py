@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 
 _LIBRARY = re.compile(r"replay(\.(?!cli\.demo$).*)?")
+_SECRET = re.compile(r"""(\.(?:password|passphrase|secret|pem)\b|--password|sasl\.\w+\.config).*""")
 
 
 @dataclass(frozen=True)
@@ -32,4 +33,9 @@ def caller() -> Origin:
     while frame.f_back and _LIBRARY.fullmatch(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     file, line = frame.f_code.co_filename, frame.f_lineno
-    return Origin(place_of(file, line), linecache.getline(file, line).strip())
+    return Origin(place_of(file, line), source_line(file, line))
+
+
+def source_line(file: str, line: int) -> str:
+    """Cut short before the value of a password, since it goes into errors, profiles and reports."""
+    return _SECRET.sub(r"\1 ...", linecache.getline(file, line).strip())

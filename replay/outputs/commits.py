@@ -27,6 +27,8 @@ class Commits:
         self.row_ns = math.inf
         self.is_measured = False
         """Whether the consumer was seen working off a backlog. Until then `row_ns` is only an upper bound."""
+        self.first_rows_per_second: float = _FIRST_ROWS_PER_SECOND
+        """The rate at which a tuned run sends until it knows better."""
         self.count = 0
         self._gaps: deque[int] = deque(maxlen=8)
         self._cadence_ns = self._last_wait_ns = 0
@@ -84,10 +86,10 @@ class Commits:
                 return
             yield parcel.sent_at, parcel.rows_before
 
-    def done_at(self, parcel: Parcel, at: int, not_before: int) -> int:
+    def done_at(self, parcel: Parcel, at: int) -> int:
         """For each parcel that the commit just observed completes, in the order sent."""
         queued = max(self._free_at, parcel.sent_at) + round(parcel.rows * self.row_ns)
-        self._free_at = min(max(queued, not_before, at - self.interval_ns), at)
+        self._free_at = min(max(queued, at - self.interval_ns), at)
         return self._free_at
 
     def unfinished_at(self, parcel: Parcel, now: int) -> int:
@@ -103,7 +105,7 @@ class Commits:
         """The rows that a tuned run may have unconfirmed: enough to keep the consumer busy until its next commit."""
         if self.is_measured:
             return (_RESERVE * self._overdue_after_ns + target_ns) / self.row_ns
-        return max(_GROWTH * self._last_rows, _FIRST_ROWS + _FIRST_ROWS_PER_SECOND * waited_ns / NANOS_PER_SECOND)
+        return max(_GROWTH * self._last_rows, _FIRST_ROWS + self.first_rows_per_second * waited_ns / 1e9)
 
     def notes(self, name: str) -> list[str]:
         if not self.count:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeAlias
 
@@ -12,6 +12,8 @@ from replay.errors import QueryError
 from replay.outputs.coroutines import Awaiting, CoroutineSender, is_coroutine_function
 from replay.outputs.formats import Format, converter
 from replay.outputs.json_rows import json_writer
+from replay.outputs.kafka.messages import message_packer
+from replay.outputs.kafka.settings import KafkaSettings, Timestamp
 from replay.outputs.outlets import SendingOutlet, Subscriber
 from replay.outputs.output_files import CsvFile, OutputFile, ParquetFile
 from replay.outputs.sending import Sender
@@ -91,6 +93,47 @@ class Outputs(Snapshots):
         sender = CommandSender(checked_command(command), self._query.now, positive_duration(timeout, "timeout"))
         as_json = json_writer(self.schema)
         return self._sent(label_of("send_to", sender.name), sender, lambda frame: (text := as_json(frame), len(text)))
+
+    def write_kafka(
+        self,
+        topic: str,
+        servers: str,
+        *,
+        key: str | None = None,
+        group: str | None = None,
+        config: Mapping[str, object] | None = None,
+        timestamp: Timestamp = "data",
+        timeout: Duration = "30s",
+    ) -> Self:
+        """Publish what a subscriber would get to Kafka, as one JSON message a row. Returns this table.
+
+        A row is done when `group` has committed past it or, with no group, when the broker has acknowledged it. Lag,
+        tuning and capacity count until then. Each trial of `replay.capacity` publishes rows again. This needs the
+        `kafka` extra.
+
+        Args:
+            topic: It is created if it is missing.
+            servers: The brokers, as in "host1:9092,host2:9092".
+            key: The column whose value, as text, is the message's key. Each key's rows keep their order.
+            group: The `group.id` of the consumer to measure, which must be running.
+            config: Any settings of librdkafka, such as those for TLS and SASL.
+            timestamp: "data" gives each message its row's time, and "send" the time at which it is sent.
+            timeout: How long to wait for the broker, or for any commit, before the run fails.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+            >>> _ = quotes.write_kafka("quotes", "127.0.0.1:9092", key="Sym", group="pricer")  # doctest: +SKIP
+            >>> sim.run().summary()  # doctest: +SKIP
+        """
+        settings = KafkaSettings(topic, servers, group, timestamp, {} if config is None else config)
+        time_column = self._node.time_column if timestamp == "data" else None
+        if timestamp == "data" and not isinstance(self.schema.get(time_column or ""), pl.Datetime | pl.Date):
+            raise QueryError("The table has no time column to give its messages a timestamp. Give timestamp='send'.")
+        from replay.outputs.kafka.sender import KafkaSender
+
+        sender = KafkaSender(settings, self._query.now, positive_duration(timeout, "timeout"), self._query.logger)
+        return self._sent(label_of("write_kafka", topic), sender, message_packer(self.schema, key, time_column))
 
     def _sent(
         self, label: str, sender: Sender, pack: Callable[[pl.DataFrame], tuple[Any, int]], *, changes: bool = False

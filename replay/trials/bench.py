@@ -34,7 +34,7 @@ from replay.trials.unplayed import Unplayed
 _MOST_STEPS_FITTED, _FEWEST_ROWS = 8, 3
 _COLLECTED_FROM_ROWS = 200_000
 _SLEPT_CYCLES, _SLEPT_SHARE = 10, 0.03
-_SATURATING_SHARE = 0.2
+_SATURATING_SHARE, _FIRST_MARGIN = 0.2, 1.5
 
 
 class Bench:
@@ -100,6 +100,10 @@ class Bench:
         self._idle_waits = self._idle_waits or dict.fromkeys(senders, 0)
         self.commits |= new
         if new:
+            times, rows = self.model.arrivals.times, self.model.arrivals.running_rows * trial.load.volume
+            busiest = (rows[times.searchsorted(times + self.max_lag_ns)] - rows[:-1]).max()
+            for each in new.values():  # a backlog cannot be taken back, so begin near what the consumer must manage
+                each.first_rows_per_second = _FIRST_MARGIN * busiest * 1e9 / self.max_lag_ns
             allowance_ns = _SATURATING_SHARE * self.budget.left_ns
             with self.trial(trial.load) as tuned:
                 tuned.saturate(lambda: tuned.effort_ns > allowance_ns or all(each.is_measured for each in new.values()))

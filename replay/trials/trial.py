@@ -190,7 +190,7 @@ class Trial:
         return not self.is_over
 
     def _drain(self) -> None:
-        while self._cut_short_by is None and not self._in_flight.is_empty:
+        while self._cut_short_by in (None, "memory") and not self._in_flight.is_empty:
             self._wait(LONGEST_WAIT_NS)
 
     def _wait(self, nanos: int) -> None:

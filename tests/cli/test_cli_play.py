@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
+from click.testing import CliRunner
 from test_cli import assert_fails, cli
 from workloads import MS, at_nanos, evenly
 
@@ -224,3 +225,38 @@ def test_a_failed_query_says_where_its_rows_are():
     )
     assert_fails(cli("run query.py"), 1, "query.py:1", "out.csv.unfinished")
     assert Path("out.csv").read_text() == "earlier"
+
+
+def test_a_paced_pipe_says_when_it_fell_behind():
+    for delay, warnings in ((0, 0), (400 * MS, 2)):
+        reader, said = Reader(delay), []
+        tables = {"rows": recorded(evenly(10, 100 * MS))}
+        playback.write_lines(tables, reader, speed=1, skip_gaps=False, timer=reader.timer, warn=said.append)
+        assert len(said) == warnings
+    assert "Fell behind the schedule by up to 700 ms" in said[1]
+
+
+@pytest.mark.parametrize("speed", [[], ["--speed", "1000"]])
+def test_exec_feeds_the_program_what_a_pipe_would_get(speed):
+    evenly(300, 100 * MS).write_parquet("a.parquet")
+    evenly(200, 70 * MS).write_parquet("b.parquet")
+    Path("copy.py").write_text(
+        "with open('got', 'w') as got:\n  for line in open(0): got.write(line); print(flush=True)"
+    )
+    arguments = ["play", "a.parquet", "b.parquet", *speed, "--exec", f'"{sys.executable}" -P copy.py']
+    result = CliRunner().invoke(commands, arguments)
+    assert (result.exit_code, result.stdout) == (0, "")
+    assert "500 rows done" in result.stderr and f"row was {'due' if speed else 'sent'}: median" in result.stderr
+    assert Path("got").read_text() == cli("play a.parquet b.parquet").stdout
+
+
+def test_exec_fails_with_the_program():
+    evenly(300, 100 * MS).write_parquet("a.parquet")
+    result = CliRunner().invoke(commands, ["play", "a.parquet", "--exec", f'"{sys.executable}" -c "input(); print()"'])
+    assert result.exit_code == 1 and "exited with code 0" in result.stderr and " 1 of the " in result.stderr
+
+
+@pytest.mark.parametrize("flags", [["--group", "g"], ["--exec", "a | b"], ["--exec", "a", "--kafka", "b"]])
+def test_flags_that_do_not_fit_are_refused(flags):
+    evenly(3, MS).write_parquet("a.parquet")
+    assert CliRunner().invoke(commands, ["play", "a.parquet", *flags]).exit_code == 2

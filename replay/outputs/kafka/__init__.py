@@ -1,0 +1,1 @@
+"""Publishing to Kafka. Only `settings` and `messages` can be imported without the `kafka` extra."""
