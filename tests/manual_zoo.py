@@ -106,6 +106,7 @@ WORSENING = {
     "a square beneath the line": lambda call: usual(call) + 2000 * call.rows_before + 0.01 * call.rows_before**2,
     "rows outgrow a cache": lambda call: usual(call) + 3000 * outgrowing(call.rows_before, 40_000),
     "noisy power of the rows": noisy(lambda call: usual(call) + 100 * call.rows_before**1.3, 0.2),
+    "noisy, and each row reads all before": noisy(COSTS["each row reads all before"], 0.2),
     "noisy square of the calls": noisy(
         lambda call: usual(call) + (50_000 + 40 * call.calls_before) * call.calls_before, 0.2
     ),

@@ -32,3 +32,7 @@ def learn_history(bench: Bench, judgement: Judgement) -> None:
     follows_volume = any(each.scaling[1] for each in costs.stalls) or any(not each.by_calls for each in costs.growth)
     if follows_volume and had > 0.9 and (volume := guess()) > _FAR:
         cross(volume, large_batches=_FEW_BATCHES)
+    elif bench.calls_user_code and had > 0.9:  # growth that is lost in the noise may show in a longer history
+        affordable = _SHARE * bench.budget.left_ns / max(float(costs.per_row @ bench.model.arrivals.table_rows), 1)
+        if (volume := min(guess(), affordable, _FAR**3)) > _FAR:
+            cross(volume, large_batches=_FEW_BATCHES)

@@ -7,6 +7,7 @@ from replay.measure.costs import Load, Stall
 from replay.times.durations import format_duration
 from replay.trials.bench import Bench
 from replay.trials.budget import OutOfTime
+from replay.trials.margin import passes_with_margin
 from replay.trials.result import Interval, Result, is_inside
 from replay.trials.stretches import Stretch
 
@@ -178,6 +179,8 @@ class Judgement:
             self.doubt = f"A batch between the stretches took {took}, and there was no time to pace it. {_MORE_TIME}"
         elif worst is not None and not self._has_been_tried(min(worst, bench.end)):
             self.doubt = f"The costs point to a failure that there was no time to try. {_MORE_TIME}"
+        elif any(result.is_projected for result in self.results) and not passes_with_margin(bench, self.load):
+            self.doubt = f"A cost grows with the history, and may pass the limit in a whole run. {_MORE_TIME}"
         else:
             self.keeps_up = True
 

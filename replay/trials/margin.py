@@ -45,6 +45,11 @@ def with_margin(bench: Bench, load: Load) -> Iterator[None]:
         _set(bench, fitted.growth, fitted.stalls)
 
 
+def passes_with_margin(bench: Bench, load: Load) -> bool:
+    with with_margin(bench, load):
+        return bench.model_passes(load)
+
+
 def _margin(evidence: Evidence, history: float, *, by_calls: bool) -> float:
     """Up to the history that paced cycles have had, only the scatter of their times is in doubt."""
     past_paced, past_measured = (

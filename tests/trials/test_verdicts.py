@@ -5,7 +5,7 @@ import math
 import pandas as pd
 import polars as pl
 import pytest
-from manual_zoo import COSTS, SECOND, WORSENING, bursty, charging, first_failure, usual, verdict_of
+from manual_zoo import COSTS, SECOND, WORSENING, bursty, charging, first_failure, outgrowing, usual, verdict_of
 from workloads import MS, evenly
 
 import replay
@@ -55,6 +55,15 @@ def test_a_headroom_that_was_extended_is_not_overstated(name):
     verdict = verdict_of(ROWS, WORSENING[name], time_limit="40s")
     assert verdict.headroom > 4 and verdict.headroom_is_lower_bound
     assert first_failure(ROWS, WORSENING[name], volume=verdict.headroom) is None
+
+
+def test_a_pass_that_was_extended_close_to_the_limit_is_no_pass():
+    def cost(call):
+        return usual(call) + 150_000 * outgrowing(call.calls_before, 1500)
+
+    verdict = verdict_of(ROWS, cost, time_limit="40s")
+    assert first_failure(ROWS, cost) is not None
+    assert (verdict.keeps_up, verdict.headroom) == (None, 0) and "grows with the history" in verdict.reason
 
 
 def test_a_trial_of_the_whole_recording_is_a_paced_run():
