@@ -100,20 +100,26 @@ def remove(keys: Array, entries: Array, links: Array, code: int, number: int) ->
 
 
 @inlined
-def quantile(keys: Array, entries: Array, links: Array, code: int, share: float, is_real: bool) -> tuple[Any, bool]:
-    """The bits of the quantile, and whether there is one. The heaps are balanced only now."""
-    base, wrap = keys[code, BASE], keys[code, SIZE] - 1
-    count = keys[code, _LOWER_COUNT] + keys[code, _UPPER_COUNT]
-    if count == 0:
-        return 0, False
-    rank = np.int64((count - 1) * share)
+def balance(keys: Array, entries: Array, links: Array, code: int, share: float) -> float:
+    """Move values between the heaps until the quantile lies between their tops. Returns how far along it lies."""
+    place = (keys[code, _LOWER_COUNT] + keys[code, _UPPER_COUNT] - 1) * share
+    rank = np.int64(place)
     while keys[code, _LOWER_COUNT] != rank + 1:
         heap = -np.int64(keys[code, _LOWER_COUNT] > rank + 1)
-        top = np.uint64(base + (heap & wrap))
+        top = np.uint64(keys[code, BASE] + (heap & (keys[code, SIZE] - 1)))
         value, number = entries[top, _VALUE] ^ heap, np.int64(links[top, _NUMBER])
         remove(keys, entries, links, code, number)
         _push(keys, entries, links, code, ~heap, value, number)
-    lower, fraction = ~entries[np.uint64(base + wrap), _VALUE], (count - 1) * share - rank
+    return place - rank  # type: ignore[no-any-return]
+
+
+@inlined
+def quantile(keys: Array, entries: Array, links: Array, code: int, share: float, is_real: bool) -> tuple[Any, bool]:
+    """The bits of the quantile, and whether there is one."""
+    if keys[code, _LOWER_COUNT] + keys[code, _UPPER_COUNT] == 0:
+        return 0, False
+    base, wrap, fraction = keys[code, BASE], keys[code, SIZE] - 1, balance(keys, entries, links, code, share)
+    lower = ~entries[np.uint64(base + wrap), _VALUE]
     upper = entries[np.uint64(base), _VALUE] if fraction > 0 else lower
     if not is_real:
         return lower + np.int64(np.uint64(fraction * np.uint64(upper - lower))), True

@@ -32,6 +32,7 @@ from replay.engine.rows.column import Column, column_of_numbers, take
 from replay.engine.rows.numbers import HIGHEST
 from replay.engine.state.dictionary import Dictionary
 from replay.engine.state.keys import KeyReaders
+from replay.engine.state.pool import Pool
 from replay.engine.state.slots import Slots
 from replay.engine.state.store import RowStore
 from replay.errors import QueryError
@@ -98,6 +99,14 @@ def _fill_in(pairs: Array, found: Array, latest: Array, bars: Array) -> None:
     for row in range(len(bars)):
         bar, listed = bars[row], found[np.uint32(max(~bars[row], 0))]
         bars[row] = bar if bar >= 0 else listed
+
+
+@kernel((POSITIONS, INTS, writes(np.int64), writes(np.bool_), writes(np.int32, 2)))
+def _forget(bars: Array, pairs: Array, ids: Array, has_later_rows: Array, latest: Array) -> None:
+    for bar in bars:
+        ids[bar], has_later_rows[bar], code = NO_ID, False, np.uint32(pairs[bar])
+        if latest[code, _BAR] == bar:  # an emptied bar may get rows again
+            latest[code, _BUCKET] = 0
 
 
 def _closing_bars_behind(table: Node, time: str) -> "Bars | None":
@@ -169,7 +178,8 @@ class Bars(Grouping):
         self._grain = max(math.gcd(period_ns, offset_ns, NANOS_PER_SECOND) // self._nanos_per_tick, 1)
         self._known_bucket = (0, 0)
         self._bucket_codes = Dictionary()
-        self._open = Slots()
+        self._is_sorted = self._on_clock and self._held is None
+        self._open = Pool() if self._is_sorted else Slots()  # in time order, no row returns to an earlier bar
         self._latest = np.zeros((0, 2), np.int32)
         self._end_of = NO_INTS
         self._has_later_rows = np.zeros(0, np.bool_)
@@ -212,15 +222,16 @@ class Bars(Grouping):
         closed_through, closing = self.closed_through(tick), NO_POSITIONS
         if self._earliest_end <= closed_through:
             groups = self._open.in_use()
-            ends = self._end_of[groups]
-            closing = groups[ends <= closed_through]
-            self._earliest_end = int(ends[ends > closed_through].min(initial=NO_END))
-            touched = self._finder.ends(np.concatenate([touched, closing]), self._open.capacity)[0]
+            ends = take(self._end_of, groups)
+            is_closing = ends <= closed_through
+            closing = groups[is_closing]
+            self._earliest_end = int(ends[~is_closing].min(initial=NO_END))
+            touched = np.concatenate([closing, touched[take(self._end_of, touched) > closed_through]])
 
         result = None
         if len(touched):
             groups, rows, ids, removed = self._results(touched)
-            result = Change(rows, ids, self._end_of[groups] <= closed_through if len(closing) else False, removed)
+            result = Change(rows, ids, take(self._end_of, groups) <= closed_through if len(closing) else False, removed)
             if tick.start is not None:
                 ends_later = self._end_of[groups] > tick.start // self._nanos_per_tick
                 self._history.note(ids, goes_on=ends_later | self._has_later_rows[groups])
@@ -254,8 +265,7 @@ class Bars(Grouping):
             return NO_INTS, NO_POSITIONS
         if self._reads_ends:
             ticks = ticks - 1
-        is_sorted = self._on_clock and self._held is None
-        low, high = (ticks[0], ticks[-1]) if is_sorted else (ticks.min(), ticks.max())
+        low, high = (ticks[0], ticks[-1]) if self._is_sorted else (ticks.min(), ticks.max())
         if known_from <= low and high < known_end and not len(times.valid):
             return np.array([known_end]), np.array([rows.length], np.int32)
         starts = allocate(rows.length + 1, np.int32)
@@ -275,8 +285,7 @@ class Bars(Grouping):
         if self._held is not None:
             self._held.drop(self._held.members(groups))
         self._aggregates.clear(groups)
-        self._ids[groups], self._has_later_rows[groups] = NO_ID, False
-        self._latest[self._open.ids[groups].astype(np.uint32), _BUCKET] = 0  # an emptied bar may get rows again
+        _forget(groups, self._open.ids, self._ids, self._has_later_rows, self._latest)
         self._open.release(groups)
 
     def keys_in_use(self) -> Array:

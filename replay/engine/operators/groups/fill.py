@@ -9,7 +9,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from replay.engine.change import Change, Kind, RowsById
-from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, first_positions, grown
+from replay.engine.jit import (
+    INTS,
+    MASK,
+    NO_INTS,
+    NO_POSITIONS,
+    POSITIONS,
+    Array,
+    first_positions,
+    grown,
+    is_valid,
+    kernel,
+    writes,
+)
 from replay.engine.lineage import Ids, Lineage, grouped_by, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.operators.groups.bars import NO_END, Bars
@@ -25,6 +37,35 @@ from replay.times.ticks import nanos_per_tick
 _MOST_BARS_AT_ONCE = 50_000_000
 _EMPTY_ID = np.array([-1])
 _UNRANKED = np.iinfo(np.int32).max
+
+
+@kernel((POSITIONS, POSITIONS, INTS, MASK, POSITIONS, INTS, INTS, writes(np.int32), *[writes(np.int64)] * 2))
+def _find_cells(
+    slots: Array,
+    codes: Array,
+    ends: Array,
+    valid: Array,
+    rank_of: Array,
+    line_ends: Array,
+    starts: Array,
+    code_of: Array,
+    end_of: Array,
+    cell_of: Array,
+) -> bool:
+    """Record each bar's key and end. Returns whether every bar has stayed in its cell, or is new and has one."""
+    fit = True
+    for row, slot in enumerate(slots):
+        code, end = codes[row], ends[row] if is_valid(valid, row) else NO_END
+        if code_of[slot]:
+            fit &= code_of[slot] == code and end_of[slot] == end
+        elif fit:
+            line = len(line_ends) - 1
+            while line >= 0 and line_ends[line] != end:
+                line -= 1
+            cell_of[slot] = starts[max(line, 0)] + rank_of[code]
+            fit = line >= 0 and cell_of[slot] < starts[line + 1]
+        code_of[slot], end_of[slot] = code, end
+    return fit
 
 
 class Fill(Node):
@@ -80,25 +121,18 @@ class Fill(Node):
         """Hold these bars. Returns them under their cells' ids, or None if they change the shape of the grid."""
         held, rows = self._held, change.rows
         codes, ids = rows.codes(self._keys), change.ids
-        ends = np.where(rows.column(self._time).mask(), rows.times(self._time), NO_END)
         self._rank_of = grown(self._rank_of, self._keys.space.size, _UNRANKED)
-        is_known = held.slots.find(ids) > 0
-        held.discard(change.removed)
+        self._release(held.find(change.removed))
         slots = held.put(ids, rows)
-        self._code_of, self._end_of, self._cell_of = (
-            grown(each, held.slots.capacity) for each in (self._code_of, self._end_of, self._cell_of)
-        )
-        keeps_shape = not len(change.removed) and not self._bars.order.keys and change.is_all_open
-        fits = (take(self._code_of, slots) == codes) & (take(self._end_of, slots) == ends)
-        self._code_of[slots], self._end_of[slots] = codes, ends
-        if not keeps_shape or not len(self._ends):
-            return None
-        if not is_known.all():
-            lines = np.minimum(self._ends.searchsorted(ends), len(self._ends) - 1)
-            cells = self._starts[lines] + take(self._rank_of, codes)
-            fits = np.where(is_known, fits, (self._ends[lines] == ends) & (cells < self._starts[lines + 1]))
-            self._cell_of[slots[~is_known]] = cells[~is_known]
-        return Change(rows, take(self._cell_of, slots) + self._closed_bars, False) if fits.all() else None
+        if (capacity := held.slots.capacity) > len(self._code_of):
+            self._code_of, self._end_of, self._cell_of = (
+                grown(each, capacity) for each in (self._code_of, self._end_of, self._cell_of)
+            )
+        grid, known = (self._rank_of, self._ends, self._starts), (self._code_of, self._end_of, self._cell_of)
+        fit = _find_cells(slots, codes, rows.times(self._time), rows.column(self._time).valid, *grid, *known)
+        if fit and not len(change.removed) and not self._bars.order.keys and change.is_all_open:
+            return Change(rows, take(self._cell_of, slots) + self._closed_bars, False)
+        return None
 
     def _laid_out(self, closed_through: int, tick: Tick) -> Change | None:
         held = self._held
@@ -135,8 +169,13 @@ class Fill(Node):
             self._closed_end, self._settled_keys = int(line_ends[lines - 1]), int(lengths[lines - 1])
         self._ends, self._starts, self._cell_of[slots] = line_ends[lines:], starts[lines:] - closed, cells - closed
         self._closed_bars, self._open_bars = first + closed, rows.length - closed
-        held.slots.release(slots[cells < closed])
+        self._release(slots[cells < closed])
         return Change(rows, first, np.arange(rows.length) < closed, removed) if rows.length or len(removed) else None
+
+    def _release(self, slots: Array) -> None:
+        if len(slots):
+            self._code_of[slots] = 0
+            self._held.slots.release(slots)
 
     def _last_end(self, ends: Array, tick: Tick) -> int:
         """The end of the last bucket to fill: the clock's, or else that of the latest bar."""

@@ -8,12 +8,22 @@ from replay.engine.operators.groups.accumulators import Accumulator
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column
 from replay.engine.state.group_state import Undo
-from replay.engine.state.heaps import ENTRY_FIELDS, HEAPS, KEY_FIELDS, QuantileOf, add, add_null, quantile, remove
+from replay.engine.state.heaps import (
+    ENTRY_FIELDS,
+    HEAPS,
+    KEY_FIELDS,
+    QuantileOf,
+    add,
+    add_null,
+    balance,
+    quantile,
+    remove,
+)
 from replay.engine.state.rings import HEAD, SIZE, TAIL, Rings, look_ahead, make_room
 from replay.formulas import Call
 
 
-@kernel((*HEAPS, INT, POSITIONS, INTS, MASK, FLAG))
+@kernel((*HEAPS, INT, POSITIONS, INTS, MASK, FLOAT, FLAG))
 def _add_rows(
     keys: Array,
     entries: Array,
@@ -23,6 +33,7 @@ def _add_rows(
     groups: Array,
     values: Array,
     valid: Array,
+    share: float,
     is_real: bool,
 ) -> int:
     """Returns the row at which it stopped for lack of room, or else the number of rows."""
@@ -33,7 +44,9 @@ def _add_rows(
             if not make_room(keys, entries, top, group, True):
                 return row
             add(keys, entries, links, group, keys[group, TAIL], values[row], is_real)
-            keys[group, TAIL] += 1
+            count = keys[group, TAIL] = keys[group, TAIL] + 1
+            if count & (count - 1) == 0:  # heaps that are roughly in balance send most values to the right one
+                balance(keys, entries, links, group, share)
     return len(groups)
 
 
@@ -95,7 +108,7 @@ class Quantile(Accumulator):
 
     def fold(self, groups: Array, rows: Batch) -> None:
         column, row = rows.column(self.inputs[0]), 0
-        given = groups, self._of.bits(column), column.valid, self._of.is_real
+        given = groups, self._of.bits(column), column.valid, self._of.share, self._of.is_real
         while (row := _add_rows(*self._heaps(), self._rings.top, row, *given)) < len(groups):
             self._rings.compact(self.state)
 

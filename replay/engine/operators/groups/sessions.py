@@ -20,7 +20,7 @@ from replay.engine.rows.order import Order, SortKey, hidden_name
 from replay.engine.state.deadlines import Deadlines
 from replay.engine.state.groups import GroupFinder
 from replay.engine.state.keys import KeyReaders
-from replay.engine.state.slots import Slots
+from replay.engine.state.pool import Pool
 from replay.engine.state.timeline import Timed, Timeline
 from replay.errors import QueryError
 from replay.formulas import Call
@@ -107,11 +107,12 @@ class Sessions(Node):
         )
         if timeline.on_clock:
             parent.require_clock()
-        self._open, self._serials = Slots(), 0
+        self._open = Pool()
+        """The id of a session here is its key's code."""
         self._finder, self._by_end = GroupFinder(), Deadlines()
         self._latest, self._deadlines = NO_POSITIONS, NO_INTS
         """By key: its latest session, or 0 if that has closed, and the last time at which a row would extend it."""
-        self._code_of, self._id_of, self._end_of = NO_POSITIONS, NO_INTS, NO_INTS
+        self._id_of, self._end_of = NO_INTS, NO_INTS
         """By session, as of its settled rows."""
         self._has_later_rows = np.zeros(0, np.bool_)
         self._keys = readers.for_groups(keys, self)
@@ -126,12 +127,13 @@ class Sessions(Node):
         settled, touched = self._timeline.advance(arrived, space.size, tick)
         sessions, outdated = (NO_POSITIONS, NO_INTS) if settled is None else self._take_in(settled, tick)
         changes = []
-        if len(closing := self._closing(tick)):
+        closed_through = HIGHEST if tick.ends_data else self._timeline.settled_through(tick) // self._nanos_per_tick
+        if len(closing := self._closing(closed_through)):
             changes.append(self._stored(closing, tick, final=True))
             self._close(closing)
-            sessions = sessions[take(self._code_of, sessions) > 0]
+            sessions = sessions[take(self._end_of, sessions) > closed_through]
         if not self._timeline.is_direct and (arrived or settled):
-            codes = np.union1d(touched, self._code_of[sessions])
+            codes = np.union1d(touched, self._open.ids[sessions].astype(np.int32))
             held = self._timeline.held(codes)
             changes += self._with_held(codes, held, tick)
             # Any row that was not settled may have been the last of a session.
@@ -153,14 +155,13 @@ class Sessions(Node):
         count = _find_starts(codes, change.rows.times(self._time), self._gap, self._deadlines, starts)
         starts, new = starts[:count], NO_POSITIONS
         if count:
-            new = self._open.assign(np.arange(self._serials, self._serials + count))
-            self._serials += count
+            new = self._open.assign(take(codes, starts))
             if (capacity := self._open.capacity) > len(self._id_of):
-                self._code_of, self._id_of, self._end_of, self._has_later_rows = (
-                    grown(each, capacity) for each in (self._code_of, self._id_of, self._end_of, self._has_later_rows)
+                self._id_of, self._end_of, self._has_later_rows = (
+                    grown(each, capacity) for each in (self._id_of, self._end_of, self._has_later_rows)
                 )
                 aggregates.reserve(capacity)
-            self._code_of[new], self._id_of[new] = take(codes, starts), -1
+            self._id_of[new] = -1
             aggregates.first_store.put(new, change.rows, starts)
         _assign(codes, starts, new, self._latest, of_rows)
         aggregates.fold(of_rows, change.rows)
@@ -215,9 +216,8 @@ class Sessions(Node):
         leading = dict.fromkeys(self._ends, column_of_numbers(self._time_type, ends))
         return self._aggregates.rows(sessions, leading, lasts=lasts)
 
-    def _closing(self, tick: Tick) -> Array:
+    def _closing(self, closed_through: int) -> Array:
         """Each session waits under one end that it has had, and waits again if it has gone on since."""
-        closed_through = HIGHEST if tick.ends_data else self._timeline.settled_through(tick) // self._nanos_per_tick
         due = self._by_end.pop_through(closed_through)
         if not len(due):
             return NO_POSITIONS
@@ -227,11 +227,11 @@ class Sessions(Node):
         return due[~goes_on]
 
     def _close(self, sessions: Array) -> None:
-        codes = take(self._code_of, sessions)
+        codes = take(self._open.ids, sessions).astype(np.int32)
         codes = codes[take(self._latest, codes) == sessions]
-        self._latest[codes], self._deadlines[codes], self._code_of[sessions] = 0, LOWEST, 0
+        self._latest[codes], self._deadlines[codes] = 0, LOWEST
         self._aggregates.clear(sessions)
         self._open.release(sessions)
 
     def keys_in_use(self) -> Array:
-        return np.concatenate([self._code_of[self._open.in_use()], self._timeline.keys_in_use()])
+        return np.concatenate([self._open.ids[self._open.in_use()], self._timeline.keys_in_use()])
