@@ -53,6 +53,11 @@ def test_rows_come_by_time_then_table_and_timers_after_them_in_the_order_set():
     assert notes_of(tables["notes"]) == [(0, "a"), *at_two, (3, "no row"), (5, "d"), (5, "at the end")]
 
 
+def test_a_timer_for_a_time_that_has_passed_fires_at_once():
+    tables = run_once(lambda row, ctx: ctx.call_at("00:01", note, "overdue"), at(90))
+    assert notes_of(tables["notes"]) == [(90, "overdue")]
+
+
 def test_a_row_is_a_named_tuple_with_times_in_nanoseconds():
     far, day, rows = datetime.datetime(9999, 1, 1), datetime.date(2024, 3, 1), []
     columns = {"Far": [far], "Took": [datetime.timedelta(seconds=2)], "At": [datetime.time(0, 1)], "Day": [day]}
@@ -197,6 +202,7 @@ def test_a_wrong_emit_fails_at_its_line(dtype, values, message):
     [
         (lambda ctx: ctx.emit("note", What=""), "no output 'note'. Did you mean 'notes'"),
         (lambda ctx: ctx.call_after("-1s", print), "1 s before ctx.now"),
+        (lambda ctx: ctx.call_at("1968-01-01", print), "nanoseconds since 1970"),
         (lambda ctx: ctx.call_after(0.5, print), "no unit"),
         (lambda ctx: ctx.call_after("1s", None), "without calling it"),
         (lambda ctx: ctx.call_at("noon", print), "not an ISO date"),

@@ -10,13 +10,15 @@ import numpy as np
 
 from replay.engine.operators.process.emits import Emits
 from replay.errors import QueryError, StateError, short_repr, suggestion
-from replay.times.durations import MAX_NANOS, Duration, duration_nanos, format_duration
+from replay.times.durations import MAX_NANOS, NANOS_PER_DAY, Duration, duration_nanos, format_duration
 from replay.times.instants import Instant, format_instant, instant_nanos
 
 NEVER = MAX_NANOS
 _MOST_REPEATS, _REPEATS_PER_TIMER = 100_000, 10
 """How many timers may be set by timers for their own instant: so many, and so many more for each that waits."""
 _FEWEST_SWEPT = 64
+_LONGEST_OVERDUE_NS = 365 * NANOS_PER_DAY
+"""A time that is further in the past is a mistake, such as a delay or a count of seconds."""
 _TIME_OF_DAY = re.compile(r"[0-9]{1,2}:[0-9:.]+")
 _text_nanos = lru_cache(maxsize=256)(partial(duration_nanos, what="a delay"))
 
@@ -138,13 +140,15 @@ class Context:
 
         Args:
             time: Nanoseconds, a datetime or its text, or a time of day such as "15:55" on the day of `now`.
+                If it has passed, the timer fires after the rows of `now`.
             fn: The function to call.
             *args: Further arguments for it.
         """
         if isinstance(time, str) and _TIME_OF_DAY.fullmatch(time):
             time = f"{format_instant(self.now, self._zone)[:10]} {time}"
         nanos = int(time) if _is_whole(time) else instant_nanos(time, self._zone, "a timer's time")
-        return self._set(nanos, fn, args)
+        # A strategy that starts late, as in a trial that skips the morning, must still flatten.
+        return self._set(self.now if 0 < self.now - nanos < _LONGEST_OVERDUE_NS else nanos, fn, args)
 
     def _set(self, time: int, function: Callable[..., object], arguments: tuple[Any, ...]) -> Timer:
         if self._caller is None:
@@ -157,7 +161,8 @@ class Context:
         if time < self.now:
             raise QueryError(
                 f"A timer cannot be set for {format_duration(self.now - time)} before ctx.now, which is"
-                f" {format_instant(self.now, self._zone)}. Compare its time with ctx.now first."
+                f" {format_instant(self.now, self._zone)}. Give call_after a delay of 0 or more, and call_at"
+                " nanoseconds since 1970."
             )
         if time == self.now and self._caller == "timer":
             self._count_repeat()
