@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, Self
 import polars as pl
 
 from replay.engine.node import Node
+from replay.errors import FormulaError, SourceError
 from replay.sources.opening import Source, read_whole
 from replay.table.building import Building, Formulas, Names, Params
 from replay.table.labels import label_of
-from replay.times.durations import Duration
+from replay.times.durations import Duration, format_duration
 
 if TYPE_CHECKING:
     from replay.engine.operators.joins.join_spec import JoinSpec
@@ -148,9 +149,13 @@ class Joins(Building):
         from replay.engine.operators.windows.window_join import WindowJoin, window_edges, window_spec
 
         def build() -> Node:
-            sides, edges, calls = (self._node, right._node), window_edges(window), right._calls(aggs, params)
-            spec = window_spec(*sides, on, self._query.readers)
-            return WindowJoin(label_of("window_join", on, window, aggs), *sides, spec, edges, calls)
+            sides, edges = (self._node, right._node), window_edges(window)
+            try:
+                calls = right._calls(aggs, params)
+            except FormulaError as error:
+                raise FormulaError(f"{error}\nThe aggregates of window_join read the right table.") from None
+            label = label_of("window_join", on, *map(format_duration, edges), aggs)
+            return WindowJoin(label, *sides, window_spec(*sides, on, self._query.readers), edges, calls)
 
         return self._derived(build, right)
 
@@ -197,7 +202,14 @@ class Joins(Building):
         from replay.engine.operators.rows.where_in import WhereIn
 
         if not isinstance(other, Building):
-            frame, spec = self._lookup(other, on, [])
+            try:
+                frame, spec = self._lookup(other, on, [])
+            except SourceError as error:
+                if not isinstance(other, list | tuple | set | pl.Series):
+                    raise
+                raise SourceError(
+                    f"{error}\nIf these are the keys themselves, put them in a frame: pl.DataFrame({{'Sym': [...]}})."
+                ) from None
             return self._derived(lambda: WhereIn(label, self._node, frame, spec, wanted=wanted))
         sides, readers = (self._node, other._node), self._query.readers
         return self._derived(lambda: WhereIn(label, *sides, join_spec(*sides, on, [], readers), wanted=wanted), other)

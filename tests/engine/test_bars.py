@@ -80,3 +80,8 @@ def test_a_row_later_than_promised_is_an_error_that_names_it(step):
     table.bars("2s", "count()", time="Sent", lateness="2s")
     with pytest.raises(replay.QueryError, match=r"Timestamp \S+ 00:00:09.* has Sent \S+ 00:00:01.*lateness='2 s'"):
         sim.run()
+
+
+def test_a_way_to_fill_is_not_taken_for_true():
+    with pytest.raises(replay.SettingError, match="follow fill=True with update_by"):
+        stepping().add_table(at(0)).bars("1s", "count()", fill="forward")

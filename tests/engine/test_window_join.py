@@ -1,4 +1,4 @@
-"""`window_join` on longer windows and other types than the property harness has, and its errors."""
+"""`window_join` on longer windows and other types than the property harness has, and its errors and `where_in`'s."""
 
 from decimal import Decimal
 
@@ -66,6 +66,7 @@ def test_the_longest_windows_do_not_overflow():
         ("Sym,Timestamp>Timestamp", ("-5s", "0s"), "count()", "with = alone"),
         ("Sym", ("-5s", "0s"), "sum(N)", "Two columns would be named 'N'"),
         ("Sym", ("-5s", "0s"), [], "nothing to aggregate"),
+        ("Sym", ("-5s", 0), "M=sum(Price)", "read the right table"),
         ("Sim", ("-5s", "0s"), "count()", "Did you mean 'Sym'"),
     ],
 )
@@ -73,3 +74,9 @@ def test_a_wrong_argument_is_refused_when_it_is_built(on, window, aggs, message)
     table = stepping().add_table(at(0, Sym=["A"], N=[1]))
     with pytest.raises(replay.QueryError, match=message):
         table.window_join(table, on, window, aggs)
+
+
+def test_keys_given_as_a_list_are_pointed_to_a_frame():
+    table = stepping().add_table(at(0, Sym=["A"]))
+    with pytest.raises(replay.SourceError, match=r"put them in a frame"):
+        table.where_in(["A", "B"], "Sym")

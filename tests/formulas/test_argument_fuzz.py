@@ -52,6 +52,12 @@ def random_join(rng):
         lambda: table.bars("1s", "Rows=count()", time=pick(rng, ["Timestamp"])),
         lambda: rng.choice([table.update, table.head, table.sort])(pick(rng, [-(10**5000), "N"])),
         lambda: table.natural_join(rng.choice([ROWS, table]), keys, joins),
+        lambda: table.window_join(table, keys, [pick(rng, DURATIONS), pick(rng, DURATIONS)], "Rows=count()"),
+        lambda: table.window_join(table, on, pick(rng, [("-1s", "1s")]), mutate(rng, "Q=quantile(N, 0.5)")),
+        lambda: table.sessions(pick(rng, DURATIONS), mutate(rng, "C=corr(N, Price)"), keys),
+        lambda: table.bars("1s", "Rows=count()", keys, offset=pick(rng, DURATIONS), fill=True),
+        lambda: table.bars("1s", "Rows=count()", lateness=pick(rng, DURATIONS)),
+        lambda: table.where_in(rng.choice([ROWS, table]), keys),
         lambda: table.agg_by(mutate(rng, "Rows=count()"), keys),
         lambda: table.update_by(mutate(rng, "Sum=cum_sum(N)"), keys),
     ]

@@ -110,9 +110,11 @@ class UpdateBy(Node):
             self._by_time.add(change.rows.times(self._clock), change.ids)
         settled_through = self.frontier(tick) // nanos_per_tick(self.parents[0].schema[self._clock])
         limit = HIGHEST if tick.ends_data else settled_through
-        slots = held.rows.find(np.unique(self._by_time.pop_through(limit)))
-        if not len(slots):
-            return slots
+        due = self._by_time.pop_through(limit)
+        if not len(due):
+            return NO_POSITIONS
+        due = np.sort(due)
+        slots = held.rows.find(due[np.append(True, due[1:] != due[:-1])])
         times = held.rows.store.take(slots, [self._clock]).times(self._clock)
         return slots[times <= limit]  # an open row may have been given a later time
 

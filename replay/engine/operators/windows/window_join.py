@@ -39,7 +39,9 @@ def window_edges(window: object) -> tuple[int, int]:
             f"window must be two durations, not {short_repr(window)}. Write ('-5s', '0s') for the last five seconds,"
             " or ('0s', '5s') for the next."
         )
-    start, end = (duration_nanos(edge, "an edge of the window") for edge in window)
+    start, end = (
+        0 if isinstance(edge, int) and edge == 0 else duration_nanos(edge, "an edge of the window") for edge in window
+    )
     if start >= end:
         raise QueryError(
             f"The window {short_repr(window)} holds no time, as it must start before it ends. An edge before the"
