@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from replay.table import Table, merge
     from replay.table.process import process
     from replay.trials.capacity import capacity
+    from replay.workers.run import run_partitioned
 
 # Loading Numba and its kernels takes far longer than the rest, so it waits for the first use.
 _MODULE_OF = {
@@ -26,6 +27,7 @@ _MODULE_OF = {
     "compare": "experiments",
     "merge": "table",
     "process": "table.process",
+    "run_partitioned": "workers.run",
     "sample_market": "sample",
     "sweep": "experiments",
 }
@@ -48,6 +50,7 @@ __all__ = [
     "merge",
     "plot",
     "process",
+    "run_partitioned",
     "sample_market",
     "sweep",
     "testing",

@@ -94,12 +94,17 @@ class Loop:
         is_open = phase in (_DELIVER, _CONFIRM, _REPORT) or query.data.undelivered or query.statistics.undelivered
         return not is_open and self.in_flight.is_empty
 
-    def prepare(self) -> DataClock:
-        """All that comes before the first cycle and is charged to none."""
+    def open(self) -> DataClock:
+        """Open the feeds and make the clock."""
         if self.clock is None:
             self.clock = self._new_clock()
             for file in self.query.files:
                 file.note_run_began()
+        return self.clock
+
+    def prepare(self) -> DataClock:
+        """All that comes before the first cycle and is charged to none."""
+        clock = self.open()
         if self.phase is _PREPARE:
             start = self.log.start = self._tick.start = self.settings.window(self.log.zone)[0]
             self._tick.is_cut_short = any(feed.recording.passes_end for feed in self.feeds)
@@ -111,9 +116,9 @@ class Loop:
             self._cycle_rows = np.zeros(len(self.feeds), np.int64)
             self._cycle_rows_view = self._cycle_rows.data  # far cheaper to write to than the array
             self.log.rows_at_start = [table.recording.rows - table.rows_left for table in self.tables]
-            self._take_up_speed(self.clock)
+            self._take_up_speed(clock)
             self.phase = _PLAN
-        return self.clock
+        return clock
 
     def _new_clock(self) -> DataClock:
         settings = self.settings

@@ -116,9 +116,14 @@ class Copier:
 
 def original_keys(keys: pl.Series) -> pl.Series:
     """Values that are the same for a key and for all the copies that `new_keys` makes of it."""
-    if keys.dtype.is_integer():
-        return keys.cast(pl.Int128, wrap_numerical=True) % _KEY_STRIDE
-    return keys.cast(pl.String).str.replace(r"(~\d+)+$", "")
+    if keys.dtype.is_numeric():
+        wide = pl.lit(keys).cast(pl.Int128 if keys.dtype.is_integer() else pl.Float64, wrap_numerical=True)
+        return pl.select(wide % _KEY_STRIDE).to_series()
+    return (
+        keys.cast(pl.String).str.replace(r"(~\d+)+$", "")
+        if keys.dtype in (pl.String, pl.Categorical, pl.Enum)
+        else keys
+    )
 
 
 def with_new_keys(frame: pl.DataFrame, on: Sequence[str], new_keys: Sequence[str], volume: float) -> pl.DataFrame:

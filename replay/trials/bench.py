@@ -20,11 +20,10 @@ from replay.measure.wording import format_factor
 from replay.outputs.commits import Commits
 from replay.run.opened import Opened
 from replay.run.process import is_any_simulation_running
-from replay.sources.recording import Recording
 from replay.trials.bridge import Bridge
 from replay.trials.budget import Budget
 from replay.trials.result import Result, Samples
-from replay.trials.simulations import Query, TrialSimulation
+from replay.trials.simulations import Build, TrialSimulation
 from replay.trials.stalls import believed_stalls, stalls_in
 from replay.trials.step_costs import StepCost, fit_step, step_history
 from replay.trials.stretches import Stretch, Stretches
@@ -38,9 +37,9 @@ _SATURATING_SHARE, _FIRST_MARGIN = 0.2, 1.5
 
 
 class Bench:
-    def __init__(self, query: Query, options: dict[str, Any], budget: Budget, max_lag_ns: int) -> None:
+    def __init__(self, build: Build, options: dict[str, Any], budget: Budget, max_lag_ns: int) -> None:
         self.budget, self.max_lag_ns = budget, max_lag_ns
-        self._query, self._options, self._opened = query, options, Opened[Recording]()
+        self._build, self._options, self._opened = build, options, Opened[Any]()
         self.results: list[Result] = []
         """Of every run, also those that only bridge."""
         self._rows_uncollected = math.inf
@@ -63,7 +62,7 @@ class Bench:
         if self._rows_uncollected > _COLLECTED_FROM_ROWS:  # earlier runs' state must not weigh on this trial
             self._rows_uncollected = 0
             gc.collect()
-        sim = TrialSimulation(self._query, self._opened, **self._options, volume=load.volume)
+        sim = self._build(self._opened, **self._options, volume=load.volume)
         self.budget.activity = f"trial {len(self.judged) + 1}: " + (
             f"{format_factor(load.volume)} the volume" if load.volume != 1 else f"{format_factor(load.speed)} real time"
         )

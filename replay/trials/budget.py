@@ -1,7 +1,7 @@
 """The time and memory that one verdict may use."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import psutil
@@ -24,11 +24,21 @@ class OutOfTime(Exception):
     """The time limit came before a trial could begin."""
 
 
+class Workers(Protocol):
+    def memory_bytes(self) -> int: ...
+
+    def cpu_seconds(self) -> float:
+        """Of those on this machine."""
+
+
 class Budget:
-    def __init__(self, timer: Timer, limit_ns: int, show: Callable[[float, str], object]) -> None:
+    def __init__(
+        self, timer: Timer, limit_ns: int, show: Callable[[float, str], object], workers: Workers | None = None
+    ) -> None:
         """`show` is given the share of the time that has gone, and what is being tried."""
         self.timer, self.limit_ns, self.activity = timer, limit_ns, "building the query"
         self._began, self._unseen_ns, self._show = timer.monotonic_ns(), 0.0, show
+        self._workers = workers
         self._process, available = psutil.Process(), psutil.virtual_memory().available
         self._cpu_seconds = self._others_and_all_cpu_seconds()
         self.most_batch_bytes = min(_MOST_BATCH_BYTES, available // 16)
@@ -47,7 +57,7 @@ class Budget:
         self._unseen_ns += nanos
 
     def memory_bytes(self) -> int:
-        return self._process.memory_info().rss
+        return self._process.memory_info().rss + (self._workers.memory_bytes() if self._workers else 0)
 
     def share_of_other_processes(self) -> float:
         """Of all the cores' time since the start. It is 0 on a timer that they cannot disturb."""
@@ -57,7 +67,8 @@ class Budget:
     def _others_and_all_cpu_seconds(self) -> tuple[float, float]:
         machine = psutil.cpu_times()
         idle = machine.idle + getattr(machine, "iowait", 0)
-        return sum(machine) - idle - sum(self._process.cpu_times()[:4]), sum(machine)
+        own = sum(self._process.cpu_times()[:4]) + (self._workers.cpu_seconds() if self._workers else 0)
+        return sum(machine) - idle - own, sum(machine)
 
     def show(self) -> None:
         self._show(min(1 - self.left_ns / self.limit_ns / (1 - _RESERVE), 1), self.activity)

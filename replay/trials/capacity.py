@@ -1,7 +1,8 @@
 """`replay.capacity`."""
 
 import math
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from replay.clock.timer import SystemTimer
@@ -21,7 +22,7 @@ from replay.trials.findings import Findings
 from replay.trials.history import learn_history
 from replay.trials.judgement import Judgement
 from replay.trials.search import Search
-from replay.trials.simulations import Query
+from replay.trials.simulations import Build, Query, TrialSimulation
 
 _HEADROOM_SHARE = 0.7
 """Of the time that is left after the trials at real time."""
@@ -29,7 +30,15 @@ _SPEED_SHARE = 0.2
 """Of the time limit. Lag is often flat in speed, where noise would keep a search going to no purpose."""
 
 
-def capacity(query: Query, max_lag: Duration = "1s", time_limit: Duration = "60s", **options: Any) -> Capacity:
+def capacity(
+    query: Query,
+    max_lag: Duration = "1s",
+    time_limit: Duration = "60s",
+    *,
+    by: str | None = None,
+    workers: int | None = None,
+    **options: Any,
+) -> Capacity:
     """Measure whether a query keeps up with a live feed, and at how many times the recorded volume.
 
     Each trial builds the query afresh and paces it, skipping the time that it would sleep. Your subscribers are
@@ -41,6 +50,8 @@ def capacity(query: Query, max_lag: Duration = "1s", time_limit: Duration = "60s
             of your own inside it. Return the tables whose rows you would keep in production.
         max_lag: The longest that a row may take from when it is due until it is done.
         time_limit: How long the verdict may take. More time covers more of the recording.
+        by, workers: Share the rows out by this column among so many processes, as `run_partitioned` does. The time
+            to start them is not in `time_limit`.
         **options: Those of `AutoTuningSimulation`, such as `start`, `end` and `new_keys`, except `speed` and
             `volume`, which the trials set.
 
@@ -58,7 +69,7 @@ def capacity(query: Query, max_lag: Duration = "1s", time_limit: Duration = "60s
             raise SettingError(
                 f"capacity tries each {name} itself. Leave {name}= out, and read headroom and max_speed."
             )
-    return _measure(query, Load(), max_lag, time_limit, options, searches=True)
+    return _measure(query, Load(), max_lag, time_limit, {**options, "by": by, "workers": workers}, searches=True)
 
 
 def judge(query: Query, load: Load, max_lag: Duration, time_limit: Duration, **options: Any) -> Capacity:
@@ -74,6 +85,7 @@ def _measure(
             f"capacity needs a function query(sim) that builds the tables, but got {type(query).__name__}."
         )
     max_lag_ns, limit_ns = positive_duration(max_lag, "max_lag"), positive_duration(time_limit, "time_limit")
+    by, workers = options.pop("by", None), options.pop("workers", None)
     period_ns = AutoTuningSimulation(**options).settings.target_cycle_ns
     if max_lag_ns <= period_ns:
         if "target_cycle" in options:
@@ -81,8 +93,15 @@ def _measure(
         options["target_cycle"] = f"{max(max_lag_ns // 10, 1)}ns"
     stop_unreachable_runs()
     timer = options["timer"] = options.get("timer") or SystemTimer()
-    with TrialProgress(timer, options.pop("progress", None)) as progress:
-        bench = Bench(query, options, Budget(timer, limit_ns, progress.show), max_lag_ns)
+    with ExitStack() as held:
+        build: Build = partial(TrialSimulation, query)
+        crew = None
+        if by is not None or workers is not None:
+            from replay.trials.partitioned import PartitionedTrials
+
+            build = crew = PartitionedTrials(query, by, workers, options, held)
+        progress = held.enter_context(TrialProgress(timer, options.pop("progress", None)))
+        bench = Bench(build, options, Budget(timer, limit_ns, progress.show, crew), max_lag_ns)
         findings = Findings(bench, Judgement(bench, load))
         try:
             with suppress(OutOfTime):

@@ -12,6 +12,8 @@ from replay.sources.recording import Recording
 from replay.sources.volume import Copier, VolumeFeed
 
 Query = Callable[[AutoTuningSimulation], object]
+Build = Callable[..., "TrialSimulation"]
+"""From the sources that are open already, and the options."""
 
 
 class _WithoutWarnings(logging.LoggerAdapter[logging.Logger]):

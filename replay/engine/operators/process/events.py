@@ -87,18 +87,18 @@ class Input:
         self._open = OpenIds(table.is_history)
         self.rows_held_back = 0
 
-    def due(self, change: Change, tick: Tick) -> Batch:
+    def due(self, change: Change, tick: Tick) -> Change:
         """The rows that have become final: by time, and then in the table's order."""
         if self._is_in_order:
-            return change.rows
+            return change
         if tick.is_cut_short:
             self.rows_held_back = self._open.count_after(change)
         final = change.take(positions(change.final), self._table.schema)
         if final.rows.length < 2:
-            return final.rows
+            return final
         order = self._table.order.arrange(final.rows, final.ids)
         order = order[np.argsort(final.rows.times(self._clock)[order], kind="stable")]
-        return final.rows.take(order.astype(np.int32), self._table.schema)
+        return final.take(order.astype(np.int32), self._table.schema)
 
     def times(self, rows: Batch) -> Array:
         ticks = rows.times(self._clock)

@@ -1,0 +1,65 @@
+"""What the driver and the workers tell each other."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from replay.engine.jit import Array
+from replay.engine.origin import Origin
+from replay.workers.assignment import Key
+from replay.workers.folders import Parts
+
+COUNTERS = ("last_nanos", "calls", "rows_in", "rows_out", "rows_held_back")
+"""What a worker reports of each step after each cycle."""
+
+
+class Each(list[Any]):
+    """An argument that differs from worker to worker."""
+
+
+def arguments_for(worker: int, arguments: Sequence[object]) -> list[object]:
+    return [each[worker] if isinstance(each, Each) else each for each in arguments]
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    rows: int
+    shares: list[int] | None
+    """The rows of each worker, unless all get the whole table."""
+    is_copied: bool
+    """Whether its keys' types make room for `new_keys`."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a worker needs, besides the query, to build its part of one run."""
+
+    key: Key
+    owners: Array
+    """The worker of each bucket of keys."""
+    hashing: list[int]
+    tables: list[TablePlan]
+    volume: float
+    origins: list[Origin]
+    """Of each step. Only the driver can name a notebook's cells."""
+    parts: Parts
+    log_level: int
+
+    @property
+    def is_trial(self) -> bool:
+        return self.parts.run is None
+
+
+class Report(NamedTuple):
+    """Of one cycle."""
+
+    counters: list[int]
+    """`COUNTERS` for one step after another."""
+    work_ns: int
+    all_ns: int
+    """With the time for what a live query would not do: reading files, copying rows and noting their order."""
+    alarm: int
+    """When a timer or a time table next has work."""
+    memory_bytes: int
+    records: list[logging.LogRecord]

@@ -1,0 +1,66 @@
+"""Packs a query for the workers. The frames that it refers to go beside it, for Ray's object store to share."""
+
+import io
+import pickle
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from replay.errors import QueryError
+from replay.workers.local_ray import import_ray
+
+
+@dataclass(frozen=True)
+class Parcel:
+    pickled: bytes
+    frames: list[tuple[Any, bool]]
+    """Each frame, and whether it is a polars one in Arrow's form."""
+
+    @classmethod
+    def of(cls, value: object) -> "Parcel":
+        frames: list[tuple[Any, bool]] = []
+        places: dict[int, tuple[int, object]] = {}  # holds each frame, so that no other gets its id
+
+        def place_of(member: object) -> int | None:
+            if id(member) not in places and (frame := _shareable(member)) is not None:
+                places[id(member)] = len(frames), member
+                frames.append((frame, frame is not member))
+            return places.get(id(member), [None])[0]
+
+        class Packer(import_ray().cloudpickle.CloudPickler):  # type: ignore[misc]
+            persistent_id = staticmethod(place_of)
+
+        try:
+            Packer(file := io.BytesIO()).dump(value)
+        except Exception as error:
+            raise QueryError(
+                f"The query cannot be sent to the workers, since it refers to something that cannot be: {error}. Open"
+                " connections, files and streams inside query(sim), and use no table or simulation from outside it."
+            ) from error
+        return cls(file.getvalue(), frames)
+
+    def opened(self) -> Any:
+        frames = [pl.from_arrow(frame, rechunk=False) if is_polars else frame for frame, is_polars in self.frames]
+
+        class Opener(pickle.Unpickler):
+            persistent_load = frames.__getitem__
+
+        return Opener(io.BytesIO(self.pickled)).load()
+
+
+def dumps(value: object) -> bytes:
+    """Unlike `pickle`, it also takes what a notebook or a script has defined."""
+    return import_ray().cloudpickle.dumps(value)  # type: ignore[no-any-return]
+
+
+def _shareable(value: object) -> object:
+    """A frame in a form that workers on one machine read from the same memory. None for anything else."""
+    if isinstance(value, pl.DataFrame):
+        with suppress(pa.ArrowException, pl.exceptions.PolarsError):  # Arrow lacks some of polars' types
+            table = value.to_arrow(compat_level=pl.CompatLevel.newest())
+            return table if pl.DataFrame(table.slice(0, 0)).schema == value.schema else None
+        return None
+    return value if isinstance(value, pa.Table) or type(value).__name__ == "DataFrame" else None

@@ -1,0 +1,81 @@
+"""What a query returned, put together again from the workers' shares."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import polars as pl
+
+from replay.engine.node import Node, Tick
+from replay.engine.operators.rows.source import SourceNode
+from replay.engine.rows.batch import Batch
+from replay.errors import QueryError
+from replay.run.query import Query
+from replay.run.turns import Turns
+from replay.table import Table
+from replay.workers.ordering import arranged
+
+
+def _members(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+        names = vars(value) if isinstance(value, SimpleNamespace) else [each.name for each in dataclasses.fields(value)]
+        return {name: getattr(value, name) for name in names}
+    return value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list | tuple) else {}
+
+
+def _holds_table(value: object) -> bool:
+    return isinstance(value, Table) or any(map(_holds_table, _members(value).values()))
+
+
+def mapped(returned: Any, convert: Callable[[Any], Any]) -> Any:
+    """The same containers, with each table converted, and each value that holds no table."""
+    if isinstance(returned, Table) or not _holds_table(returned):
+        return convert(returned)
+    members = {name: mapped(member, convert) for name, member in _members(returned).items()}
+    if isinstance(returned, tuple):
+        return getattr(returned, "_make", tuple)(members.values())
+    result = copy.copy(returned)
+    for name, member in members.items():
+        (type(result).__setitem__ if isinstance(result, dict | list) else object.__setattr__)(result, name, member)
+    return result
+
+
+def leaves(returned: object) -> list[Any]:
+    found: list[Any] = []
+    mapped(returned, found.append)
+    return found
+
+
+def gathered(node: Node, shares: Sequence[tuple[pl.DataFrame, pl.DataFrame]], keep_rows: int | None) -> pl.DataFrame:
+    """The whole table, from each worker's rows and their ordering."""
+    # A function's guessed schema gives way to its first real batch's, which a worker may never have had.
+    frames = [rows for rows, _ in shares if rows.height] or [shares[0][0]]
+    if any(frame.schema != frames[0].schema for frame in frames):
+        raise QueryError(
+            f"{node.label} returned other columns or types on one worker than on another. Declare them with schema=.\n"
+            f"In {node.label}, declared at {node.origin}"
+        )
+    return pl.concat(frames, rechunk=True)[arranged(node, [ordering for _, ordering in shares], keep_rows)]
+
+
+def finished_query(like: Query) -> Query:
+    """One with no tables, whose clock has ended where this one's has."""
+    query = Query(like.now, like.logger, None, Turns())
+    query.tick, query.data.clock = replace(like.tick, start=None), like.tick.clock
+    query.publish(may_replace=True, failure=None, is_complete=True)
+    return query
+
+
+def finished_table(query: Query, like: Node, frame: pl.DataFrame) -> Table:
+    """A table of a finished query with these rows, on which further operations are worked out at once."""
+    time = like.time_column if isinstance(frame.schema.get(like.time_column or ""), pl.Datetime) else None
+    node = SourceNode(like.label, frame.schema, time, lambda _: Batch.of_frame(frame))
+    node.bar_ends, node.path = like.bar_ends, "gathered from the workers"
+    node.clocks = frozenset(name for name in like.clocks if name in frame and frame[name].is_sorted())
+    history = query.add(node, [])
+    if (change := node.compute(Tick(query.tick.clock))) is not None:
+        history.apply(change)
+    return Table(query, node, history)
