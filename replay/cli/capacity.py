@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 @options.time_limit_option
 @options.speed_option("--require-headroom", "Fail unless the query keeps up with N times the recorded volume.")
 @options.new_keys_option
+@options.workers_option
+@options.by_option
 @options.duration_option("--target-cycle", None, "The time from one cycle to the next.  [default: 100ms]")
 @options.start_option
 @options.end_option
@@ -42,6 +44,7 @@ def capacity(
     """
     import replay
 
+    options.require_both(settings["by"], settings["workers"])
     query = query_of(file, report)
     with as_script(file, traceback=traceback, prints_json=as_json):
         verdict = replay.capacity(query, **{name: value for name, value in settings.items() if value is not None})

@@ -78,3 +78,12 @@ volume_option = click.option(
 new_keys_option = click.option(
     "--new-keys", metavar="A,B", help="Columns in which each copy of a row gets values of its own."
 )
+workers_option = click.option(
+    "--workers", type=click.IntRange(min=1), metavar="N", help="Share the rows out among N processes. Needs --by."
+)
+by_option = click.option("--by", metavar="COLUMN", help="The key that the workers share the rows out by.")
+
+
+def require_both(by: str | None, workers: int | None) -> None:
+    if (by is None) != (workers is None):
+        raise click.UsageError("--workers and --by go together, as in --workers 4 --by Sym.")

@@ -11,6 +11,7 @@ from replay.cli.query_files import as_script, query_argument, query_of, tracebac
 
 if TYPE_CHECKING:
     from replay.measure.verdict import Capacity
+    from replay.workers.run import PartitionedRun
 
 
 @click.command(
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 @options.end_option
 @options.volume_option
 @options.new_keys_option
+@options.workers_option
+@options.by_option
 @options.history_option
 @options.skip_gaps_option
 @options.keep_rows_option
@@ -47,6 +50,8 @@ if TYPE_CHECKING:
 @traceback_option
 def run(
     file: Path,
+    by: str | None,
+    workers: int | None,
     max_lag: str,
     time_limit: str,
     require_speed: float | None,
@@ -64,16 +69,24 @@ def run(
             trades = sim.add_table("trades.parquet")
             trades.bars("1m", ["Volume=sum(Size)"], "Sym")
     """
+    import replay
     from replay.simulation import AutoTuningSimulation
 
+    options.require_both(by, workers)
     query, sim, gate = query_of(file, stats, report), AutoTuningSimulation(**settings), None
+    held: list[object] = []  # a table keeps its rows only while it is held, and that work must count
+    measured: AutoTuningSimulation | PartitionedRun = sim
     with as_script(file, traceback=traceback, prints_json=as_json):
-        _held = query(sim)  # a table keeps its rows only while it is held, and that work must count
-        try:
-            sim.run()
-        except KeyboardInterrupt:
-            click.echo(sim.summary(), err=True)
-            raise
+        if by is not None and workers is not None:
+            measured = replay.run_partitioned(lambda each: held.append(query(each)), by, workers, **settings)
+            sim = measured.simulation
+        else:
+            held.append(query(sim))
+            try:
+                sim.run()
+            except KeyboardInterrupt:
+                click.echo(sim.summary(), err=True)
+                raise
     forecast = sim.capacity(max_lag)
     if not as_json:
         click.echo(f"{sim.summary()}\n\n{forecast}")
@@ -88,12 +101,13 @@ def run(
 
         del settings["speed"]
         with as_script(file, traceback=traceback, prints_json=as_json):
-            gate = judge(query, Load(require_speed, settings.pop("volume")), max_lag, time_limit, **settings)
+            load = Load(require_speed, settings.pop("volume"))
+            gate = judge(query, load, max_lag, time_limit, by=by, workers=workers, **settings)
     if as_json:
         result: dict[str, object] = {
             "summary": json_output.fields(sim.summary()),
             "capacity": json_output.verdict_fields(forecast),
-            "profile": json_output.records(sim.profile()),
+            "profile": json_output.records(measured.profile()),
             "gate": gate and {"passed": gate.keeps_up, "trials": json_output.records(gate.trials), "notes": gate.notes},
         }
         click.echo(json_output.dumps(result))

@@ -124,10 +124,16 @@ class SendingOutlet(Outlet):
         self._rows = 0
 
     def deliver(self, frame: pl.DataFrame) -> None:
-        self._rows += frame.height
+        parcel = None
         if not self.is_muted:
             payload, size = self._pack(frame)
-            self._sent.append(self.sender.send(payload, frame.height, size))
+            parcel = self.sender.send(payload, frame.height, size)
+        self.note(frame.height, parcel)
+
+    def note(self, rows: int, parcel: Parcel | None) -> None:
+        """Count rows that this process has sent, or its workers have."""
+        self._rows += rows
+        self._sent += [] if parcel is None else [parcel]
 
     def take_sent(self) -> tuple[list[Parcel], int]:
         """The parcels and the rows since the last call."""

@@ -24,6 +24,7 @@ class PartitionedTrials:
         parcel, self._by, self._workers = packed(query, by, workers, options)
         self._query, self._opened = query, Opened[Any]()
         self._latest: _Simulation | None = None
+        self._memory_bytes = 0
         self._built(**options)  # a refusal need not wait for the workers
         self._crew = held.enter_context(crew.ray_crew(self._workers))
         self._crew.load(parcel)
@@ -40,7 +41,9 @@ class PartitionedTrials:
         return sim
 
     def memory_bytes(self) -> int:
-        return sum(report.memory_bytes for report in (self._latest.reports if self._latest else ()))
+        if self._latest is None or self._latest.can_call:
+            self._memory_bytes = sum(self._crew.call("memory_bytes"))
+        return self._memory_bytes
 
     def cpu_seconds(self) -> float:
         with suppress(psutil.Error):

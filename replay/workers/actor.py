@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import socket
 import sys
 from contextlib import redirect_stderr, redirect_stdout, suppress
@@ -28,18 +29,21 @@ class Actor:
 
         self._worker = Worker(self._number)
 
-    def load(self, parcel: Any) -> tuple[Any, str, str]:
-        return self.call("load", parcel.opened)
+    def load(self, parcel: Any) -> None:
+        self._answer("load", parcel.opened)
 
-    def call(self, method: str, *arguments: object) -> tuple[Any, str, str]:
+    def call(self, request: bytes) -> bytes:
+        """Ray passes bytes on as they are, which is much faster than its way with other objects."""
+        return self._answer(*pickle.loads(request))
+
+    def _answer(self, method: str, *arguments: object) -> bytes:
         """The method's result, and what it printed. Ray would pass that on late, or not at all before it ends."""
-        from ray import cloudpickle
+        from replay.workers.parcels import dumps
 
         with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
             try:
-                result = getattr(self._worker, method)(*arguments)
+                return dumps((getattr(self._worker, method)(*arguments), output.getvalue(), errors.getvalue()))
             except BaseException as error:
-                failure = WorkerFailure.of(error, self._number, cloudpickle.dumps)
+                failure = WorkerFailure.of(error, self._number, dumps)
                 failure.args += (output.getvalue(), errors.getvalue())
                 raise failure from None
-        return result, output.getvalue(), errors.getvalue()

@@ -1,6 +1,7 @@
 """The workers, as the driver calls them: all at once."""
 
 import os
+import pickle
 import socket
 import sys
 from collections import Counter
@@ -63,9 +64,9 @@ class RayCrew:
         self._results([actor.load.remote(stored) for actor in self.actors])
 
     def call(self, method: str, *arguments: object) -> list[Any]:
-        replies = self._results(
-            [actor.call.remote(method, *arguments_for(number, arguments)) for number, actor in enumerate(self.actors)]
-        )
+        requests = (pickle.dumps((method, *arguments_for(number, arguments))) for number in range(len(self)))
+        calls = [actor.call.remote(request) for actor, request in zip(self.actors, requests, strict=True)]
+        replies = list(map(pickle.loads, self._results(calls)))
         if method != "build":  # the driver has built the query too, and printed the same
             for _, *printed in replies:
                 _print(*printed)
@@ -95,7 +96,7 @@ class RayCrew:
     def end(self) -> None:
         """Workers that are free get a moment to close their outlets and remove their temporary files."""
         try:
-            closing = [actor.call.remote("close") for actor in self.actors]
+            closing = [actor.call.remote(pickle.dumps(["close"])) for actor in self.actors]
             self._ray.wait(closing, num_returns=len(self), timeout=_CLOSE_SECONDS)
         finally:
             processes = list(self.processes)

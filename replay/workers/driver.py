@@ -7,7 +7,8 @@ the keys, once, to share them out, and the times, which the tuner looks ahead at
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,16 +24,18 @@ from replay.measure.summary import Summary
 from replay.run.opened import Opened
 from replay.run.work import Work
 from replay.simulation import AutoTuningSimulation
-from replay.sources.feed import Feed
 from replay.sources.recording import Recording
 from replay.workers.assignment import BUCKETS, Key, assign, hashing, imbalance
 from replay.workers.crew import Crew
 from replay.workers.folders import Folders, write_nothing
-from replay.workers.messages import COUNTERS, Plan, Report, TablePlan
+from replay.workers.messages import COUNTERS, Orders, Plan, Report, TablePlan, catch_up
+from replay.workers.relays import Relay
 from replay.workers.splits import Splits
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_run_numbers = count()
 
 
 @dataclass(eq=False)
@@ -57,11 +60,10 @@ class PartitionedSimulation(AutoTuningSimulation):
         self._key, self._folders = Key(by, by in self.settings.new_keys), folders
         self._known, self._surveys = surveys, list[Survey]()
         self._query.place_sink, self._query.keeps_files = folders.add, folders.parts.run is not None
-        self.reports: list[Report] = []
-        """Of the latest cycle."""
-        self.unworked_ns = 0
+        self._run = next(_run_numbers)
+        self._unworked_ns = 0
         """The time that cycles have waited for workers to read and copy rows, and to note their order."""
-        self._is_free = False
+        self.can_call = False
         """Whether the workers can be called: they have built the query, and no call to them has been cut off."""
 
     def _open(self, source: Any, ts_column: str | tuple[str, str], **options: Any) -> Recording:
@@ -97,67 +99,77 @@ class PartitionedSimulation(AutoTuningSimulation):
         self._folders.require_apart(query._source_paths)
         query.place_sink = lambda path, suffix: path
 
+    def _plan(self, workers: int) -> Plan:
+        loop, volume, counts = self._loop, self.settings.volume, [survey.buckets for survey in self._surveys]
+        rows = np.zeros(BUCKETS)
+        for each, own in zip(counts, loop.own_volumes, strict=True):
+            if each is not None:  # all trials have the same shares, whatever their volumes
+                rows += each if own is None or not self._query.keeps_files else each * own / volume
+        owners = assign(rows, workers)
+
+        def by_worker(by_bucket: Array) -> Array:
+            return np.rint(np.bincount(owners, by_bucket, workers)).astype(np.int64)
+
+        self.shares = by_worker(rows * volume)
+        """The rows of split tables that each worker gets."""
+        tables = [
+            TablePlan(feed.recording.rows, None if each is None else by_worker(each).tolist(), table is not feed)
+            for feed, table, each in zip(loop.feeds, loop.tables, counts, strict=True)
+        ]
+        origins, level = [step.origin for step in self._steps], self.logger.getEffectiveLevel()
+        return Plan(self._run, self._key, owners, hashing(), tables, volume, origins, self._folders.parts, level)
+
     def hand_to(self, crew: Crew) -> None:
         """Share out the keys, and have the workers build the query."""
         loop, query, self.crew = self._loop, self._query, crew
-        self._steps, counts = list(query.steps()), [survey.buckets for survey in self._surveys]
-        weights = [1 if own is None else own / self.settings.volume for own in loop.own_volumes]
-        if not self._query.keeps_files:
-            weights = [1] * len(counts)  # every trial must have the same shares
-        rows = sum(
-            (each * weight for each, weight in zip(counts, weights, strict=True) if each is not None), np.zeros(BUCKETS)
-        )
-        owners = assign(rows, len(crew))
-        tables = [
-            TablePlan(
-                feed.recording.rows,
-                None if each is None else np.bincount(owners, each, len(crew)).astype(np.int64).tolist(),
-                is_copied=not isinstance(table, Feed),
-            )
-            for feed, table, each in zip(loop.feeds, loop.tables, counts, strict=True)
-        ]
-        self.shares = np.rint(np.bincount(owners, rows, len(crew)) * self.settings.volume).astype(np.int64)
-        """The rows of split tables that each worker gets."""
-        origins, level = [step.origin for step in self._steps], self.logger.getEffectiveLevel()
-        self.call(
-            "build",
-            Plan(self._key, owners, hashing(), tables, self.settings.volume, origins, self._folders.parts, level),
-        )
+        self._steps = list(query.steps())
+        crew.call("build", self._plan(len(crew)))
         tables_of: dict[Profiled, Node] = {node: node for node in self.nodes}
         tables_of |= {part: process for process in query.data.processes for part in process.parts}
         tables_of |= {outlet: outlet.node for outlet in query.data.outlets}
         self._is_split = np.array([[self.splits.is_split(tables_of[step])] for step in self._steps])
         self._state_bytes = np.zeros(len(self._steps), np.int64)
+        self._relays = [
+            Relay(outlet, len(crew), partial(self._reports, "order_sender", position))
+            for position, outlet in enumerate(query.senders)
+        ]
+        self.can_call = True
         write_nothing(query.data.outlets)
         loop.work = Work(self._compute, self._tidy)
 
     def call(self, method: str, *arguments: object) -> list[Any]:
-        """A second Ctrl-C breaks into it, in case a worker is stuck."""
-        self._is_free = False
-        results: list[Any] = self._query.interrupts.guarded(lambda _: self.crew.call(method, *arguments), None)
-        self._is_free = True
+        """Call a method of the run on every worker. A second Ctrl-C breaks into it, in case one is stuck."""
+        self.can_call, call = False, lambda _: self.crew.call("of_run", self._run, method, *arguments)
+        results: list[Any] = self._query.interrupts.guarded(call, None)
+        self.can_call = True
         return results
 
     def _compute(self, tick: Tick, began: int) -> int:
-        loop, timer = self._loop, self._loop.timer
+        loop, muted = self._loop, [outlet.is_muted for outlet in self._query.senders]
         assert loop.clock is not None
         for table in loop.tables:
             table.release(tick.clock)
         ticked = tick.clock, tick.is_last, tick.is_history, tick.start, tick.is_cut_short
-        called = timer.monotonic_ns()
-        self.reports = self.call("cycle", ticked, loop.clock.origin, loop.volumes)
-        reports = self.reports
-        slowest, longest_ns = max(reports, key=lambda each: each.work_ns), max(each.all_ns for each in reports)
-        if hasattr(timer, "advance"):  # a manual timer, of which each worker has moved its own copy
-            timer.advance(max(longest_ns - (timer.monotonic_ns() - called), 0))
+        reports = self._reports("cycle", Orders(*ticked, loop.clock.origin, loop.volumes, muted))
+        slowest = max(reports, key=lambda each: each.work_ns)
         self._take_counters(reports, slowest)
         if self._query.alarms:
             alarm = min(report.alarm for report in reports)
             self._query.alarms[:] = [lambda: alarm]
-        for record in (record for report in reports for record in report.records):
-            self.logger.log(record.levelno, "%s", record.msg)
-        self.unworked_ns += longest_ns - slowest.work_ns
-        return longest_ns - slowest.work_ns
+        unworked_ns = max(each.all_ns for each in reports) - slowest.work_ns
+        self._unworked_ns += 0 if tick.is_history else unworked_ns
+        return unworked_ns
+
+    def _reports(self, method: str, *arguments: object) -> list[Report]:
+        timer, called = self._loop.timer, self._loop.timer.monotonic_ns()
+        reports: list[Report] = self.call("timed", called, method, *arguments)
+        longest_ns = max(each.all_ns for each in reports)
+        catch_up(timer, called + longest_ns)
+        for position, relay in enumerate(self._relays):
+            relay.take_in([report.news[position] for report in reports], timer.monotonic_ns() - longest_ns)
+        for level, text in (each for report in reports for each in report.logged):
+            self.logger.log(level, "%s", text)
+        return reports
 
     def _take_counters(self, reports: list[Report], slowest: Report) -> None:
         """Each step gets the time of the worker that the cycle waited for, and the rows of all."""
@@ -171,20 +183,20 @@ class PartitionedSimulation(AutoTuningSimulation):
 
     def _tidy(self, memory_budget: int) -> None:
         self._query.tidy(memory_budget)
-        self.call("of_run", "tidy", memory_budget)
+        self.call("tidy", memory_budget)
 
     def profile(self, detail: Detail = "total") -> "pd.DataFrame":
         """Of all workers together, with the times of the slowest in each cycle."""
         frame = super().profile(detail)
         if detail == "total":
-            if self._is_free:
-                self._state_bytes = np.sum(self.call("of_run", "state_bytes"), axis=0)
+            if self.can_call:
+                self._state_bytes = np.sum(self.call("state_bytes"), axis=0)
             frame["StateBytes"] = self._state_bytes[frame["Step"]]
         return frame
 
     def dismiss(self) -> None:
         """Take the last that is needed from the workers."""
-        self._state_bytes, self._is_free = np.sum(self.call("of_run", "state_bytes"), axis=0), False
+        self._state_bytes, self.can_call = np.sum(self.call("state_bytes"), axis=0), False
 
     def summary(self) -> Summary:
         summary, shares = super().summary(), self.shares
@@ -193,4 +205,4 @@ class PartitionedSimulation(AutoTuningSimulation):
             f" {shares.sum():,}, which is {imbalance(shares):.2f}× an even share."
         )
         notes = (*summary.notes, *[note] * (len(shares) > 1))
-        return replace(summary, read_wait_nanos=summary.read_wait_nanos + self.unworked_ns, notes=notes)
+        return replace(summary, read_wait_nanos=summary.read_wait_nanos + self._unworked_ns, notes=notes)

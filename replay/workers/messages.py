@@ -1,14 +1,15 @@
 """What the driver and the workers tell each other."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from replay.clock.timer import Timer
 from replay.engine.jit import Array
 from replay.engine.origin import Origin
 from replay.workers.assignment import Key
 from replay.workers.folders import Parts
+from replay.workers.relays import News
 
 COUNTERS = ("last_nanos", "calls", "rows_in", "rows_out", "rows_held_back")
 """What a worker reports of each step after each cycle."""
@@ -35,6 +36,8 @@ class TablePlan:
 class Plan:
     """What a worker needs, besides the query, to build its part of one run."""
 
+    run: int
+    """Names the run in later calls. A trial may be built, and then wait while another runs."""
     key: Key
     owners: Array
     """The worker of each bucket of keys."""
@@ -51,8 +54,22 @@ class Plan:
         return self.parts.run is None
 
 
+class Orders(NamedTuple):
+    """For one cycle. The first five are the fields of its `Tick`."""
+
+    clock: int
+    is_last: bool
+    is_history: bool
+    start: int | None
+    is_cut_short: bool
+    origin: int
+    volumes: list[float]
+    muted: list[bool]
+    """For each outlet that sends rows to another system."""
+
+
 class Report(NamedTuple):
-    """Of one cycle."""
+    """Of a cycle, or of a call to a sender."""
 
     counters: list[int]
     """`COUNTERS` for one step after another."""
@@ -61,5 +78,12 @@ class Report(NamedTuple):
     """With the time for what a live query would not do: reading files, copying rows and noting their order."""
     alarm: int
     """When a timer or a time table next has work."""
-    memory_bytes: int
-    records: list[logging.LogRecord]
+    news: list[News]
+    logged: list[tuple[int, str]]
+    """The level and the text of each message."""
+
+
+def catch_up(timer: Timer, nanos: int) -> None:
+    """Each process has its own copy of a manual timer, which must not fall behind the others."""
+    if hasattr(timer, "advance"):
+        timer.advance(max(nanos - timer.monotonic_ns(), 0))

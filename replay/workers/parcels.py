@@ -16,18 +16,17 @@ from replay.workers.local_ray import import_ray
 @dataclass(frozen=True)
 class Parcel:
     pickled: bytes
-    frames: list[tuple[Any, bool]]
-    """Each frame, and whether it is a polars one in Arrow's form."""
+    frames: list[object]
 
     @classmethod
     def of(cls, value: object) -> "Parcel":
-        frames: list[tuple[Any, bool]] = []
+        frames: list[object] = []
         places: dict[int, tuple[int, object]] = {}  # holds each frame, so that no other gets its id
 
         def place_of(member: object) -> int | None:
             if id(member) not in places and (frame := _shareable(member)) is not None:
                 places[id(member)] = len(frames), member
-                frames.append((frame, frame is not member))
+                frames.append(frame)
             return places.get(id(member), [None])[0]
 
         class Packer(import_ray().cloudpickle.CloudPickler):  # type: ignore[misc]
@@ -43,7 +42,7 @@ class Parcel:
         return cls(file.getvalue(), frames)
 
     def opened(self) -> Any:
-        frames = [pl.from_arrow(frame, rechunk=False) if is_polars else frame for frame, is_polars in self.frames]
+        frames = [frame.opened() if isinstance(frame, _Batches) else frame for frame in self.frames]
 
         class Opener(pickle.Unpickler):
             persistent_load = frames.__getitem__
@@ -56,11 +55,27 @@ def dumps(value: object) -> bytes:
     return import_ray().cloudpickle.dumps(value)  # type: ignore[no-any-return]
 
 
-def _shareable(value: object) -> object:
-    """A frame in a form that workers on one machine read from the same memory. None for anything else."""
+@dataclass(frozen=True)
+class _Batches:
+    """A frame as Arrow's batches. polars would pickle a copy, and Ray's own way with tables fails on string views."""
+
+    batches: list[pa.RecordBatch]
+    schema: pa.Schema
+    is_polars: bool
+
+    def opened(self) -> object:
+        table = pa.Table.from_batches(self.batches, self.schema)
+        return pl.from_arrow(table, rechunk=False) if self.is_polars else table
+
+
+def _shareable(value: Any) -> object:
+    """A frame in a form that the workers on one machine read from the same memory. None for anything else."""
     if isinstance(value, pl.DataFrame):
         with suppress(pa.ArrowException, pl.exceptions.PolarsError):  # Arrow lacks some of polars' types
             table = value.to_arrow(compat_level=pl.CompatLevel.newest())
-            return table if pl.DataFrame(table.slice(0, 0)).schema == value.schema else None
+            if pl.DataFrame(table.slice(0, 0)).schema == value.schema:
+                return _Batches(table.to_batches(), table.schema, is_polars=True)
         return None
-    return value if isinstance(value, pa.Table) or type(value).__name__ == "DataFrame" else None
+    if isinstance(value, pa.Table):
+        return _Batches(value.to_batches(), value.schema, is_polars=False)
+    return value if type(value).__name__ == "DataFrame" else None

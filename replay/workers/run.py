@@ -86,7 +86,7 @@ def run_on(hire: Hire, query: Query, by: str, workers: int, options: Mapping[str
             sim.hand_to(crew)
             if sim.run().state != "complete":
                 raise StateError("The run was stopped, and one with workers cannot carry on. Give end= to run a part.")
-            sim.call("of_run", "publish")
+            sim.call("publish")
             run = PartitionedRun(sim, returned)
         folders.publish()
         return run
@@ -123,29 +123,29 @@ class PartitionedRun:
         for node in nodes:
             if (maker := maker_of(node)) is not None:
                 position = sim.nodes.index(node)
-                places = maker.placed(node, sim.call("of_run", "causes", position))
-                sim.call("of_run", "take_places", position, Each(places))
+                places = maker.placed(node, sim.call("causes", position))
+                sim.call("take_places", position, Each(places))
         self._finished = finished_query(sim._query)
         numbers = count()
         self.result = mapped(returned, lambda leaf: self._gathered(leaf, next(numbers)))
-        unsure = {sim.nodes[position] for positions in sim.call("of_run", "unsure") for position in positions}
+        unsure = {sim.nodes[position] for positions in sim.call("unsure") for position in positions}
         unsure |= {
             node for node in nodes if isinstance(node, Process) and not all(map(sim.splits.is_split, node.inputs))
         }
         self._unsure = [node.label for node in nodes if node in unsure]
-        self._profiles = {detail: sim.call("of_run", "profile", detail) for detail in get_args(Detail)}
+        self._profiles = {detail: sim.call("profile", detail) for detail in get_args(Detail)}
         sim.dismiss()
 
     def _gathered(self, leaf: object, number: int) -> object:
         sim = self.simulation
         if not isinstance(leaf, Table):
-            values = sim.call("of_run", "value", number)
+            values = sim.call("value", number)
             return [value for value, _ in values] if any(is_changed for _, is_changed in values) else leaf
         node = leaf._node
         if node.follows_statistics:
             return leaf
         is_wanted = Each([worker == 0 or sim.splits.is_split(node) for worker in range(len(self.shares))])
-        shares = [share for share in sim.call("of_run", "rows", number, is_wanted) if share is not None]
+        shares = [share for share in sim.call("rows", number, is_wanted) if share is not None]
         return finished_table(self._finished, node, gathered(node, shares, sim.settings.keep_rows))
 
     @property

@@ -55,9 +55,9 @@ class Splits:
                 self.claims.update(*filter(None, claims))
                 return
         names = [next(iter(self._keys[each]), None) for each in node.inputs]
-        remedy = f", or keep {self._by!r} unchanged in the operations before and make it a key" * bool(keys)
-        if keys and all(names):
-            remedy = f", or add {'='.join(dict.fromkeys(filter(None, names)))!r} to its keys"
+        spelt = "=".join(dict.fromkeys(filter(None, names)))
+        first = "" if all(names) else f"keep {self._by!r} unchanged in the operations before, and "
+        remedy = f"; or, if it takes keys, {first}add {spelt if all(names) else self._by!r} to them"
         raise _refusal(node, f"would mix rows of several {self._by}, which are on different workers", remedy)
 
     def _emitted_keys(self, node: Node, inputs: Sequence[Keys | None]) -> Keys:

@@ -17,6 +17,7 @@ from replay.engine.jit import Array
 from replay.engine.node import Node
 from replay.errors import QueryError, short_repr
 from replay.measure.profile import Detail
+from replay.outputs.commits import Commits
 from replay.run.opened import Opened
 from replay.simulation import AutoTuningSimulation
 from replay.sources.feed import Feed
@@ -26,10 +27,11 @@ from replay.table import Table
 from replay.times.durations import MAX_NANOS
 from replay.workers.assignment import hashing
 from replay.workers.folders import write_nothing
-from replay.workers.messages import COUNTERS, Plan, Report
+from replay.workers.messages import COUNTERS, Orders, Plan, Report, catch_up
 from replay.workers.ordering import ordering
 from replay.workers.parcels import dumps
 from replay.workers.ranks import Ranks, followed
+from replay.workers.relays import News, news_of
 from replay.workers.results import leaves
 from replay.workers.shares import ShareFeed, share_of
 from replay.workers.splits import Splits
@@ -85,44 +87,44 @@ class _ShareSimulation(AutoTuningSimulation):
 
 class Worker:
     def __init__(self, number: int) -> None:
-        self._number, self._process = number, psutil.Process()
-        self._records: SimpleQueue[logging.LogRecord] = SimpleQueue()
-        self._run: _Run | None = None
+        self._number, self._runs = number, dict[int, _Run]()
 
     def load(self, open_parcel: Callable[[], Any]) -> None:
+        self.close()
         self._query, self._options = open_parcel()
         self._opened, self._owners = Opened[Recording](), b""
+        self._commits: dict[int, Commits] = {}
+        """By outlet: what all trials have learnt of each consumer that commits."""
 
     def build(self, plan: Plan) -> None:
-        self.close()
+        for number in [number for number, run in self._runs.items() if run.cycles]:
+            self._runs.pop(number).close()
         if hashing() != plan.hashing:
             raise _differs("other shares of the keys")
         if plan.owners.tobytes() != self._owners:
             self._opened, self._owners = Opened(), plan.owners.tobytes()
         logger = logging.Logger("replay", plan.log_level)
+        logger.addHandler(logging.NullHandler())  # the driver has given the warnings that building gives
         options = self._options | {"volume": plan.volume, "logger": logger, "progress": False}
         sim = _ShareSimulation(self._number, plan, self._opened, **options)
-        logger.addHandler(logging.NullHandler())  # the driver has given the warnings that building gives
-        self._run = _Run(sim, self._query(sim), plan, self._number)
-        logger.addHandler(QueueHandler(self._records))
+        self._runs[plan.run] = _Run(sim, self._query(sim), plan, self._number, self._commits)
 
-    def cycle(self, *orders: Any) -> Report:
-        counters, work_ns, all_ns, alarm = self.of_run("cycle", *orders)
-        records = [self._records.get() for _ in range(self._records.qsize())]
-        return Report(counters, work_ns, all_ns, alarm, self._process.memory_info().rss, records)
+    def of_run(self, run: int, method: str, *arguments: Any) -> Any:
+        return getattr(self._runs[run], method)(*arguments)
 
-    def of_run(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._run, method)(*arguments)
+    def memory_bytes(self) -> int:
+        return psutil.Process().memory_info().rss
 
     def close(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            run.close()
+        while self._runs:
+            self._runs.popitem()[1].close()
 
 
 class _Run:
-    def __init__(self, sim: _ShareSimulation, returned: object, plan: Plan, number: int) -> None:
-        self._sim, self._loop, self._query, self._plan = sim, sim.loop, sim.loop.query, plan
+    def __init__(
+        self, sim: _ShareSimulation, returned: object, plan: Plan, number: int, commits: dict[int, Commits]
+    ) -> None:
+        self._sim, self._loop, self._query, self._commits = sim, sim.loop, sim.loop.query, commits
         self._steps, self._nodes = list(self._query.steps()), self._query.data.graph.nodes[:]
         if len(self._steps) != len(plan.origins) or len(sim.feeds) != len(plan.tables):
             raise _differs("other steps")
@@ -138,7 +140,8 @@ class _Run:
         ]
         self._values_at_start = [] if plan.is_trial else [_pickled(leaf) for leaf in self._leaves]
         self._clock = self._loop.open()
-        self._cycles = 0
+        self.cycles, self._logged = 0, SimpleQueue[logging.LogRecord]()
+        sim.logger.addHandler(QueueHandler(self._logged))
 
     def _leave_out_repeats(self, *, is_first: bool) -> None:
         """The first worker does what comes of whole tables alone, and the driver what comes of the statistics."""
@@ -154,11 +157,24 @@ class _Run:
             query.data.graph.nodes = [node for node in self._nodes if node in needed]
             query.alarms[:] = [alarm for alarm in query.alarms if alarm.__self__ in needed]  # type: ignore[attr-defined]
 
-    def cycle(self, ticked: tuple[Any, ...], origin: int, volumes: list[float]) -> tuple[list[int], int, int, int]:
+    def timed(self, drivers_time: int, method: str, *arguments: Any) -> Report:
+        """Run a cycle or call a sender, and report."""
+        catch_up(timer := self._loop.timer, drivers_time)
+        called = timer.monotonic_ns()
+        work_ns, news = getattr(self, method)(called, *arguments)
+        counters = [counter for step in self._steps for counter in _counters_of(step)]
+        alarm = min([alarm() for alarm in self._query.alarms], default=MAX_NANOS)
+        records = [self._logged.get() for _ in range(self._logged.qsize())]
+        logged = [(record.levelno, record.getMessage()) for record in records]
+        return Report(counters, work_ns, timer.monotonic_ns() - called, alarm, news, logged)
+
+    def cycle(self, called: int, orders: Orders) -> tuple[int, list[News]]:
         query, tick, now = self._query, self._query.tick, self._loop.timer.monotonic_ns
-        called, self._clock.origin = now(), origin
-        tick.clock, tick.is_last, tick.is_history, tick.start, tick.is_cut_short = ticked
-        for feed, volume in zip(self._sim.feeds.values(), volumes, strict=True):
+        self._clock.origin = orders.origin
+        tick.clock, tick.is_last, tick.is_history, tick.start, tick.is_cut_short = orders[:5]
+        for outlet, is_muted in zip(query.senders, orders.muted, strict=True):
+            outlet.is_muted = is_muted
+        for feed, volume in zip(self._sim.feeds.values(), orders.volumes, strict=True):
             if feed.volume != volume:
                 feed.volume = volume
             feed.stage(tick.clock)
@@ -167,14 +183,26 @@ class _Run:
         for node, name in self._splits.claims:
             self._check(node, name)
         query.data.deliver()
-        ended = now()
+        news, work_ns = self._news(called), now() - began
         self._ranks.note_cycle()
         if not tick.is_history:
-            self._cycles += 1
+            self.cycles += 1
             self._loop.stopwatch.start()
-            self._loop.profile.record(self._cycles, tick.clock, ended - began, self._loop.stopwatch.elapsed())
-        counters = [counter for step in self._steps for counter in _counters_of(step)]
-        return counters, ended - began, now() - called, min([alarm() for alarm in query.alarms], default=MAX_NANOS)
+            self._loop.profile.record(self.cycles, tick.clock, work_ns, self._loop.stopwatch.elapsed())
+        return work_ns, news
+
+    def order_sender(self, called: int, position: int, method: str, *arguments: int) -> tuple[int, list[News]]:
+        outlet = self._query.senders[position]
+        sender = outlet.sender
+        if method == "open" and sender.commits is not None:
+            sender.commits = self._commits.setdefault(position, sender.commits)
+            sender.commits.begin()
+        if outlet in self._query.data.outlets and (method != "wait" or sender.pending):
+            getattr(sender, method)(*arguments)
+        return 0, self._news(called)
+
+    def _news(self, called: int) -> list[News]:
+        return [news_of(outlet, called, self._loop.settings.target_cycle_ns) for outlet in self._query.senders]
 
     def _check(self, node: Node, name: str) -> None:
         if node.change is not None and not (is_own := self._sim.is_own(keys := node.change.rows.series(name))).all():
@@ -221,6 +249,7 @@ class _Run:
         self._query.publish(may_replace=True, failure=None, is_complete=True)
 
     def close(self) -> None:
+        self._loop.in_flight.close()
         for file in self._query.files:
             file.leave()
 
