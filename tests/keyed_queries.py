@@ -50,6 +50,15 @@ STEPS = {
     "raj": lambda table, other, whole: _plain(table.raj(other, "Sym,Timestamp", "M=N", tolerance="3s"), "M"),
     "aj of a whole table": lambda table, other, whole: _plain(table.aj(whole, "Timestamp", "M=N"), "M"),
     "natural_join": lambda table, other, whole: _plain(table.natural_join(other.last_by("Sym"), "Sym", "M=N"), "M"),
+    "window_join": lambda table, other, whole: _plain(
+        table.window_join(other, "Sym,Timestamp", ("-3s", "1s"), "M=sum(N)"), "M"
+    ),
+    "where_in": lambda table, other, whole: table.where_in(other.last_by("Sym").where("N > 0"), "Sym"),
+    "where_not_in a whole table": lambda table, other, whole: table.where_not_in(whole.tail(2), "N"),
+    "where_in a frame": lambda table, other, whole: table.where_in(pl.DataFrame({"N": [0, 2, 3, 5, None]}), "N"),
+    "markout": lambda table, other, whole: _plain(
+        table.update("Later=Timestamp + '2s'").aj(other, "Sym,Later>=Timestamp", "M=N"), "M"
+    ),
     "first_by": lambda table, other, whole: _plain(table.first_by("N,Sym")),
     "last_by": lambda table, other, whole: _plain(table.last_by("Sym,N")),
     "bars": lambda table, other, whole: _plain(table.bars("4s", "N=sum(N)", "Sym")),

@@ -19,6 +19,8 @@ _ENVIRONMENT = {
     # aiming a socket at a public one, and listens there.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # By default workers give way to every other process, which would make them look slower than one process.
+    "RAY_worker_niceness": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
 }
 NO_TPUS = {"TPU": 0}

@@ -128,14 +128,15 @@ class TestCluster:
         with pytest.raises(replay.SettingError, match="has 8 for 9"):
             replay.run_partitioned(lambda sim: sim.add_table(TRADES), "Sym", 9)
 
-    def test_a_worker_that_dies_ends_the_run_and_leaves_no_output(self, seven, tmp_path):
+    def test_a_worker_that_dies_ends_the_run_and_leaves_no_output(self, hire, tmp_path):
+        """It must be the last to use the workers."""
+
         def query(sim):
             trades = sim.add_table(TRADES).write_parquet(tmp_path / "out")
             trades.where("Size == 6").subscribe(lambda batch: os._exit(1))
 
-        last = crew.RayCrew(ray, seven.actors[-1:])  # no test after this one may use it
-        with pytest.raises(replay.StateError, match="Worker 0 died"):
-            partitioned(query, 1, hire=lambda _: nullcontext(last))
+        with pytest.raises(replay.StateError, match=r"Worker \d died"):
+            partitioned(query, hire=hire)
         assert list(tmp_path.iterdir()) == []
 
 
@@ -164,6 +165,7 @@ def test_a_ray_that_we_start_keeps_to_loopback_and_ctrl_c_leaves_nothing_behind(
         assert sum(each.status == psutil.CONN_LISTEN for each in sockets) >= 4
         for address in (ipaddress.ip_address(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end):
             assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
+        assert {process.nice() for process in processes} == {driver.nice()}
         # The dashboard's process is the one that reports usage, and that asks the clouds' metadata addresses.
         assert not any("dashboard.py" in " ".join(process.cmdline()) for process in processes)
         driver.send_signal(signal.SIGINT)
