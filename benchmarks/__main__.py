@@ -16,6 +16,7 @@ SECTIONS = (
     "memory",
     "tuning",
     "capacity",
+    "workers",
     "cli",
     "systems",
 )

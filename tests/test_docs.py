@@ -16,6 +16,8 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text("utf-8"), {"__name__": "example"}
+    if page.name == "scaling.md":
+        pytest.importorskip("ray", reason="workers need the `ray` extra")
     for example in EXAMPLE.finditer(text):
         lines_before = "\n" * text.count("\n", 0, example.start(1))
         exec(compile(lines_before + example[1], str(page), "exec"), namespace)

@@ -20,6 +20,8 @@ def docstrings_with_examples():
 
 @pytest.mark.parametrize("docstring", docstrings_with_examples(), ids=lambda test: test.name)
 def test_example_prints_what_it_shows(docstring, tmp_path, monkeypatch):
+    if docstring.name.startswith("replay.workers."):
+        pytest.importorskip("ray", reason="workers need the `ray` extra")
     monkeypatch.chdir(tmp_path)
     # An example gets none of its module's imports, so that it also works when pasted into a notebook.
     own_name = {name: value for name, value in docstring.globs.items() if name in docstring.name.split(".")}
