@@ -89,7 +89,7 @@ def compare(crew, name, query):
 
 def coordination(crew, cycles):
     """Prints the cost of tiny cycles. Returns the seconds that workers add to one, and the driver's for each worker."""
-    _, trades = market(0, 10 * cycles, 100)
+    _, trades = market(1, 10 * cycles, 100)
     step = f"{23_400_000 // cycles}ms"
 
     def query(sim):
