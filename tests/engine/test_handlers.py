@@ -107,6 +107,8 @@ def test_bars_left_open_by_end_are_held_back():
         (lambda rows: rows.raj(rows, "Timestamp", "M=N").bars("2s", "sum(M)"), r"future, and raj\("),
         (lambda rows: rows.update("Later=Timestamp+'1s'").aj(rows, "Later>=Timestamp", "M=N"), r"future, and aj\("),
         (lambda rows: rows.update("Timestamp=Timestamp-'1s'"), "holds the clock's time"),
+        (lambda rows: rows.raj(rows, "Timestamp", "M=N").final(), r"future, and raj\("),
+        (lambda rows: rows.window_join(rows, "Timestamp", ("0s", "1s"), "M=sum(N)"), r"future, and window_join\("),
         (lambda rows: rows.view("N"), "holds the clock's time"),
     ],
 )

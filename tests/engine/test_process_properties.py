@@ -30,7 +30,7 @@ def strategy(seed, tables, after_call=lambda: None):
         for _ in range(rng.choice([0, 1, 1, 2])):
             ctx.emit(output, Sym=symbol, PText=text, **values)
         if rng.random() < 0.6:
-            delay = rng.choice([0, 1, SECOND, SECOND, 3 * SECOND, 11 * SECOND])
+            delay = rng.choice([0, 1000, SECOND, SECOND, 3 * SECOND, 11 * SECOND])
             setter, when = rng.choice([(ctx.call_after, delay), (ctx.call_at, ctx.now + delay)])
             timers.append(setter(when, act, "fired", symbol, f"set at {ctx.now - START}"))
         if timers and rng.random() < 0.25:
@@ -121,6 +121,12 @@ QUERIES = {
     ],
     "a join with bars": lambda left, right: processed(4, left.aj(bars_of(right), ["Sym"], {"N": "N"}))[0],
     "bars joined": lambda left, right: processed(9, bars_of(left).aj(right, ["Sym"], {"RInt": "RInt"}))[0],
+    "sessions and filled bars": lambda left, right: processed(
+        10, left.sessions(2, {"N": ("count",)}, ["Sym"]), right.bars(4, {"N": ("count",)}, ["Sym"], fill=True).final()
+    )[0],
+    "a window that looks back": lambda left, right: processed(
+        11, bars_of(left).window_join(right, ["Sym"], (-5, 0), {"Sum": ("sum", "RInt")})
+    )[0],
     "outputs joined": lambda left, right: bars_of(left.aj(processed(5, right)[1], ["Sym"], {"P": "PText"})),
     "a process of a process": lambda left, right: processed(6, *processed(7, left, right))[0],
     "time_table": lambda left, right: ticking(3, left, right).aj(left, [], {"LInt": "LInt"}),
