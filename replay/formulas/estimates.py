@@ -8,6 +8,7 @@ import json
 import operator
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -30,6 +31,12 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "{} ** {}": operator.pow,
 }
 _ACCUMULATING = re.compile(r"(list\.|arr\.|cum_|rolling_r?)?(sum|prod|product|diff)(_horizontal|_by)?")
+# Unlike `_with_operands`, these also take the result of a lambda.
+_PLAIN_SUMS: dict[str, list[Callable[..., pl.Expr]]] = {
+    "sum_horizontal": [pl.sum_horizontal, partial(pl.sum_horizontal, ignore_nulls=False)],
+    "list.sum": [lambda lists: lists.list.sum()],
+    "arr.sum": [lambda arrays: arrays.arr.sum()],
+}
 _DURATION_UNITS = ("1w", "1d", "1h", "1m", "1s", "1ms", "1us", "1ns")
 _FIELD = "the checked field"
 
@@ -82,6 +89,8 @@ def twins_of(node: pl.Expr, operands: list[pl.Expr], scope: Scope | None, schema
         if len(ticks) > 1:  # polars gives the coarser unit, which has room.
             return None
         estimate = arithmetic[1](*floats)
+    elif plain := next((call for call in _PLAIN_SUMS.get(method, []) if node.meta.eq(call(*operands))), None):
+        estimate = plain(*floats)
     elif _ACCUMULATING.fullmatch(method):
         estimate = _with_operands(node, floats if method.endswith("horizontal") else floats[:1])
     elif method == "dt.duration" and not all(each.meta.is_literal() for each in operands):

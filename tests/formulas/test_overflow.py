@@ -181,3 +181,13 @@ def test_what_only_looks_like_overflow_inside_a_function():
     assert values(L.list.sum(), L=[[MOST, MOST, -MOST], [], [None]]) == [MOST, 0, 0]
     assert values(pl.when(A < 9).then(pl.sum_horizontal(A, A + 0)), A=[3, MOST]) == [6, None]
     assert values(pl.sum_horizontal(A.cast(pl.Float64), A), A=[2**62]) == [2.0**63]
+
+
+def test_functions_over_the_result_of_a_lambda():
+    pairs = A.map_elements(lambda value: [value, value], pl.List(pl.Int64))
+    for total in pairs.list.sum(), pl.sum_horizontal(pairs.list.first(), A):
+        assert values(total, A=[3]) == [6]
+        with pytest.raises(QueryError, match="overflows"):
+            values(total, A=[2**62])
+    with pytest.raises(QueryError, match="a column of its own"):
+        values(pairs.list.diff(), A=[3])
