@@ -178,9 +178,11 @@ def windows(names, quotes=4_000_000):
 
 def main(*names):
     """`names` are operators, or "windows" for the whole of the second table."""
-    if names != ("windows",):
+    second = {"windows", *(job.name for job in window_jobs(*market(100, 100, 5)))}
+    if not names or set(names) - second:
         operators(names)
-    windows(names or ["windows"])
+    if not names or set(names) & second:
+        windows(names or ["windows"])
 
 
 def operators(names):

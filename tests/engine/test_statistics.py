@@ -84,3 +84,9 @@ def test_a_correlation_loses_no_digits_to_a_large_level_or_to_an_outlier_that_ha
 def test_a_wrong_call_is_refused_when_it_is_built(method, call, message):
     with pytest.raises(replay.QueryError, match=message):
         getattr(stepping().add_table(at(0, X=[1.0], Text=["a"])), method)(call)
+
+
+def test_a_rolling_mean_of_integers_is_exact_after_its_sum_has_wrapped():
+    values = [2**63 - 1, 2**63 - 1, -(2**63), -(2**63), None, 1, 2, 6]
+    means = result_of(at(*range(8), N=values), lambda table: table.update_by("rolling_avg(N, 2)"))["N"]
+    assert means.to_list() == [2.0**63, 2.0**63, -0.5, -(2.0**63), -(2.0**63), 1, 1.5, 4]

@@ -1,8 +1,8 @@
 """Sums, means, extremes and spreads over a window of time or of rows.
 
 Each key's window is a queue made of two stacks. The older stack holds, at each entry, the aggregate from
-there to the stack's end; the newer stack is summed up as it grows. Nothing is ever subtracted, so a NaN or a
-huge value leaves no trace once it has left the window.
+there to the stack's end; the newer stack is summed up as it grows. No float is ever subtracted, so a NaN or a
+huge value leaves no trace once it has left the window. Sums of integers are exact, and simply subtract what leaves.
 """
 
 from typing import Any
@@ -46,8 +46,8 @@ def _like(_typing_context: Any, model: Any, value: Any) -> Any:
 
 
 @inlined
-def _combined(how: int, exact: bool, count: int, first: Any, second: Any, more: int, third: Any, fourth: Any) -> Any:
-    """Two aggregates as one: a count with a sum and its carry, an extreme, or a mean and its squared spread."""
+def _combined(how: int, count: int, first: Any, second: Any, more: int, third: Any, fourth: Any) -> Any:
+    """Two aggregates as one: a count with a sum, an extreme, or a mean and its squared spread."""
     if count == 0 or more == 0:
         return (count, first, second) if more == 0 else (more, third, fourth)
     if how in (MIN, MAX):
@@ -57,7 +57,21 @@ def _combined(how: int, exact: bool, count: int, first: Any, second: Any, more: 
         share, distance = more / (count + more), third - first
         squares = second + fourth + distance * distance * count * share
         return count + more, _like(first, first + distance * share), _like(first, squares)
-    return (count + more, first + third, second + fourth + (carry(np.int64(first), np.int64(third)) if exact else 0))
+    return count + more, first + third, second
+
+
+@inlined
+def _running_total(keys: Array, arena: Array, code: int, entry: int, old_head: int) -> tuple[Any, Any, Any]:
+    """Add a new entry to a key's count, wrapped sum and carry, and subtract the entries that have left."""
+    total, value = keys[code, _NEWER_FIRST], arena[entry, _FIRST]
+    count, carried = keys[code, _NEWER_COUNT] + arena[entry, _COUNT], keys[code, _NEWER_SECOND] + carry(total, value)
+    total = np.int64(np.uint64(total) + np.uint64(value))
+    for number in range(old_head, keys[code, HEAD]):
+        left = np.uint64(keys[code, BASE] + (number & (keys[code, SIZE] - 1)))
+        total = np.int64(np.uint64(total) - np.uint64(arena[left, _FIRST]))
+        count, carried = count - arena[left, _COUNT], carried - carry(total, arena[left, _FIRST])
+    keys[code, _NEWER_COUNT], keys[code, _NEWER_FIRST], keys[code, _NEWER_SECOND] = count, total, carried
+    return count, total, carried
 
 
 _WINDOWS = (INT_STATE, INT_STATE, writes(np.int64), writes(np.bool_), INT, INT, INT, FLAG, POSITIONS, INTS, MASK)
@@ -96,28 +110,32 @@ def _roll(
         code = np.uint32(codes[row])
         if not make_room(keys, arena, top, code, False):
             return row
-        entry, present = slide(keys, arena, code, times, row, width), np.int64(is_valid(valid, row))
-        arena[entry, _COUNT], arena_values[entry, _FIRST] = present, values[row]
+        old_head, present = keys[code, HEAD], np.int64(is_valid(valid, row))
+        entry = slide(keys, arena, code, times, row, width)
+        arena[entry, _COUNT], arena_values[entry, _FIRST] = present, values[row] if present else zero
         base, wrap, head, tail = keys[code, BASE], keys[code, SIZE] - 1, keys[code, HEAD], keys[code, TAIL] - 1
 
-        if head > keys[code, _MIDDLE]:
+        if exact and how != MIN and how != MAX:
+            count, total, carried = _running_total(keys, arena, code, entry, old_head)
+            first, second = _like(zero, total), _like(zero, carried)
+        elif head > keys[code, _MIDDLE]:
             count, first, second = 0, zero, zero
             for position in range(tail, head - 1, -1):
                 entry = np.uint64(base + (position & wrap))
                 more, third = arena[entry, _COUNT], arena_values[entry, _FIRST]
-                count, first, second = _combined(how, exact, count, first, second, more, third, zero)
+                count, first, second = _combined(how, count, first, second, more, third, zero)
                 arena[entry, _COUNT], arena_values[entry, _FIRST], arena_values[entry, _SECOND] = (count, first, second)
             keys[code, _MIDDLE], keys[code, _NEWER_COUNT] = tail + 1, 0
         else:
             count = keys[code, _NEWER_COUNT]
             first, second = key_values[code, _NEWER_FIRST], key_values[code, _NEWER_SECOND]
-            count, first, second = _combined(how, exact, count, first, second, present, values[row], zero)
+            count, first, second = _combined(how, count, first, second, present, values[row], zero)
             keys[code, _NEWER_COUNT] = count
             key_values[code, _NEWER_FIRST], key_values[code, _NEWER_SECOND] = first, second
             if head < keys[code, _MIDDLE]:
                 entry = np.uint64(base + (head & wrap))
                 more, third, fourth = (arena[entry, _COUNT], arena_values[entry, _FIRST], arena_values[entry, _SECOND])
-                count, first, second = _combined(how, exact, count, first, second, more, third, fourth)
+                count, first, second = _combined(how, count, first, second, more, third, fourth)
 
         out_valid[row] = count > (how == STD)
         if how == STD:
