@@ -101,13 +101,11 @@ class Rows:
         dialect, comment = self._dialect, self._options.comment
         self._cleaned = list(map(self._clean, self._table.columns))
         first, extras = self._cleaned[0][0], [text for text, _ in self._cleaned[len(dialect.names) :]]
-        # Files that were joined end to end repeat their header, each with its byte-order mark.
         header = dialect.header or dialect.names
-        suspects = [
-            pc.is_in(first, pa.array([None, "", header[0], "\ufeff" + header[0]], pa.string())),
-            *map(pc.is_valid, extras),
-        ]
+        # The first value rules out nearly every block. A repeated header may have its own byte-order mark.
+        suspects = [first.is_null(), pc.ends_with(first, header[0] or "\ufeff"), *map(pc.is_valid, extras)]
         suspects += [pc.starts_with(first, mark) for mark in {"#", comment or "#"}]
+        suspects += [pc.equal(first, "")] if self._quote else []
         if not broken and not any(mask.true_count for mask in suspects):
             return
         lines = pl.Series(pc.binary_join_element_wise(*self._table.columns, self._delimiter, null_handling="replace"))
