@@ -154,6 +154,7 @@ class Aggregate(Grouping):
         appends = is_first_row and self._held is None
         is_history = parent.is_history if is_first_row else never_history
         has_few_open_rows = parent.kind is Kind.CHANGES or parent.settles_promptly  # ageing keeps them few
+        keeps_values = any(call.function in ("median", "quantile") for call in calls)  # which move as they grow
         ends = self._aggregates.firsts | self._aggregates.lasts
         times = [name for name, original in ends.items() if original == parent.time_column]
         self.declare(
@@ -171,7 +172,7 @@ class Aggregate(Grouping):
             lineage=self._lineage(by, Ids.RENUMBERED if appends else Ids.KEPT),
             runs_every_cycle=False,
             can_retry=False,
-            cost_follows_batch=has_few_open_rows and not self._aggregates.inputs.calls_python,
+            cost_follows_batch=has_few_open_rows and not keeps_values and not self._aggregates.inputs.calls_python,
             path=self._path,
         )
 

@@ -107,7 +107,7 @@ class WindowJoin(Node):
             lineage=spec.lineage,
             runs_every_cycle=self._right.on_clock and not appends,
             can_retry=False,
-            cost_follows_batch=on_clock and right.settles_promptly and not aggregates.inputs.calls_python,
+            cost_follows_batch=False,  # even a cycle of one row reads that row's whole window
             path="tuned: one pass per cycle, holds the rows within a window"
             if on_clock
             else "general: holds all right rows, and works out again the left rows of each touched key",
