@@ -17,8 +17,9 @@ from replay.cli.playback import Lines, encoded, merged, when_due
 from replay.clock.timer import SystemTimer
 from replay.outputs.commands import CommandSender, checked_command
 from replay.outputs.kafka.messages import Messages, as_millis, key_column
-from replay.outputs.kafka.settings import KafkaSettings, Timestamp
+from replay.outputs.kafka.settings import TOPIC, KafkaSettings, Timestamp
 from replay.outputs.sending import LONGEST_WAIT_NS, Parcel, Sender
+from replay.run.interrupts import Interrupts
 from replay.sources.recording import Recording
 from replay.times.durations import NANOS_PER_SECOND, format_duration
 
@@ -61,6 +62,8 @@ def to_kafka(
 ) -> Route:
     """A message is the bare row, unless several tables share a topic. Then it has the tag, as a line does."""
     config = _properties(config_file) if config_file else {}
+    if not topic and (unfit := [tag for tag in tables if not TOPIC.fullmatch(tag)]):
+        raise click.UsageError(f"The tag {unfit[0]!r} cannot be a topic. Give --name for each file, or one --topic.")
     topics = [KafkaSettings(each, servers, group, timestamp, config) for each in ([topic] if topic else tables)]
     from replay.outputs.kafka.sender import KafkaSender
 
@@ -106,6 +109,7 @@ class Player:
 
     def __init__(self, route: Route) -> None:
         self._route, self._senders, self._timer = route, route.senders, SystemTimer()
+        self._interrupts = Interrupts()
         self._due_at: dict[Parcel, int] = {}
         self._rows_by_lag: Counter[int] = Counter()
         self._worst_ns = self._most_rows = 0
@@ -113,15 +117,16 @@ class Player:
     def play(self, speed: float | None, skip_gaps: bool, say: Callable[[str], object]) -> None:
         now, began, ended = self._timer.monotonic_ns, None, None
         try:
-            for sender in self._senders:
-                sender.open()
-            for lines, due_at in when_due(self._route.lines, speed, skip_gaps, now, self._wait):
-                began = began or now()
-                self._send(lines, due_at)
-            for sender in self._senders:
-                sender.end_input()
-            while self._due_at:
-                self._wait(LONGEST_WAIT_NS)
+            with self._interrupts:  # Kafka's client cannot take Ctrl-C in the middle of a call
+                for sender in self._senders:
+                    sender.open(self._check)
+                for lines, due_at in when_due(self._route.lines, speed, skip_gaps, now, self._wait):
+                    began = began or now()
+                    self._send(lines, due_at)
+                for sender in self._senders:
+                    sender.end_input()
+                while self._due_at:
+                    self._wait(LONGEST_WAIT_NS)
             ended = now()
             for sender in self._senders:
                 sender.finish()
@@ -148,10 +153,15 @@ class Player:
         if busy := [sender for sender in self._senders if sender.pending]:
             min(busy, key=lambda sender: sender.pending[0].sent_at).wait(min(nanos, LONGEST_WAIT_NS // len(busy)))
         else:
-            self._timer.sleep(nanos)
+            self._timer.sleep(min(nanos, _TARGET_NS))
         self._collect()
 
+    def _check(self) -> None:
+        if self._interrupts.is_pending:
+            raise KeyboardInterrupt
+
     def _collect(self) -> None:
+        self._check()
         for sender in self._senders:
             for parcel in sender.collect():
                 lag = max(sender.unfinished_at(parcel) - self._due_at.pop(parcel), 1)

@@ -116,8 +116,8 @@ class SendingOutlet(Outlet):
     ) -> None:
         super().__init__(label, node, changes=changes)
         self.sender, self._pack = sender, pack
-        self.service_ns = array("q")
-        """For each cycle, the other side's time for its rows. It is an estimate until they are confirmed."""
+        self.cycle_rows, self.service_ns = array("q"), array("q")
+        """For each cycle, its rows and the other side's time for them, which is an estimate until they are done."""
         self.is_muted = False
         """Whether to count rows without sending them."""
         self._sent: list[Parcel] = []

@@ -123,6 +123,7 @@ class InFlight:
         for outlet in self.outlets:
             sent, rows = outlet.take_sent()
             parcels += [(outlet, parcel) for parcel in sent]
+            _set(outlet.cycle_rows, number, rows)
             _set(outlet.service_ns, number, round(rows * outlet.sender.row_ns))
             expected = max(expected, rows * outlet.sender.planned_row_ns(target_ns))
         if parcels:
@@ -152,7 +153,7 @@ class InFlight:
         """What a forecast needs."""
         if not self.outlets:
             return None
-        each_service = [_padded(each.service_ns, self._log.cycles) - each.sender.delay_ns for each in self.outlets]
+        each_service = [_busy_ns(outlet, self._log.cycles) for outlet in self.outlets]
         service = np.max(each_service, axis=0, initial=0)
         busiest = max(self.outlets, key=lambda outlet: outlet.sender.busy_ns)
         commits = [each.sender.commits for each in self.outlets if each.sender.commits is not None]
@@ -167,6 +168,12 @@ def _set(by_cycle: "array[int]", cycle: int, value: int) -> None:
     """An outlet may have been added during the run."""
     by_cycle.extend([0] * (cycle - len(by_cycle)))
     by_cycle.append(value)
+
+
+def _busy_ns(outlet: SendingOutlet, cycles: int) -> Array:
+    if (commits := outlet.sender.commits) is not None and commits.count:  # early estimates knew less than this
+        return _padded(outlet.cycle_rows, cycles) * commits.row_ns
+    return _padded(outlet.service_ns, cycles) - outlet.sender.delay_ns
 
 
 def _padded(by_cycle: "array[int]", cycles: int) -> Array:

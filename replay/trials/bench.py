@@ -234,9 +234,10 @@ class Bench:
         self.model = replace(self.model, costs=costs)
 
     def _busy_nanos(self, samples: Samples, step: int) -> Any:
-        """The part of another system's time that takes up its capacity."""
-        delay_ns = 0 if step in self.commits else self._idle_waits[step]
-        return self._ordinary(samples, samples.step_nanos[:, step], [step]) - delay_ns
+        """The part of another system's time that takes up its capacity. Commits show only a cost per row."""
+        if (commits := self.commits.get(step)) is not None:
+            return samples.step_rows[:, step] * (commits.row_ns if commits.count else 0)
+        return self._ordinary(samples, samples.step_nanos[:, step], [step]) - self._idle_waits[step]
 
     def _ordinary(self, samples: Samples, nanos: Array, steps: Collection[int]) -> Any:
         """These times less the growth and stalls of these steps, which the model holds apart."""
@@ -254,6 +255,7 @@ class Bench:
         """Look for growth and stalls in runs that released the history."""
         runs = [result.samples for result in results]
         step_nanos = Samples.joined(runs).step_nanos
+        step_nanos[:, list(self.commits)] = 0  # those times are estimates, which change as commits come
         slowest = np.argsort(-step_nanos.sum(axis=0), kind="stable")[:_MOST_STEPS_FITTED].tolist()
         self.step_costs = {
             step: fit_step(runs, step, may_grow=self._may_grow[step]) for step in slowest if step_nanos[:, step].any()

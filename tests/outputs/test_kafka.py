@@ -291,7 +291,7 @@ def test_with_no_broker_the_run_fails_and_no_password_shows(nobody, tmp_path, ca
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"topic": "host:9092"}, "The topic comes first"),
+        ({"topic": "host:9092"}, "cannot be a topic"),
         ({"servers": ""}, "must name the brokers"),
         ({"key": "n"}, "Did you mean 'N'"),
         ({"timestamp": "now"}, "'data' or 'send'"),

@@ -145,3 +145,9 @@ def test_a_delay_that_takes_no_capacity_is_lag_but_no_backlog():
 def test_catching_up_after_a_stall_is_not_taken_for_work_on_several_batches_at_once():
     sim, _ = simulation(steady(100, 30), lambda rows: 9 * MS if rows else 60 * MS, speed=1)
     assert 1 <= sim.run().capacity().headroom < 1.12 and "at 109 a second" in sim.summary().notes[0]
+
+
+@pytest.mark.parametrize("row_ns", [MS // 2, MS // 50])
+def test_a_consumer_that_was_never_seen_with_a_backlog_gets_no_more_headroom_than_it_has(row_ns):
+    verdict = verdict_on(with_burst(100), row_ns, KINDS["commits seldom"])
+    assert verdict.keeps_up and 1 <= verdict.headroom < 9 * MS / row_ns

@@ -10,7 +10,7 @@ from replay.errors import OutputError, SettingError, short_repr
 
 Timestamp = Literal["data", "send"]
 
-_TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
+TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
 _SECRET = re.compile(r"password|passphrase|secret|jaas|key\.pem|oauthbearer\.config")
 _OWN = {"bootstrap.servers": "servers", "metadata.broker.list": "servers", "group.id": "group"}
 
@@ -24,10 +24,9 @@ class KafkaSettings:
     config: Mapping[str, Any] = field(repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.topic, str) or not _TOPIC.fullmatch(self.topic):
+        if not isinstance(self.topic, str) or not TOPIC.fullmatch(self.topic):
             raise SettingError(
                 f"{short_repr(self.topic)} cannot be a topic: a name has only letters, digits, '.', '_' and '-'."
-                " The topic comes first, and then the servers."
             )
         if not isinstance(self.servers, str) or not self.servers.strip(", ") or "@" in self.servers:
             raise SettingError("servers must name the brokers, as in 'host1:9092,host2:9092'. A login goes in config.")
