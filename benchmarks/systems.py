@@ -160,7 +160,7 @@ def verdicts(servers):
     for name, row_seconds, limit in (
         (COMMAND, ROW_SECONDS, "20s"),
         (OFTEN, ROW_SECONDS, "25s"),
-        (SELDOM, 0.006, "45s"),
+        (SELDOM, 0.006, "50s"),
     ):
         with target(name, servers, row_seconds) as send:
             frame = feed(times)

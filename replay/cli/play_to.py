@@ -83,7 +83,7 @@ def to_kafka(
                 lines if len(senders) == 1 else lines.take(np.flatnonzero(lines.beside["Sender"].to_numpy() == number))
             )
             if len(share) and share.beside is not None:
-                millis = as_millis(share.times) if timestamp == "data" else None
+                millis = as_millis(share.times.view("datetime64[ns]")) if timestamp == "data" else None
                 yield (
                     sender,
                     share,

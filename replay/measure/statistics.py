@@ -13,6 +13,7 @@ from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.order import Order
 from replay.outputs.history import Contents, History
+from replay.times.durations import MAX_NANOS
 
 NO_LAG = -1
 _FIELDS = ["wall", "clock", "nanos", "step", "eta", "elapsed", "lag", "oldest"]
@@ -60,7 +61,7 @@ class StatisticsLog:
             self.values[_STEP - self.width] = min(step, np.iinfo(np.int64).max)
 
     def amend_lag(self, cycle: int, lag: int) -> None:
-        self.values[cycle * self.width + _LAG] = min(lag, np.iinfo(np.int64).max)
+        self.values[cycle * self.width + _LAG] = min(lag, MAX_NANOS)
 
     def lag_of(self, cycle: int) -> int:
         return self.values[cycle * self.width + _LAG]

@@ -179,6 +179,7 @@ class Bench:
     def play(self, trial: Trial, bridge: Bridge, stretch: Stretch, whole_run: PaperRun) -> float:
         """Bridge to a stretch and pace it. Returns the effort that the pacing took."""
         if (start := trial.on_schedule(stretch.start)) > trial.now:
+            trial.drain()  # which is no cost of the bridge
             bridge.to(min(stretch.warm_from, start))
             trial.step_to(start, 1)
         effort_ns = trial.effort_ns
@@ -187,7 +188,7 @@ class Bench:
             stall_volume = trial.load.volume if lacks_history else None
             costs = self.model.costs
             trial.pace(stretch.end, Unplayed(trial.steps, self.step_costs, costs, whole_run, trial.now, stall_volume))
-        return trial.effort_ns - effort_ns
+        return trial.effort_ns - effort_ns + self.model.costs.queue.idle_wait
 
     def attempt(
         self,
@@ -285,7 +286,8 @@ class Bench:
         with self.trial(first.load) as trial:
             overslept = trial.sleep_between(cycles)
         cold = self.results.pop().samples.nanos
-        shared = min(len(cold), len(first.samples.nanos))
+        if not (shared := min(len(cold), len(first.samples.nanos))):
+            return
         self.cold_ns = round(
             max(np.median(cold[:shared] - first.samples.nanos[:shared]), 0) + max(np.median(overslept), 0)
         )

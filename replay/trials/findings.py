@@ -109,6 +109,7 @@ class Findings:
         if volume is None or speed is None:
             return verdict
         is_found = speed.ended_by == "edge" or speed.failed < speed.passed * _NEAR_ENOUGH
+        is_found &= not bench.is_rate_in_doubt
         is_unlimited = speed.passed >= bench.model.all_at_once
         largest = bench.largest_batch
         verdict = replace(
@@ -116,7 +117,8 @@ class Findings:
             headroom=volume.passed,
             headroom_is_lower_bound=volume.failed == math.inf
             or (not volume.passed and volume.ended_by == "time")
-            or self._is_extended,
+            or self._is_extended
+            or bench.is_rate_in_doubt,
             max_speed=math.inf if is_unlimited else speed.passed or None if is_found else None,
             safe_speed=None if is_found or is_unlimited else speed.passed or None,
             rows_per_second=None if self._growth() else bench.model.steady_rows_per_second(bench.max_lag_ns, largest),
@@ -138,6 +140,8 @@ class Findings:
         cause = "Ctrl-C" if self.was_interrupted and search.ended_by == "time" else f"the {search.ended_by} limit"
         if search.failed == math.inf:
             return None if search.ended_by == "range" else f"The search met {cause} before the query failed."
+        if self.bench.is_rate_in_doubt:
+            return "The consumer's commits are too far apart to show more. Have it commit more often."
         result = search.results.get(search.failed)
         if result is None or result.failure is None or result.slowest_step is None or not search.passed:
             return None

@@ -35,7 +35,8 @@ class Stretches:
         self._max_lag_ns, self._period_ns, self._speed = max_lag_ns, model.period_ns, load.speed
         self._blur_ns = model.arrivals.blur_ns
         each = np.minimum(run.work, max_lag_ns) + model.costs.between + overhead_ns(1, run.rows, load.volume)
-        if idle_wait := model.costs.queue.idle_wait:
+        self._idle_wait = idle_wait = model.costs.queue.idle_wait
+        if idle_wait:  # no time is skipped until a cycle is confirmed
             each = np.maximum(each, np.minimum(np.diff(run.clock, prepend=0) / load.speed, idle_wait))
         self._effort_before: Array = np.concatenate([[0], each.cumsum()])
 
@@ -88,4 +89,10 @@ class Stretches:
         first, last = min(max(first, 0), len(run.clock) - 1), min(last, len(run.clock) - 1)
         start, warm_from = (max(run.oldest[each] - 1, 0) if each > 0 else 0 for each in (first, first - 1))
         end = np.inf if last == len(run.clock) - 1 else run.clock[last] + self._blur_ns
-        return Stretch(start, end, warm_from, self._effort_before[last + 1] - self._effort_before[first], lacks_backlog)
+        return Stretch(
+            start,
+            end,
+            warm_from,
+            self._effort_before[last + 1] - self._effort_before[first] + self._idle_wait,
+            lacks_backlog,
+        )

@@ -81,7 +81,7 @@ class Trial:
 
     def finish(self) -> None:
         """Wait for the last confirmations, also after a failure: the next trial must not meet this one's backlog."""
-        self._drain()
+        self.drain()
         if self._in_flight.is_empty:
             self._in_flight.finish()
 
@@ -119,17 +119,21 @@ class Trial:
     def step_to(self, time: float, share: float) -> None:
         """One cycle that is not judged, with this share of the rows up to a time."""
         if time > self.now:
-            self._drain()
+            self.drain()
         if self.is_over or time <= self.now:
             return
         self._release_share(share)
         self._move(None, min(round(time), self.end))
-        for outlet in self.senders.values():  # each of these cycles would have to wait for a commit
+        self._unjudged_cycle()
+
+    def _unjudged_cycle(self) -> None:
+        """Groups get none of its rows, since each such cycle would have to wait for a commit."""
+        for outlet in self.senders.values():
             outlet.is_muted = outlet.sender.commits is not None
         self._cycle(None)
         for outlet in self.senders.values():
             outlet.is_muted = False
-        self._drain()
+        self.drain()
 
     def saturate(self, is_enough: Callable[[], bool]) -> None:
         """Run tuned from the start, which gives other systems a backlog and so shows how fast they are."""
@@ -177,8 +181,7 @@ class Trial:
             overslept.append(self._now() - began - self._period_ns)
             pacer.excuse(self._now() - began)
             self._clock.skip_wait(and_empty_cycles=True)
-            self._cycle(None)
-            self._drain()
+            self._unjudged_cycle()
         return overslept
 
     def _await_next_cycle(self) -> bool:
@@ -189,7 +192,7 @@ class Trial:
             self._wait(min(wait_ns, LONGEST_WAIT_NS) if wait_ns > 0 else LONGEST_WAIT_NS)
         return not self.is_over
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         while self._cut_short_by in (None, "memory") and not self._in_flight.is_empty:
             self._wait(LONGEST_WAIT_NS)
 

@@ -151,3 +151,4 @@ def test_catching_up_after_a_stall_is_not_taken_for_work_on_several_batches_at_o
 def test_a_consumer_that_was_never_seen_with_a_backlog_gets_no_more_headroom_than_it_has(row_ns):
     verdict = verdict_on(with_burst(100), row_ns, KINDS["commits seldom"])
     assert verdict.keeps_up and 1 <= verdict.headroom < 9 * MS / row_ns
+    assert verdict.headroom_is_lower_bound or verdict.headroom > 0.85 * 8.6 * MS / row_ns

@@ -9,7 +9,6 @@ import polars as pl
 
 from replay.errors import QueryError, require_column
 from replay.outputs.json_rows import json_writer
-from replay.times.ticks import nanos_per_tick
 
 Array = npt.NDArray[np.int64]
 
@@ -24,9 +23,9 @@ class Messages:
     """The timestamps. With None, or where one is 0, the client takes the time of sending."""
 
 
-def as_millis(nanos: Array) -> Array:
-    millis = nanos // 10**6
-    return np.where(millis == 0, 1, millis)
+def as_millis(times: npt.NDArray[np.datetime64]) -> Array:
+    millis = times.astype("datetime64[ms]").view(np.int64)
+    return np.where(np.isnat(times), 0, np.where(millis == 0, 1, millis))
 
 
 def key_column(key: str, schema: Mapping[str, pl.DataType], table: str = "The table") -> pl.Expr:
@@ -50,10 +49,7 @@ def message_packer(
         if key is not None:
             keys = frame.get_column(key) if is_text else frame.select(as_key).to_series()
         if time_column is not None:
-            times = frame.get_column(time_column)
-            ticks = (times.to_physical().fill_null(0) if times.has_nulls() else times.to_physical()).to_numpy()
-            millis = as_millis(ticks.astype(np.int64) * nanos_per_tick(times.dtype))
-            millis = np.where(times.is_null().to_numpy(), 0, millis) if times.has_nulls() else millis
+            millis = as_millis(frame.get_column(time_column).to_numpy())
         return Messages(lines, keys, millis), len(lines)
 
     pack(pl.DataFrame(schema=schema))  # so that no cycle is charged for the first use
