@@ -62,7 +62,9 @@ STEPS = {
     "first_by": lambda table, other, whole: _plain(table.first_by("N,Sym")),
     "last_by": lambda table, other, whole: _plain(table.last_by("Sym,N")),
     "bars": lambda table, other, whole: _plain(table.bars("4s", "N=sum(N)", "Sym")),
-    "filled bars": lambda table, other, whole: _plain(table.bars("9s", "N=count()", "Sym", fill=True)),
+    "filled bars": lambda table, other, whole: _plain(
+        table.bars("9s", "N=count()", "Sym", fill=bool(table._node.clocks))
+    ),
     "sessions": lambda table, other, whole: _plain(table.sessions("2s", "N=count()", "Sym")),
     "final": lambda table, other, whole: table.final(),
     "filter in Python": lambda table, other, whole: table.map_batches(lambda batch: batch.filter(pl.col("N") != 3)),

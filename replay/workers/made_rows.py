@@ -11,7 +11,6 @@ import polars as pl
 
 from replay.engine.jit import NO_INTS, Array
 from replay.engine.node import Node, Tick
-from replay.engine.operators.process.causes import TIMER
 from replay.engine.operators.process.dispatch import Process
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.order import HIDDEN
@@ -22,6 +21,8 @@ from replay.workers.ordering import ordering, places
 
 RanksOf: TypeAlias = Callable[[Node, Array], list[Array]]
 _PLACE, _FIRST_TIME, _FIRST_PLACE = HIDDEN + "place", HIDDEN + "first time", HIDDEN + "first place"
+_TIMER = 2**31
+"""Stands for a timer's table. It is after every real one, as timers fire after the rows of their time."""
 
 
 class Calls:
@@ -30,22 +31,27 @@ class Calls:
     def __init__(self, process: Process) -> None:
         self._process, self._context = process, process.trace()
         self._calls = Log(3)
+        """Each call's time and table, and the id of its row or the call that set its timer."""
         self._emitters = {name: Log(1) for name in self._context.emitters}
         self._sort_columns = [[pl.DataFrame(schema=parent.hidden)] for parent in process.parents]
         self.histories: list[History] = []
         self.places = NO_INTS
 
-    def note_cycle(self, tick: Tick) -> None:
+    def note_cycle(self) -> None:
         context = self._context
-        context.rows_handled = [0] * len(context.rows_handled)
+        given, context.given = context.given, {}
         if not context.calls:
             return
-        times, tables, causes = np.array(context.calls).reshape(-1, 3).T
-        for number, parent in enumerate(self._process.parents):
-            if len(calls := np.flatnonzero(tables == number)):
-                given = self._process.given(number, tick).take(causes[calls].astype(np.int32), parent.hidden)
-                causes[calls] = given.ids
-                self._sort_columns[number] += [given.rows.frame()] if parent.hidden else []
+        times, turns = np.array(context.calls).reshape(-1, 2).T
+        tables, causes, handled = np.full(len(times), _TIMER), ~turns, np.flatnonzero(turns >= 0)
+        if len(handled):
+            rows = np.concatenate([each for _, each in given.values()]).argsort(kind="stable")[turns[handled]]
+            for number, (change, _) in given.items():
+                is_own, hidden = (rows >= 0) & (rows < change.rows.length), self._process.parents[number].hidden
+                causing = change.take(rows[is_own].astype(np.int32), hidden)
+                tables[handled[is_own]], causes[handled[is_own]] = number, causing.ids
+                self._sort_columns[number] += [causing.rows.frame()] if hidden else []
+                rows -= change.rows.length
         self._calls.add(times, tables, causes)
         context.calls.clear()
         for name, emitters in context.emitters.items():
@@ -66,7 +72,7 @@ class Calls:
         starts, rows = np.cumsum([0, *counts[:-1]]), np.zeros(len(times), np.int64)
         for number, parent in enumerate(process.parents):
             rows[tables == number] = np.concatenate(places(parent, [each[number] for _, each in reports]))
-        setters = np.where(tables == TIMER, causes + starts.repeat(counts), np.arange(len(times)))
+        setters = np.where(tables == _TIMER, causes + starts.repeat(counts), np.arange(len(times)))
         ranks = _dense_ranks(times, tables, rows)
         while True:  # each round looks twice as far back along the chains of timers that set timers
             ranks = _dense_ranks(ranks, ranks[setters])
@@ -92,7 +98,7 @@ class FilledBars:
         self.histories = [History(self._bars, None), History(fill, None)]
         self.places = NO_INTS
 
-    def note_cycle(self, tick: Tick) -> None:
+    def note_cycle(self) -> None:
         pass
 
     def report(self, ranks_of: RanksOf) -> pl.DataFrame:

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from replay.engine.change import Kind
 from replay.engine.jit import Array, positions
 from replay.engine.node import Node
 
@@ -21,27 +22,27 @@ def ids_behind(node: Node) -> tuple[Array, bool]:
         for name, original in lineage.copies.items()
         if node.schema.get(name) == node.inputs[0].schema[original] != pl.Object
     }
-    if not given.is_all_final or node.inputs[0].kind:
+    if node.inputs[0].kind is not Kind.APPENDS:
         pairs = {name: (after, before.gather(final)) for name, (after, before) in pairs.items()}
-    time = node.time_column or ""
-    if is_as_long and (time not in pairs or pairs[time][0].equals(pairs[time][1])):
-        return ids, True
-    hashes = {name: [each.hash().to_numpy() for each in pair] for name, pair in pairs.items()}
-    if lineage.is_presumed:
-        hashes = {name: pair for name, pair in hashes.items() if np.isin(pair[0], pair[1]).all()}
-    for names in (list(hashes), [time] * (time in hashes), []):
-        after, before = np.zeros(change.rows.length, np.uint64), np.zeros(len(ids), np.uint64)
-        for name in names:
-            after, before = after * np.uint64(31) + hashes[name][0], before * np.uint64(31) + hashes[name][1]
-        if (found := _matched(after, before)) is not None:
-            break
-    assert found is not None
-    rows, is_even = found
-    return ids[rows], not lineage.is_presumed or (is_even and (is_as_long or bool(names)))
+    if lineage.is_presumed:  # a column with values that it was not given has been worked out anew
+        moved = [name for name, (after, before) in pairs.items() if not after.equals(before)]
+        made = [name for name in moved if not pairs[name][0].hash().is_in(pairs[name][1].hash().implode()).all()]
+        if is_as_long and moved == made:
+            return ids, True
+        pairs = {name: pair for name, pair in pairs.items() if name not in made}
+    time, is_reordered = node.time_column or "", False
+    for names in (list(pairs), [time] * (time in pairs)):
+        sides = [pl.DataFrame({name: pairs[name][side] for name in names}) for side in (0, 1)]
+        if names and (found := _matched(*(each.hash_rows().to_numpy() for each in sides))) is not None:
+            rows, is_even = found
+            if (rows[1:] >= rows[:-1]).all():
+                return ids[rows], not lineage.is_presumed or (is_even and not is_reordered)
+            is_reordered = True
+    return ids[np.arange(change.rows.length) * len(ids) // change.rows.length], False
 
 
 def _matched(after: Array, before: Array) -> tuple[Array, bool] | None:
-    """Where each value is in `before`, if all are there. Equal values are spread over theirs, and is that even?"""
+    """Where each value is in `before`, if all are there. Equal values are spread over theirs, if possible evenly."""
     after_order, before_order = after.argsort(kind="stable"), before.argsort(kind="stable")
     after, before = after[after_order], before[before_order]
     first, start = before.searchsorted(after), after.searchsorted(after)

@@ -50,7 +50,7 @@ class Ranks:
 
     def note_cycle(self) -> None:
         for maker in self.makers.values():
-            maker.note_cycle(self._tick)
+            maker.note_cycle()
         for node, log in self._logs.items():
             if node.change is None:
                 continue

@@ -156,10 +156,7 @@ class PartitionedRun:
     def summary(self) -> Summary:
         """That of one process, with a note on how even the shares were."""
         summary = self.simulation.summary()
-        notes = [
-            f"Among rows of one time, those from {label} may not be in the order of one process."
-            for label in self._unsure
-        ]
+        notes = [f"The rows from {label} may not be in the order of one process." for label in self._unsure]
         return replace(summary, notes=(*summary.notes, *notes))
 
     def profile(self, detail: Detail = "total") -> "pd.DataFrame":

@@ -54,6 +54,8 @@ class Splits:
             if None not in claims:
                 self.claims.update(*filter(None, claims))
                 return
+        if node.lineage.ids is Ids.NEW:
+            raise _refusal(node, f"would fill bars that never close up to the latest of any {self._by}")
         names = [next(iter(self._keys[each]), None) for each in node.inputs]
         spelt = "=".join(dict.fromkeys(filter(None, names)))
         first = "" if all(names) else f"keep {self._by!r} unchanged in the operations before, and "

@@ -15,6 +15,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 from click.testing import CliRunner
+from crews import partitioned
 from helpers import at, counting, stepping
 from kafka_broker import Broker
 
@@ -336,3 +337,13 @@ def test_the_guides_example_runs(servers, topic, tmp_path, monkeypatch, capsys):
         {},
     )
     assert "confirmed 2,000 of 2,000 rows" in capsys.readouterr().out
+
+
+def test_each_worker_publishes_its_share_and_waits_for_the_group(servers, topic):
+    pytest.importorskip("ray", reason="a query is pickled by Ray's pickler")
+    frame, handled = at(*[1e9 + row for row in range(60)], Sym=list("ABC") * 20, N=range(60)), []
+    create(servers, topic)
+    with consuming(servers, topic, lambda message: handled.append(json.loads(message.value()))):
+        run = partitioned(lambda sim: sim.add_table(frame).write_kafka(topic, servers, key="Sym", group=topic))
+        assert pl.DataFrame(handled).sort("Sym", maintain_order=True)["N"].equals(frame.sort("Sym", "N")["N"])
+    assert "confirmed 60 of 60 rows" in str(run.summary())

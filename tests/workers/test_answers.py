@@ -113,6 +113,14 @@ def test_timers_that_set_timers_keep_their_order_however_long_the_chain():
     assert assert_as_one_process(query).result["ticks"]["Sym"][-4:].to_list() == ["C", "A", "B", "A"]
 
 
+def test_filled_bars_ahead_of_the_clock_or_without_a_time_keep_their_order():
+    sent = at(9, 0, 9, 1, 8, 9, 8, 3)["Timestamp"].scatter([3, 7], None)
+    query = lambda sim: sim.add_table(TRADES.with_columns(Sent=sent)).bars(  # noqa: E731
+        "1s", "count()", "Sym", time="Sent", lateness="1s", fill=True
+    )
+    assert_as_one_process(query)
+
+
 def test_a_time_table_has_the_same_rows_on_every_worker():
     def query(sim):
         ticks = sim.time_table("1s") if (trades := sim.add_table(TRADES)) else None
@@ -121,11 +129,22 @@ def test_a_time_table_has_the_same_rows_on_every_worker():
     assert len(assert_as_one_process(query, 7).result[0]) == 4
 
 
-def test_an_order_that_cannot_be_known_is_noted():
-    def query(sim):
-        return sim.add_table(TRADES).map_batches(lambda batch: batch.filter(pl.col("Size") > 2).select("Sym"))
+def test_a_function_that_drops_as_many_rows_as_it_adds_is_not_taken_for_one_that_keeps_them():
+    frame = at(0, 0, 0, Sym=list("ABA"), Copies=[0, 1, 2])
+    repeat = pl.all().repeat_by("Copies").explode(empty_as_null=False)
+    run = assert_as_one_process(lambda sim: sim.add_table(frame).map_batches(lambda batch: batch.select(repeat)), 2)
+    assert run.result["Sym"].to_list() == list("BAA")
 
-    run = partitioned(query, min_step="1h")
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda batch: batch.filter(pl.col("Size") > 2).select("Sym"),
+        lambda batch: batch.filter(pl.col("Size") > 2).sort("Size", descending=True),
+    ],
+)
+def test_an_order_that_cannot_be_known_is_noted(function):
+    run = partitioned(lambda sim: sim.add_table(TRADES).map_batches(function), min_step="1h")
     assert sorted(run.result["Sym"]) == list("AABBCC")
     assert "may not be in the order of one process" in str(run.summary())
 

@@ -37,6 +37,8 @@ def of_both(build):
         ("bars", lambda trades, news: trades.bars("1s", "sum(Size)", "Venue")),
         ("sessions", lambda trades, news: trades.sessions("1s", "sum(Size)", "Venue")),
         ("update_by", lambda trades, news: trades.update_by("cum_sum(Size)")),
+        ("fill of bars", lambda trades, news: trades.last_by("Sym").bars("1s", "sum(Size)", "Sym", fill=True)),
+        ("where_in", lambda trades, news: trades.where_in(trades, "Venue")),
         ("head", lambda trades, news: trades.head(2)),
         ("tail", lambda trades, news: trades.last_by("Sym").sort("Size").tail(2)),
         ("aj", lambda trades, news: trades.aj(trades, "Venue,Timestamp", "Other=Size")),

@@ -1,32 +1,45 @@
 """Records which call emitted each row, and what caused that call. Workers put their rows in order by it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import compress
+from operator import length_hint
 from typing import Any
 
+from replay.engine.change import Change
+from replay.engine.jit import Array
 from replay.engine.operators.process.context import Context, Timer, Timers
 from replay.engine.operators.process.emits import Emits
+from replay.engine.operators.process.events import Turn
 
-TIMER = 2**31
-"""Stands for a timer's table. It is after every real one, as timers fire after the rows of their time."""
+_MOST_TURNS = 2**31
 
 
 class TracedContext(Context):
     """Calls that emit or set a timer are numbered from 0. Its owner empties the lists after each cycle."""
 
-    def __init__(self, outputs: Mapping[str, Emits], timers: Timers, zone: str | None, tables: int) -> None:
+    def __init__(self, outputs: Mapping[str, Emits], timers: Timers, zone: str | None) -> None:
         super().__init__(outputs, timers, zone)
         self.calls: list[int] = []
-        """Three numbers for each: the time, the table, and the row among the cycle's or the call that set the timer."""
+        """Two numbers for each: its time, and its turn in the cycle or, for a timer, `~` the call that set it."""
         self.emitters: dict[str, list[int]] = {name: [] for name in outputs}
         """For each output, the call behind each of its rows."""
-        self.rows_handled = [0] * tables
-        self.table = self.cause = self._numbered = 0
-        self.is_numbered = False
+        self.given: Mapping[int, tuple[Change, Array]] = {}
+        """By table, the cycle's rows and their times."""
+        self.setter = 0
+        self.latest: int | None = None
+        """The turn or the timer of the call numbered last, while that call may still be going on."""
+        self._numbered, self._turns_left = 0, iter(range(0))
+
+    def counted(self, turns: Iterator[Turn], given: Mapping[int, tuple[Change, Array]]) -> Iterator[Turn]:
+        """The same turns, beside a range whose length tells whose turn it is. That spares each row a Python call."""
+        self.given, self.latest, self._turns_left = given, None, iter(range(1, _MOST_TURNS + 2))
+        return compress(turns, self._turns_left)
 
     def _call(self) -> int:
-        if not self.is_numbered:
-            self.calls += (self.now, self.table, self.cause)
-            self._numbered, self.is_numbered = self._numbered + 1, True
+        cause = ~self.setter if self._caller == "timer" else _MOST_TURNS - length_hint(self._turns_left)
+        if cause != self.latest:
+            self.calls += (self.now, cause)
+            self._numbered, self.latest = self._numbered + 1, cause
         return self._numbered - 1
 
     def emit(self, output: str, /, **values: Any) -> None:
@@ -48,15 +61,5 @@ class _Fired:
         self.func, self._setter = func, setter
 
     def __call__(self, context: TracedContext, *arguments: object) -> None:
-        context.table, context.cause, context.is_numbered = TIMER, self._setter, False
+        context.setter, context.latest = self._setter, None
         self.func(context, *arguments)
-
-
-def traced(handler: Callable[[Any, Context], object], table: int) -> Callable[[Any, Any], None]:
-    def handle(row: object, context: TracedContext) -> None:
-        context.table, context.cause, context.is_numbered = table, context.rows_handled[table], False
-        context.rows_handled[table] += 1
-        handler(row, context)
-
-    handle.func = getattr(handler, "func", handler)  # type: ignore[attr-defined]
-    return handle

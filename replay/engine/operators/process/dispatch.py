@@ -15,7 +15,7 @@ from replay.engine.change import Change, Kind
 from replay.engine.graph import UserCodeError
 from replay.engine.lineage import Ids, Lineage
 from replay.engine.node import Node, Tick
-from replay.engine.operators.process.causes import TracedContext, traced
+from replay.engine.operators.process.causes import TracedContext
 from replay.engine.operators.process.context import NEVER, Context, Timers
 from replay.engine.operators.process.emits import Emits, Output
 from replay.engine.operators.process.events import Input, Turn, turns
@@ -117,29 +117,21 @@ class Process(Node):
 
     def trace(self) -> TracedContext:
         """From now on, record what causes each emit."""
-        self._context = context = TracedContext(self._emits, self._timers, self._zone, len(self._handlers))
-        self._handlers = [traced(handler, number) for number, handler in enumerate(self._handlers)]
+        self._context = context = TracedContext(self._emits, self._timers, self._zone)
         return context
 
-    def given(self, number: int, tick: Tick) -> Change:
-        """The rows that a handler has had in this cycle, in their order."""
-        change = self.inputs[number].change
-        assert change is not None
-        return self._inputs[number].due(change, tick)
-
     def _take_in(self, tick: Tick) -> None:
-        self._calls, self._horizon, times = [0] * len(self.parts), tick.clock if tick.is_last else None, {}
+        self._calls, self._horizon, given = [0] * len(self.parts), tick.clock if tick.is_last else None, {}
         for number, producer in enumerate(self.inputs):
             table = self._inputs[number]
-            if producer.change is not None and (rows := table.due(producer.change, tick).rows).length:
-                self._calls[number], self._rows[number], times[number] = (
-                    rows.length,
-                    table.tuples(rows),
-                    table.times(rows),
-                )
+            if producer.change is not None and (rows := (due := table.due(producer.change, tick)).rows).length:
+                self._calls[number], self._rows[number] = rows.length, table.tuples(rows)
+                given[number] = due, table.times(rows)
         if tick.is_cut_short:
             self.rows_held_back = sum(each.rows_held_back for each in self._inputs)
-        self._unhandled = turns(times) if times else None
+        self._unhandled = turns({number: times for number, (_, times) in given.items()}) if given else None
+        if self._unhandled is not None and type(self._context) is TracedContext:
+            self._unhandled = self._context.counted(self._unhandled, given)
 
     def _handle(self, unhandled: Iterator[Turn]) -> None:
         context, timers, interrupts, now, nanos = self._context, self._timers, self._interrupts, self._now, self._nanos
