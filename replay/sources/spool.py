@@ -11,6 +11,7 @@ from pathlib import Path
 import polars as pl
 
 from replay.errors import SourceError
+from replay.sources.formats.frames import owned
 from replay.sources.inputs import TRY_AGAIN, Extremes, Input, Request, reading
 
 _MEMORY_BYTES = 128 * 2**20
@@ -26,15 +27,16 @@ class Spool:
     The file has no name, so the system frees it however the process ends, and no other process can remove it.
     """
 
-    def __init__(self, *, on_disk: bool = False) -> None:
-        self._on_disk = on_disk
+    def __init__(self, *, on_disk: bool = False, copies: bool = False) -> None:
+        """`copies` is for frames that may share their memory with the user."""
+        self._on_disk, self._copies = on_disk, copies
         self._bytes = 0
         self._position_lock = threading.Lock()
 
     def keep(self, frame: pl.DataFrame) -> Loader:
         self._bytes += _size(frame)
         if self._bytes <= _MEMORY_BYTES and not self._on_disk:
-            return lambda: frame
+            return (owned(frame) if self._copies else frame).clone
         try:
             with self._position_lock:
                 start = self._file.seek(0, io.SEEK_END)

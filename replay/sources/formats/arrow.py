@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
-from replay.sources.formats.frames import from_arrow, owned
+from replay.sources.formats.frames import from_arrow
 from replay.sources.inputs import Input, Load, Request, frame_rows
 from replay.sources.spool import Spool, SpooledSegment, spooled_input
 
@@ -68,5 +68,5 @@ def spool_frames(
 ) -> Input:
     """`schema` stands in for that of the frames if there are none."""
     parts = (rows for frame in frames for rows in frame.iter_slices(frame_rows(schema)))
-    kept = [SpooledSegment(spool, rows if path else owned(rows), request) for rows in parts]
+    kept = [SpooledSegment(spool, rows, request) for rows in parts]
     return spooled_input(path, kept[-1].schema if kept else schema, kept)

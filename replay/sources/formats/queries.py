@@ -20,22 +20,23 @@ _STREAM_ROWS = 100_000
 
 def open_query(source: Any, request: Request) -> Input | None:
     """The rows, and the local files that they come from, so that no sink may replace those. None for a frame."""
+    spool = Spool(copies=True)
     if isinstance(source, pl.LazyFrame):
         query = source.select(pl.selectors.by_name(request.narrow(source.collect_schema().names())))
         schema, names = query.collect_schema(), _scanned_by(source)
-        rows = spool_frames(None, schema, query.collect_batches(chunk_size=frame_rows(schema)), request, Spool())
+        rows = spool_frames(None, schema, query.collect_batches(chunk_size=frame_rows(schema)), request, spool)
     elif is_instance(source, "pyarrow.dataset", "Dataset"):
         # Arrow's scanner runs ahead of a slow consumer without bound, unless it has no threads.
         columns, names = request.narrow(source.schema.names), getattr(source, "files", [])
         scanner = source.scanner(columns=columns, use_threads=False, batch_readahead=1, fragment_readahead=1)
-        rows = spool_stream(None, scanner.projected_schema, scanner.to_batches(), request, Spool())
+        rows = spool_stream(None, scanner.projected_schema, scanner.to_batches(), request, spool)
     elif is_instance(source, "duckdb", "DuckDBPyRelation"):
         import duckdb
 
         quoted = ('"' + name.replace('"', '""') + '"' for name in request.narrow(source.columns))
         with reading(None, duckdb.Error), _opened_by(source) as names:
             stream = source.project(", ".join(quoted)).to_arrow_reader(_STREAM_ROWS)
-            rows = spool_stream(None, stream.schema, stream, request, Spool())
+            rows = spool_stream(None, stream.schema, stream, request, spool)
     else:
         return None
     rows.files_behind = list(dict.fromkeys(Path(name).absolute() for name in names if os.path.isfile(name)))
@@ -68,7 +69,7 @@ def _opened_by(relation: Any) -> Iterator[list[str]]:
     names = texts + [file for text in texts for file in glob.glob(text, recursive=True)]
     names += ask("SELECT path FROM duckdb_databases() WHERE path NOT NULL")
     settings = ("enable_logging", "enabled_log_types", "logging_level", "logging_mode", "logging_storage")
-    before = {name: ask(f"SELECT current_setting('{name}')")[0] for name in settings}
+    [before] = ask("SELECT {" + ", ".join(f"{name}: current_setting('{name}')" for name in settings) + "}")
     # A log that the user keeps is theirs.
     if before["enable_logging"] or ask("SELECT current_setting('lock_configuration') OR count(*) FROM duckdb_logs")[0]:
         yield names
