@@ -89,7 +89,7 @@ COSTS = {
     "grows with rows": lambda call: usual(call) + 3000 * call.rows_before,
     "grows with the root of rows": lambda call: usual(call) + 600_000 * call.rows_before**0.5,
     "each row reads all before": lambda call: usual(call) + 2 * call.rows * call.rows_before,
-    "grows with calls": lambda call: usual(call) + 30_000 * call.calls_before,
+    "grows with calls": lambda call: usual(call) + 150_000 * call.calls_before,
     "grows with calls squared": lambda call: usual(call) + 15 * call.calls_before**2,
     "refit on all rows": lambda call: usual(call) + 10_000 * call.rows_before * call.crosses(60 * SECOND),
     "steady refit": lambda call: usual(call) + 500 * MS * call.crosses(47 * SECOND),

@@ -11,7 +11,7 @@ from replay.measure.wording import format_factor, format_moment, format_step
 from replay.times.durations import format_duration
 from replay.trials.bench import Bench
 from replay.trials.judgement import Judgement
-from replay.trials.margin import follows_history
+from replay.trials.margin import is_in_doubt
 from replay.trials.result import Result, merged
 from replay.trials.search import RESOLUTION, Search
 
@@ -179,7 +179,7 @@ class Findings:
     def _is_extended(self) -> bool:
         """Whether the trials at the edge were charged for a history that they did not run."""
         search = self.volume
-        if search is None or not follows_history(self.bench.model.costs):
+        if search is None or not is_in_doubt(self.bench):
             return False
         edge = [search.results[value] for value in (search.passed, search.failed) if value in search.results]
         return any(result.is_projected for result in edge)

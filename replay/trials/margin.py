@@ -9,24 +9,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from replay.measure.costs import Costs, Growth, Load, Stall
+from replay.measure.costs import Growth, Load, Stall
 from replay.trials.bench import Bench
+from replay.trials.stalls import stall_scatter
 from replay.trials.step_costs import Evidence
 
-_WORSENING = 3
+_EXACT, _WORSENING = 1.0001, 3
 _POWER = 0.25
 """The margin doubles each time that the history gets sixteen times as long as any that was measured."""
 
 
-def follows_history(costs: Costs) -> bool:
-    return bool(costs.growth) or any(stall.scaling[1] for stall in costs.stalls)
+def is_in_doubt(bench: Bench) -> bool:
+    """Whether a cost follows the history, and its fit misses any call. Only a manual timer's costs fit them all."""
+    costs, step_costs = bench.model.costs, bench.step_costs
+    stalling = {stall.step for stall in costs.stalls if stall.scaling[1]}
+    scatters = [step_costs[each.step].evidence.scatter for each in costs.growth]
+    scatters += [stall_scatter(bench.results, step, step_costs[step], bench.max_lag_ns) for step in stalling]
+    return max(scatters, default=1) > _EXACT
 
 
 @contextmanager
 def with_margin(bench: Bench, load: Load) -> Iterator[None]:
     """Within it, the model and the trials of this load count such costs several times. What really runs counts once."""
     fitted = bench.model.costs
-    if follows_history(fitted):
+    if is_in_doubt(bench):
         run = bench.model.run(load)
         histories = run.histories.max(axis=0, initial=0)
         evidence, rows = {step: cost.evidence for step, cost in bench.step_costs.items()}, run.rows.sum()

@@ -64,6 +64,16 @@ def believed_stalls(results: Sequence[Result], step: int, cost: StepCost, max_la
     return kept
 
 
+def stall_scatter(results: Sequence[Result], step: int, cost: StepCost, max_lag_ns: int) -> float:
+    """The most by which a step's stalls differ from a line through the rows before them, as a factor."""
+    found = [(result, stalls_in(result, step, cost, max_lag_ns)) for result in results]
+    rows = np.concatenate([_history_at(result, stalls, step)[-1] for result, stalls in found])
+    nanos = np.array([stall.nanos for _, stalls in found for stall in stalls])
+    if len(np.unique(rows)) < _FEWEST_FOR_TREND:
+        return math.inf
+    return float(1 + np.abs(np.polynomial.Polynomial.fit(rows, nanos, 1)(rows) / nanos - 1).max())
+
+
 def _overlap(one: Stall, other: Stall) -> bool:
     return one.start < other.end and other.start < one.end
 

@@ -5,14 +5,13 @@ import math
 import pandas as pd
 import polars as pl
 import pytest
-from manual_zoo import COSTS, SECOND, WORSENING, bursty, charging, first_failure, outgrowing, usual, verdict_of
+from manual_zoo import COSTS, SECOND, WORSENING, bursty, charging, first_failure, noisy, outgrowing, usual, verdict_of
 from workloads import MS, evenly
 
 import replay
 from replay.testing import ManualTimer
 
 ROWS = bursty(300)
-EXTENDED = {name for name in COSTS if name.startswith("grows")} | {"each row reads all before", "refit on all rows"}
 
 
 def seconds(time):
@@ -23,8 +22,7 @@ def seconds(time):
 def test_paced_runs_bear_out_the_verdict(name):
     cost, time_limit = COSTS[name], 40
     verdict, failure = verdict_of(ROWS, cost, time_limit=f"{time_limit}s"), first_failure(ROWS, cost)
-    assert verdict.measured and verdict.keeps_up == (failure is None)
-    assert verdict.headroom_is_lower_bound is (name in EXTENDED)
+    assert verdict.measured and verdict.keeps_up == (failure is None) and not verdict.headroom_is_lower_bound
     assert verdict.trials["WallNanos"].sum() <= time_limit * SECOND
     assert verdict.trials.loc[0, ["Speed", "Volume"]].tolist() == [1, 1]
     if failure is not None:
@@ -32,7 +30,7 @@ def test_paced_runs_bear_out_the_verdict(name):
     if verdict.headroom:
         assert first_failure(ROWS, cost, volume=0.9 * verdict.headroom) is None
     if name != "stall at a row":  # it passes once so few rows are left that the stall never comes
-        assert first_failure(ROWS, cost, volume=(4 if name in EXTENDED else 1.1) * verdict.headroom or 0.01) is not None
+        assert first_failure(ROWS, cost, volume=1.1 * verdict.headroom or 0.01) is not None
 
 
 @pytest.mark.parametrize("name", ["slower than the cycle", "square of the batch", "too slow for a burst"])
@@ -45,15 +43,10 @@ def test_paced_runs_bear_out_the_speed(name):
     assert first_failure(ROWS, cost, speed=1.5 * speed) is not None
 
 
-@pytest.mark.parametrize(("name", "is_extended"), [("refit on all rows", True), ("steady refit", False)])
-def test_a_headroom_that_was_extended_says_so(name, is_extended):
-    assert ("errs low" in str(verdict_of(ROWS, COSTS[name], time_limit="30s"))) is is_extended
-
-
 @pytest.mark.parametrize("name", WORSENING)
 def test_a_headroom_that_was_extended_is_not_overstated(name):
     verdict = verdict_of(ROWS, WORSENING[name], time_limit="40s")
-    assert verdict.headroom > 4 and verdict.headroom_is_lower_bound
+    assert verdict.headroom > 4 and verdict.headroom_is_lower_bound and "errs low" in str(verdict)
     assert first_failure(ROWS, WORSENING[name], volume=verdict.headroom) is None
 
 
@@ -61,7 +54,7 @@ def test_a_pass_that_was_extended_close_to_the_limit_is_no_pass():
     def cost(call):
         return usual(call) + 150_000 * outgrowing(call.calls_before, 1500)
 
-    verdict = verdict_of(ROWS, cost, time_limit="40s")
+    verdict = verdict_of(ROWS, noisy(cost, 0.02), time_limit="40s")
     assert first_failure(ROWS, cost) is not None
     assert (verdict.keeps_up, verdict.headroom) == (None, 0) and "grows with the history" in verdict.reason
 
