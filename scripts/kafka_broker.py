@@ -101,7 +101,7 @@ class Broker:
             cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
             command = java("kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "-c", self._settings)
             if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-                raise RuntimeError(f"Kafka could not format its folder:\n{done.stdout}{done.stderr}")
+                raise RuntimeError(f"Kafka could not format its folder:\n{done.stdout}{done.stderr[-2000:]}")
             self.start()
         except BaseException:
             self.__exit__()

@@ -134,6 +134,8 @@ class Forecast:
             return False, None
         if not self._log.is_complete:
             return None, "The run has not finished, so this is of the rows so far."
+        if self._others is not None and self._others.was_paused:
+            return None, f"The run was paused with rows in flight, which let {self._others.busiest} catch up."
         if self._volume >= 1 and (self._speeds == 1).all() and self._lags.max() <= self._max_lag_ns:
             return True, None
         if unknown_steps:

@@ -31,6 +31,8 @@ class Others(NamedTuple):
     busiest: str
     is_measured: bool
     """False if a service time is only an upper bound."""
+    was_paused: bool
+    """Whether they could work off rows while the run stood still, which a live feed never does."""
     notes: list[str]
 
 

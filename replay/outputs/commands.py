@@ -113,7 +113,7 @@ class _Process:
         if os.getpid() != self._parent:  # a forked child is leaving
             return
         self.input.put(None)
-        if self.popen.poll() is None:
+        if self.exit_code(_EXIT_SECONDS) is None:  # the end of its input is its chance to save its work
             with suppress(psutil.Error):
                 for each in self._family():
                     each.kill()

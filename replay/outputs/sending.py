@@ -145,7 +145,7 @@ class Sender:
 
     @property
     def progress(self) -> str:
-        return f"{self.confirmed:,} of the {self.sent:,} rows sent were confirmed."
+        return f"{self.confirmed:,} of the {self.sent:,} rows sent were confirmed." if self.sent else "No row was sent."
 
     def _learn(self, parcel: Parcel, done_at: int) -> None:
         took, gap = done_at - parcel.sent_at, done_at - self._free_at

@@ -45,6 +45,7 @@ class InFlight:
         self._log, self._now, self._stopwatch, self._interrupts = log, timer.monotonic_ns, stopwatch, interrupts
         self._cycles: deque[_Cycle] = deque()
         self._waited: dict[SendingOutlet, int] = {}
+        self._zero, self._was_paused = stopwatch.zero, False
         self.lag = 0
         """In a paced run, the longest lag that rows still unconfirmed are known to have."""
 
@@ -78,6 +79,7 @@ class InFlight:
             with outlet.blamed():
                 outlet.sender.collect()
         cycles, self.lag = self._cycles, 0
+        self._was_paused |= bool(cycles) and self._zero != self._stopwatch.zero
         while cycles:
             cycle = cycles[0]
             if cycle.lag != NO_LAG:
@@ -127,6 +129,7 @@ class InFlight:
             _set(outlet.service_ns, number, round(rows * outlet.sender.row_ns))
             expected = max(expected, rows * outlet.sender.planned_row_ns(target_ns))
         if parcels:
+            self._zero = self._stopwatch.zero
             self._cycles.append(_Cycle(number, parcels, lag, elapsed - lag))
         return max(lag, self.lag) if parcels and lag != NO_LAG else lag, waited_ns, round(expected)
 
@@ -158,7 +161,14 @@ class InFlight:
         busiest = max(self.outlets, key=lambda outlet: outlet.sender.busy_ns)
         commits = [each.sender.commits for each in self.outlets if each.sender.commits is not None]
         is_measured = all(each.is_measured for each in commits)
-        return Others(_padded(self.waits_ns, self._log.cycles), service, busiest.label, is_measured, self.notes())
+        return Others(
+            _padded(self.waits_ns, self._log.cycles),
+            service,
+            busiest.label,
+            is_measured,
+            self._was_paused,
+            self.notes(),
+        )
 
     def notes(self) -> list[str]:
         return [note for outlet in self.outlets for note in outlet.sender.notes()]

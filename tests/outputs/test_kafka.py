@@ -243,7 +243,7 @@ def test_no_row_is_sent_before_a_group_without_offsets_has_a_consumer(servers, t
     create(servers, topic)
     sim = stepping()
     sim.add_table(counting(3)).write_kafka(topic, servers, group=topic, timeout="2s")
-    with pytest.raises(replay.OutputError, match=r"no consumer of group .* 0 of the 0 rows"):
+    with pytest.raises(replay.OutputError, match=r"no consumer of group .* No row was sent"):
         sim.run()
     assert not messages_in(servers, topic)
 
@@ -280,7 +280,7 @@ def test_play_publishes_each_file_to_its_topic_or_all_to_one(servers, topic, tmp
 def test_with_no_broker_the_run_fails_and_no_password_shows(nobody, tmp_path, capfd):
     sim, login = stepping(), {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "PLAIN", "sasl.username": "me"}
     sim.add_table(counting(3)).write_kafka("t", nobody, timeout="1s", config={**login, "sasl.password": "hunter2"})
-    with pytest.raises(replay.OutputError, match=r"did not answer within 1 s.* 0 of the 0 rows") as failure:
+    with pytest.raises(replay.OutputError, match=r"did not answer within 1 s.* No row was sent") as failure:
         sim.run()
     report = sim.report(tmp_path / "report.html").read_text("utf-8")
     assert (

@@ -152,3 +152,10 @@ def test_a_consumer_that_was_never_seen_with_a_backlog_gets_no_more_headroom_tha
     verdict = verdict_on(with_burst(100), row_ns, KINDS["commits seldom"])
     assert verdict.keeps_up and 1 <= verdict.headroom < 9 * MS / row_ns
     assert verdict.headroom_is_lower_bound or verdict.headroom > 0.85 * 8.6 * MS / row_ns
+
+
+def test_a_pause_in_which_the_other_side_caught_up_proves_nothing():
+    sim, consumer = simulation(steady(100, 30), 10.5 * MS, speed=1)
+    while sim.step():
+        consumer.timer.advance(SECOND)
+    assert sim.summary().max_lag_nanos < SECOND and not sim.capacity().keeps_up

@@ -93,7 +93,10 @@ class Cluster:
             self.check()
             time.sleep(_POLL_SECONDS)
         waited = format_duration(self._timeout_ns)
-        raise OutputError(f"Kafka at {self._settings.servers} did not answer within {waited}. {self.last_error()}")
+        raise OutputError(
+            f"Kafka at {self._settings.servers} did not answer within {waited}. Check that it runs there, and the"
+            f" client's security.protocol. {self.last_error()}"
+        )
 
     def _described(self, ask: Callable[..., Any], names: Any) -> Any:
         """None if there is no such thing."""
