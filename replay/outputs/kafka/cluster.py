@@ -31,8 +31,6 @@ _QUIET_SECONDS = 6
 _SETTLE_SECONDS = 0.5
 _NOT_YET = {KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.GROUP_ID_NOT_FOUND}
 _PASSING = {
-    KafkaError._TIMED_OUT,
-    KafkaError._TRANSPORT,
     KafkaError.LEADER_NOT_AVAILABLE,
     KafkaError.NOT_LEADER_FOR_PARTITION,
     KafkaError.NOT_COORDINATOR,
@@ -76,7 +74,7 @@ class Cluster:
     def _answer(
         self, ask: Callable[..., Mapping[Any, "Future[Any]"]], *arguments: Any, passing: Set[int] = _PASSING
     ) -> list[Any]:
-        """It asks again after errors that are `passing`."""
+        """It asks again after a broker's errors that are `passing`, and after the client's own, which are negative."""
         deadline = time.monotonic_ns() + self._timeout_ns
         while (left_ns := deadline - time.monotonic_ns()) > 0:
             futures = ask(*arguments, request_timeout=max(left_ns / NANOS_PER_SECOND, _POLL_SECONDS)).values()
@@ -88,7 +86,7 @@ class Cluster:
             try:
                 return [future.result() for future in futures]
             except KafkaException as failure:
-                if failure.args[0].code() not in passing:
+                if (code := failure.args[0].code()) > 0 and code not in passing:
                     raise
             self.check()
             time.sleep(_POLL_SECONDS)

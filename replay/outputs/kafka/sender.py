@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
@@ -28,7 +29,7 @@ _DEFAULTS = {
     "queue.buffering.max.messages": 500_000,
 }
 _ASK_EVERY_NS, _LONGEST_POLL_NS = 20_000_000, 5_000_000
-_ASK_SECONDS = 1
+_ASK_SECONDS, _CONNECT_SECONDS = 1, 5
 _SEND_TIME = "Give timestamp='send'"
 _REMEDIES = {
     KafkaError.INVALID_TIMESTAMP: f"The topic does not take the rows' times. {_SEND_TIME}.",
@@ -84,7 +85,8 @@ class KafkaSender(Sender):
 
     def _start_producer(self) -> None:
         self._producer = self._cluster.client(Producer, {**_DEFAULTS, "error_cb": self._client_errors.append})
-        self._producer.list_topics(self._settings.topic, self.timeout_ns / NANOS_PER_SECOND)
+        with suppress(KafkaException):  # this only spares the first row the time to connect
+            self._producer.list_topics(self._settings.topic, _CONNECT_SECONDS)
         self._unsent, self._refusal = deque(each for each in self._flights if not each.is_handed_over), None
         self._delivery_errors.clear()
         self._client_errors.clear()
