@@ -228,6 +228,7 @@ class AutoTuningSimulation(Controls):
             require_plain_names(recording.schema)
             table = self._at_volume(Feed(recording, loop.timer.monotonic_ns), own_volume)
             self._query.add_source_paths(recording.paths)
+            self._query.source_checks.append(recording.require_unchanged)
             if not loop.feeds or (recording.rows and not any(feed.recording.rows for feed in loop.feeds)):
                 loop.log.zone = recording.zone
             self._statistics = self._statistics.in_zone(loop.log.zone, self._query.statistics.graph.nodes)

@@ -20,7 +20,7 @@ from replay.engine.operators.rows.time_table import TimeTable
 from replay.engine.profiled import Profiled
 from replay.engine.rows.numbers import LOWEST
 from replay.engine.state.keys import KeyReaders
-from replay.errors import OutputError, StateError
+from replay.errors import OutputError, SourceError, StateError
 from replay.outputs.history import Contents, History
 from replay.outputs.outlets import Outlet, SendingOutlet, Subscriber
 from replay.outputs.output_files import OutputFile
@@ -134,6 +134,9 @@ class Query:
         """Gives a frame that is looked up by these keys the rows that `new_keys` calls for."""
         self.place_sink: Callable[[Path, str], Path] = lambda path, suffix: path
         """From a sink's target and its format's suffix, the file to write. Each worker has its own."""
+        self.source_checks: list[Callable[[], None]] = []
+        """Each raises if a source's memory has been written to. A run ends with them, if anybody has seen its rows."""
+        self._has_been_read = False
         self._source_paths: set[Path] = set()
         self.held_tables: weakref.WeakSet[History] = weakref.WeakSet()
         """The histories of the tables that somebody still holds."""
@@ -230,8 +233,15 @@ class Query:
         self._source_paths |= resolved
 
     def contents(self, history: History) -> Contents:
+        self._has_been_read = True
+        if self._is_complete:
+            self._require_sources_unchanged()
         with self.snapshots:
             return history.contents()
+
+    def _require_sources_unchanged(self) -> None:
+        for check in self.source_checks:
+            check()
 
     def steps(self) -> Iterator[Profiled]:
         """What runs inside the measured cycle."""
@@ -265,7 +275,13 @@ class Query:
 
         A file that cannot be written does not keep the others from it.
         """
-        errors = []
+        errors: list[Exception] = []
+        may_call_user_code = not all(step.cost_follows_batch for step in self.steps())
+        if self._has_been_read or self.data.outlets or may_call_user_code or not is_complete:
+            try:
+                self._require_sources_unchanged()
+            except SourceError as error:
+                errors, may_replace = [error], False
         for file in self.files:
             try:
                 file.publish(may_replace=may_replace)

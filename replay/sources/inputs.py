@@ -63,6 +63,8 @@ class Input:
     skipped_rows: int = 0
     is_frame: bool = False
     """Whether it is one segment, which lies in the user's memory."""
+    is_mutable: bool = False
+    """Whether users write to such a frame as a matter of course."""
     files_behind: Sequence[Path] = ()
     """The files that a query has read."""
     stamp: tuple[int, ...] | None = None

@@ -12,12 +12,13 @@ import polars as pl
 
 from replay.errors import SettingError, SourceError
 from replay.sources.formats.choice import open_inputs
-from replay.sources.formats.frames import owned, time_index_name
+from replay.sources.formats.frames import time_index_name
 from replay.sources.inputs import Input, Request, locating
 from replay.sources.layout import DEFAULT_TIME_COLUMN, Layout
 from replay.sources.paths import PathName, list_files, name_of, require_one_day
 from replay.sources.recording import Recording
 from replay.sources.segments import TimedInput, segments_of
+from replay.sources.sharing import owned
 from replay.sources.sorting import merge_segments
 from replay.sources.spool import Spool
 from replay.sources.timestamps.dates import only_day
@@ -95,7 +96,7 @@ def _record(
 ) -> Recording:
     layout = Layout(inputs, request)
     timed, in_memory = _with_times(layout, options, window), inputs[0].is_frame
-    segments = timed[0].whole() if in_memory else segments_of(timed)
+    segments, require_unchanged = timed[0].whole() if in_memory else (segments_of(timed), lambda: None)
     nulls = [pair for each in timed for pair in each.nulls.items()]
     if (null_rows := sum(count for _, count in nulls)) and on_null == "raise":
         raise SourceError(
@@ -119,6 +120,7 @@ def _record(
         backward_steps=steps,
         passes_end=any(each.passes_end for each in timed),
         paths=_paths(inputs),
+        require_unchanged=partial(_checked, name, require_unchanged),
     )
 
 
@@ -141,6 +143,11 @@ def _with_times(layout: Layout, options: TimeOptions, window: Window) -> list[Ti
 def _frames(name: str, read: Callable[[], Iterable[pl.DataFrame]]) -> Iterator[pl.DataFrame]:
     with _naming(name):
         yield from map(_named, read())
+
+
+def _checked(name: str, check: Callable[[], None]) -> None:
+    with _naming(name):
+        check()
 
 
 def read_whole(

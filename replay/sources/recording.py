@@ -38,6 +38,8 @@ class Recording:
     """Whether the source goes on after the window's end."""
     paths: tuple[Path, ...] = ()
     """The user's files that the rows come from."""
+    require_unchanged: Callable[[], None] = lambda: None
+    """Raises if memory that the rows share with the user has been written to. It reads all of that memory."""
 
     @property
     def zone(self) -> str | None:

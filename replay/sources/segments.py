@@ -1,15 +1,15 @@
 """From an input's stored rows to segments with known counts and times, reading as little as possible."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, groupby, pairwise
 
 import polars as pl
 
 from replay.errors import SourceError
-from replay.sources.formats.frames import owned
 from replay.sources.inputs import Extremes, Input, locating, place, reading
 from replay.sources.layout import Layout
+from replay.sources.sharing import guarded
 from replay.sources.sorting import Segment, bounds_ns, in_time_order, rows_until
 from replay.sources.spool import Loader, Spool
 from replay.sources.timestamps.readers import TimeReader
@@ -47,11 +47,11 @@ class TimedInput:
             spans = self._spans(range(len(self._extremes)))
             yield from (self._layout.read(self.file, span, [column]).to_series() for span in spans)
 
-    def whole(self) -> list[Segment]:
-        """A frame of the user's as one segment, which is read now and held."""
-        frame = owned(self._read(range(1)))
+    def whole(self) -> tuple[list[Segment], Callable[[], None]]:
+        """A frame of the user's as one segment, which is read now and held, and the check that it is unchanged."""
+        frame, require_unchanged = guarded(self._read(range(1)), may_share=not self.file.is_mutable)
         times = frame[self._layout.time_column]
-        return [Segment(lambda: frame, len(times), *bounds_ns(times))] if len(times) else []
+        return [Segment(lambda: frame, len(times), *bounds_ns(times))] if len(times) else [], require_unchanged
 
     def claimed_bounds(self) -> dict[int, Extremes]:
         """Bounds on the times of each stored segment whose extremes tell them."""

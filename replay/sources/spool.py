@@ -11,8 +11,8 @@ from pathlib import Path
 import polars as pl
 
 from replay.errors import SourceError
-from replay.sources.formats.frames import owned
 from replay.sources.inputs import TRY_AGAIN, Extremes, Input, Request, reading
+from replay.sources.sharing import owned
 
 _MEMORY_BYTES = 128 * 2**20
 _UNCOMPRESSED_BYTES = 512 * 2**20

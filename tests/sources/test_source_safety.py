@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 
 import duckdb
 import numpy as np
@@ -17,7 +18,7 @@ import pytest
 from helpers import collected, counting, stepping
 
 from replay.errors import ReplayError, SourceError
-from replay.sources import feed, inputs, sorting, spool
+from replay.sources import feed, inputs, sharing, sorting, spool
 from replay.sources.formats import text
 from replay.sources.opening import read_whole
 
@@ -72,6 +73,33 @@ def test_writing_to_an_array_behind_a_source_has_no_effect(wrapper, rows):
     for frame in table.to_polars(), whole:
         assert np.array_equal(frame["Timestamp"].dt.epoch("ms"), np.arange(rows))
         assert (frame["P"].to_numpy() == 1).all()
+
+
+@pytest.mark.parametrize("wrapper", ["polars", "Arrow", "pandas"])
+@pytest.mark.parametrize("write", [lambda array: array.__setitem__(3, -1), np.ndarray.sort], ids=["one row", "sorted"])
+def test_writing_behind_a_large_frame_is_an_error_unless_it_was_copied(wrapper, write, monkeypatch, tmp_path):
+    monkeypatch.setattr(sharing, "_MOST_COPIED_BYTES", 0)
+
+    def added():
+        sim, prices = stepping(), np.arange(5.0)[::-1].copy()
+        source = WRAPPERS[wrapper]({"Timestamp": np.arange(5).astype("datetime64[ms]"), "P": prices})
+        return sim, prices, sim.add_table(source, name="ticks")
+
+    refused = nullcontext() if wrapper == "pandas" else pytest.raises(SourceError, match=r"'ticks'.*'P'.*written to")
+    sim, prices, table = added()
+    sim.run()
+    assert np.shares_memory(table["P"].to_numpy(), prices) == (wrapper != "pandas")
+    write(prices)
+    with refused:
+        assert table["P"].to_list() == [4, 3, 2, 1, 0]
+
+    sim, prices, table = added()
+    (path := tmp_path / "out.csv").write_text("earlier")
+    table.write_csv(path)
+    write(prices)
+    with refused:
+        sim.run()
+    assert (path.read_text() == "earlier") == (wrapper != "pandas")
 
 
 def through_a_view(folder):

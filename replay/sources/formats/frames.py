@@ -14,7 +14,6 @@ from replay.sources.inputs import Input, Request
 
 UNNAMED_INDEX = "__index_level_0__"
 
-_NEVER_NUMPY = (pl.String, pl.Binary, pl.Boolean, pl.Categorical, pl.Enum, pl.Null, pl.Object)
 # polars knows zones by name alone. These have the offsets, in minutes, that are not whole hours.
 _ZONES_BY_OFFSET = {
     -570: "Pacific/Marquesas",
@@ -49,7 +48,7 @@ def time_index_name(source: Any, unless_column: str) -> str | None:
 
 def open_frame(source: Any, request: Request) -> Input:
     """A frame or Arrow stream."""
-    if is_instance(source, "pandas", "DataFrame"):
+    if is_pandas := is_instance(source, "pandas", "DataFrame"):
         frame = from_arrow(_pandas_as_arrow(source, request), request)
     elif hasattr(source, "__arrow_c_stream__"):
         frame = source if isinstance(source, pl.DataFrame) else from_arrow(pa.table(source), request)
@@ -58,15 +57,7 @@ def open_frame(source: Any, request: Request) -> Input:
             f"A {type(source).__name__} cannot be replayed. Pass a pandas or polars frame, an Arrow table, "
             "stream or dataset, a DuckDB relation, or the path of a file or folder."
         )
-    return Input(None, frame.schema, [frame.height], lambda _, names: frame[names], is_frame=True)
-
-
-def owned(frame: pl.DataFrame) -> pl.DataFrame:
-    """`frame` with its own copy of the columns that may be NumPy's arrays. Nothing tells whether they are."""
-    numbers = pl.DataFrame({column.name: column for column in frame if column.dtype not in _NEVER_NUMPY})
-    # Joining two chunks is polars' one way to copy buffers as they are.
-    copied = numbers.vstack(numbers.head(1)).rechunk().head(frame.height)
-    return pl.DataFrame({name: (copied if name in copied else frame)[name] for name in frame.columns})
+    return Input(None, frame.schema, [frame.height], lambda _, names: frame[names], is_frame=True, is_mutable=is_pandas)
 
 
 def from_arrow(table: pa.Table, request: Request) -> pl.DataFrame:
