@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import polars as pl
 
-from benchmarks.peers.polars_loops import COMBINED, PARTIAL, UNCHECKED, after, finished, rolling
+from benchmarks.peers.polars_loops import COMBINED, PARTIAL, UNCHECKED, after, finished
 
 TIME, X, Y = pl.col("Timestamp"), pl.col("BidSize"), pl.col("AskSize")
 
@@ -123,5 +123,15 @@ def corr(batches, keys):
 
 
 def rolling_corr(batches, keys):
-    totals = [term.rolling_sum_by("Timestamp", "1m") for term in _TERMS]
-    return rolling(batches, keys, pl.when(totals[0] > 1).then(_correlation(totals)).alias("Corr"))
+    """polars has none over time. Differences of running totals are much faster than six rolling sums."""
+    names, known, parts = [str(number) for number in range(6)], None, []
+    terms = [term.alias(name) for name, term in zip(names, _TERMS, strict=True)]
+    corr = pl.when(pl.col("0") > 1).then(_correlation(map(pl.col, names))).alias("Corr")
+    for batch in batches:
+        known = after(known, batch.select(*keys, TIME, *terms))
+        totals = known.with_columns(pl.col(names).cum_sum().over(keys))
+        starts = batch.select(*keys, TIME.dt.offset_by("-1m"))
+        before = starts.join_asof(totals, by=keys, **UNCHECKED).select(names).fill_null(0)
+        parts.append(batch.hstack((totals.select(names).tail(batch.height) - before).select(corr)))
+        known = _since(known, known["Timestamp"][-1] - timedelta(minutes=1))
+    return parts
