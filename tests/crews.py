@@ -21,6 +21,9 @@ class InProcess:
     def call(self, method, *arguments):
         return [getattr(each, method)(*arguments_for(number, arguments)) for number, each in enumerate(self.workers)]
 
+    def note_children(self):
+        pass
+
     def __enter__(self):
         return self
 

@@ -33,11 +33,15 @@ class Crew(Protocol):
     def call(self, method: str, *arguments: object) -> list[Any]:
         """Call a method of every `Worker`, and return their results. The first error is raised at once."""
 
+    def note_children(self) -> None:
+        """Remember the commands that workers have started, so that they can be ended even if their worker dies."""
+
 
 class RayCrew:
     def __init__(self, ray: Any, actors: Sequence[Any]) -> None:
         self._ray, self.actors = ray, actors
         self.processes: list[psutil.Process] = []
+        self._children: set[psutil.Process] = set()
 
     def __len__(self) -> int:
         return len(self.actors)
@@ -80,8 +84,8 @@ class RayCrew:
             if not isinstance(failure := getattr(error, "cause", None), WorkerFailure):
                 raise StateError(
                     f"Worker {self._first_failed(calls)} died, so the run has ended and replaced no file. If it ran out"
-                    f" of memory, use more machines, or set keep_rows or memory_budget. Ray says: {error}"
-                ) from None
+                    f" of memory, use more machines, or set keep_rows or memory_budget."
+                ) from error
         _print(*failure.args[2:])
         raise failure.error()
 
@@ -93,20 +97,23 @@ class RayCrew:
                 return calls.index(call)
         return None
 
+    def note_children(self) -> None:
+        self._children = set(filter(psutil.Process.is_running, self._children))
+        for process in self.processes:
+            with suppress(psutil.Error):
+                self._children.update(process.children(recursive=True))
+
     def end(self) -> None:
         """Workers that are free get a moment to close their outlets and remove their temporary files."""
         try:
             closing = [actor.call.remote(pickle.dumps(["close"])) for actor in self.actors]
             self._ray.wait(closing, num_returns=len(self), timeout=_CLOSE_SECONDS)
         finally:
-            processes = list(self.processes)
-            for process in self.processes:
-                with suppress(psutil.Error):
-                    processes += process.children(recursive=True)
+            self.note_children()
             for actor in self.actors:
                 self._ray.kill(actor)
             await_end(self.processes)  # or Ray would report them as crashed
-            end_processes(processes)
+            end_processes([*self.processes, *self._children])
 
 
 def _print(output: str, errors: str) -> None:

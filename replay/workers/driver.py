@@ -130,7 +130,7 @@ class PartitionedSimulation(AutoTuningSimulation):
         self._is_split = np.array([[self.splits.is_split(tables_of[step])] for step in self._steps])
         self._state_bytes = np.zeros(len(self._steps), np.int64)
         self._relays = [
-            Relay(outlet, len(crew), partial(self._reports, "order_sender", position))
+            Relay(outlet, len(crew), partial(self._order_sender, position))
             for position, outlet in enumerate(query.senders)
         ]
         self.can_call = True
@@ -159,6 +159,11 @@ class PartitionedSimulation(AutoTuningSimulation):
         unworked_ns = max(each.all_ns for each in reports) - slowest.work_ns
         self._unworked_ns += 0 if tick.is_history else unworked_ns
         return unworked_ns
+
+    def _order_sender(self, position: int, method: str, *arguments: int) -> None:
+        self._reports("order_sender", position, method, *arguments)
+        if method == "open":
+            self.crew.note_children()
 
     def _reports(self, method: str, *arguments: object) -> list[Report]:
         timer, called = self._loop.timer, self._loop.timer.monotonic_ns()

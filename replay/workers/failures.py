@@ -1,5 +1,6 @@
 """Carries an exception from a worker to the driver, with its type, its causes and its traceback."""
 
+import ast
 import pickle
 import traceback
 from collections.abc import Callable
@@ -51,10 +52,13 @@ def _traceback(frames: Frames) -> TracebackType | None:
     """A real traceback rather than text, since only the driver has the source of a notebook's cells."""
     result = None
     for file, line, name in reversed(frames):
-        code = compile("\n" * (line - 1) + "raise KeyError", file, "exec").replace(co_name=name)
+        tree = ast.parse("raise KeyError")
+        for node in ast.walk(tree):  # with no columns, or the wrong part of the line would be underlined
+            vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
         try:
-            exec(code, {})
+            exec(compile(tree, file, "exec").replace(co_name=name), {})
         except KeyError as raised:
-            *_, (frame, _) = traceback.walk_tb(raised.__traceback__)
-            result = TracebackType(result, frame, -1, line)
+            inner = raised.__traceback__ and raised.__traceback__.tb_next
+            assert inner is not None
+            result = TracebackType(result, inner.tb_frame, inner.tb_lasti, line)
     return result

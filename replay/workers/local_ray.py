@@ -21,7 +21,11 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # By default workers give way to every other process, which would make them look slower than one process.
     "RAY_worker_niceness": "0",
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+}
+_CONSTANTS: dict[str, Any] = {
+    "ENABLE_RAY_CLUSTER": False,  # the first of those above, which this process has read already
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,  # it would copy the working folder, and install packages anew
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,  # it would stay in the user's process for good
 }
 NO_TPUS = {"TPU": 0}
 """A node that finds a TPU asks the cloud's metadata service about it."""
@@ -42,8 +46,7 @@ def kept_to_loopback() -> Iterator[None]:
     import_ray()
     with ExitStack() as patches:
         patches.enter_context(patch.dict(os.environ, _ENVIRONMENT))
-        patches.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-        patches.enter_context(patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        patches.enter_context(patch.multiple("ray._private.ray_constants", **_CONSTANTS))
         # With the dashboard and usage reports both off, Ray still starts the dashboard's process, and that asks the
         # clouds' metadata addresses where it is. No option prevents it. The monitor only serves an autoscaler.
         for method in ("start_api_server", "start_monitor"):

@@ -95,6 +95,8 @@ class TestCluster:
         assert '{}["missing"]\nKeyError' in text
         assert 'in check\n    raise Mistake("too large") from error' in text
         assert capsys.readouterr().out == "about to fail\n"
+        in_notebook = pytest.importorskip("IPython.core.ultratb").VerboseTB(theme_name="nocolor")
+        assert 'raise Mistake("too large")' in in_notebook.text(Mistake, raised.value, raised.tb)
 
     def test_each_worker_sends_to_a_command_of_its_own(self, hire, tmp_path):
         copy = "import os, sys\nfor row in sys.stdin: print(open(f'{sys.argv[1]}/{os.getpid()}', 'a').write(row))"
