@@ -7,6 +7,8 @@ from typing import Any
 import psutil
 
 from replay.run.opened import Opened
+from replay.sources.feed import Feed
+from replay.sources.volume import VolumeFeed
 from replay.trials.simulations import Query, TrialSimulation
 from replay.workers import crew
 from replay.workers.driver import PartitionedSimulation
@@ -16,6 +18,9 @@ from replay.workers.run import packed
 
 class _Simulation(TrialSimulation, PartitionedSimulation):
     _open = PartitionedSimulation._open  # which has its own way to open each source once
+
+    def _at_volume(self, feed: Feed, own_volume: float | None) -> VolumeFeed:
+        return super()._at_volume(self._of_times(feed), own_volume)
 
 
 class PartitionedTrials:

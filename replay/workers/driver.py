@@ -4,10 +4,8 @@ It builds the query too, for its schemas, its refusals and its steps, but runs n
 the keys, once, to share them out, and the times, which the tuner looks ahead at.
 """
 
-import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -24,34 +22,21 @@ from replay.measure.summary import Summary
 from replay.run.opened import Opened
 from replay.run.work import Work
 from replay.simulation import AutoTuningSimulation
+from replay.sources.feed import Feed
 from replay.sources.recording import Recording
+from replay.sources.volume import VolumeFeed
 from replay.workers.assignment import BUCKETS, Key, assign, hashing, imbalance
 from replay.workers.crew import Crew
 from replay.workers.folders import Folders, write_nothing
 from replay.workers.messages import COUNTERS, Orders, Plan, Report, TablePlan, catch_up
 from replay.workers.relays import Relay
 from replay.workers.splits import Splits
+from replay.workers.surveys import Survey, TimesFeed
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _run_numbers = count()
-
-
-@dataclass(eq=False)
-class Survey:
-    """A table as the driver knows it."""
-
-    recording: Recording
-    key: Key
-
-    @cached_property
-    def buckets(self) -> Array | None:
-        """The rows in each bucket of keys, if it has the key."""
-        return self.key.count(self.recording.frames()) if self.key.name in self.recording.schema else None
-
-    def times(self) -> Iterator[pl.DataFrame]:
-        return (frame.select(self.recording.time_column) for frame in self.recording.frames())
 
 
 class PartitionedSimulation(AutoTuningSimulation):
@@ -67,20 +52,16 @@ class PartitionedSimulation(AutoTuningSimulation):
         """Whether the workers can be called: they have built the query, and no call to them has been cut off."""
 
     def _open(self, source: Any, ts_column: str | tuple[str, str], **options: Any) -> Recording:
-        survey = self._known.once(len(self._surveys), self._survey, source, ts_column, options)
+        opening = partial(Survey, partial(AutoTuningSimulation._open, self), self._key)
+        survey = self._known.once(len(self._surveys), opening, source, ts_column, options)
         self._surveys.append(survey)
         return replace(survey.recording, frames=survey.times)
 
-    def _survey(self, source: Any, ts_column: str | tuple[str, str], **options: Any) -> Survey:
-        recording, by = AutoTuningSimulation._open(self, source, ts_column, **options), self._key.name
-        is_parquet = isinstance(source, str | os.PathLike | list | tuple) and all(
-            path.suffix == ".parquet" for path in recording.paths
-        )
-        if is_parquet:  # the other columns then need not be read; a text file would only be parsed again
-            columns = [by] if by in recording.schema and by != recording.time_column else []
-            narrow = AutoTuningSimulation._open(self, source, ts_column, **options | {"columns": columns})
-            recording = replace(narrow, schema=recording.schema)
-        return Survey(recording, self._key)
+    def _at_volume(self, feed: Feed, own_volume: float | None) -> Feed | VolumeFeed:
+        return super()._at_volume(self._of_times(feed), own_volume)
+
+    def _of_times(self, feed: Feed) -> Feed:
+        return TimesFeed(feed.recording, self._loop.timer.monotonic_ns, self._surveys[-1].row_bytes)
 
     def check(self) -> None:
         """Refuse a query that cannot be split, now that it is built. No row has been read, and no worker started."""

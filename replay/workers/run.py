@@ -97,7 +97,8 @@ def run_on(hire: Hire, query: Query, by: str, workers: int, options: Mapping[str
 def _require_gatherable(returned: object) -> None:
     for leaf in leaves(returned):
         try:
-            isinstance(leaf, Table) or dumps(leaf)
+            if not isinstance(leaf, Table):
+                dumps(leaf)
         except Exception as error:
             raise QueryError(
                 f"query(sim) returned a {type(leaf).__name__}, which cannot be brought back from the workers: {error}."

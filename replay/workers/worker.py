@@ -15,7 +15,7 @@ import psutil
 from replay.engine.graph import blamed
 from replay.engine.jit import Array
 from replay.engine.node import Node
-from replay.errors import QueryError, short_repr
+from replay.errors import QueryError, StateError, short_repr
 from replay.measure.profile import Detail
 from replay.outputs.commits import Commits
 from replay.run.opened import Opened
@@ -54,6 +54,16 @@ class _ShareSimulation(AutoTuningSimulation):
         self.loop, self.feeds = self._loop, dict[Node, ShareFeed]()
         self._number, self._plan, self._opened = number, plan, opened
         self._query.keeps_files, self._query.place_sink = not plan.is_trial, partial(plan.parts.file, number)
+
+    def _control(self, *_: object) -> Any:
+        if self._loop.clock is not None:
+            raise StateError(
+                "Code on a worker cannot pause, stop or pace the run, since the clock is the driver's. Give"
+                " run_partitioned the options instead, such as end=."
+            )
+        return self
+
+    pause = stop = set_speed = _set_steps = _control  # type: ignore[assignment]
 
     def is_own(self, keys: pl.Series) -> Array:
         return self._plan.owners[self._plan.key.buckets(keys)] == self._number  # type: ignore[no-any-return]

@@ -11,6 +11,8 @@ from helpers import at
 from keyed_queries import STEPS, random_case
 
 import replay
+from replay.sources import feed
+from replay.testing import ManualTimer
 from replay.workers.assignment import Key
 
 pytest.importorskip("ray", reason="a query is pickled by Ray's pickler")
@@ -184,3 +186,25 @@ def test_what_was_refused_can_be_done_on_the_result(tmp_path):
     assert [each.to_polars().rows() for each in found] == [each.to_polars().rows() for each in expected]
     found[2].write_parquet(tmp_path / "least.parquet")
     assert pl.read_parquet(tmp_path / "least.parquet").equals(expected[2].to_polars())
+
+
+def test_a_cycle_holds_no_more_wide_rows_than_in_one_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(feed, "LOOKAHEAD_BYTES", 100_000)
+    for part in range(40):
+        rows = at(*range(100 * part, 100 * part + 100), Sym=list("AB") * 50, Text=["x" * 1000] * 100)
+        rows.write_parquet(tmp_path / f"{part:02}.parquet")
+    sim = replay.AutoTuningSimulation(timer=ManualTimer())
+    sim.add_table(tmp_path)
+    run = partitioned(lambda sim: sim.add_table(tmp_path).last_by("Sym"), timer=ManualTimer())
+    assert run.statistics["CycleRows"].max() <= sim.run().statistics["CycleRows"].max()
+
+
+def test_real_ticks_with_their_many_ties(shared_data):
+    def query(sim):
+        quotes, trades = (
+            sim.add_table(shared_data / "us-equities" / name / "2013-10-08.parquet") for name in ("quotes", "trades")
+        )
+        joined = trades.aj(quotes.update_by("Bid=fill(Bid)", "Sym"), "Sym,Timestamp", "Bid").where("Size > 100")
+        return joined.map_batches(lambda batch: batch, format="pandas"), joined.bars("1m", "sum(Size)", "Sym")
+
+    assert len(assert_as_one_process(query, 2).result[0]) > 10_000
