@@ -117,9 +117,8 @@ def test_a_message_has_the_rows_json_key_and_time(servers, topic):
     assert settings.result()["retention.ms"].value == "-1"
 
 
-def test_every_row_of_a_day_arrives_once_in_each_keys_order_across_a_restart(servers, topic):
-    real = Path(__file__).parents[3] / "shared/data/us-equities/trades/2013-10-08.parquet"
-    trades = pl.read_parquet(real) if real.exists() else replay.sample_market(quotes=0, trades=100_000)[1]
+def test_every_row_of_a_day_arrives_once_in_each_keys_order_across_a_restart(servers, topic, shared_data):
+    trades = pl.read_parquet(shared_data / "us-equities/trades/2013-10-08.parquet")
     trades = trades.sort("Timestamp", maintain_order=True).with_row_index("N")
     with Broker() as own:  # other tests are using the shared one
         sim = replay.AutoTuningSimulation(max_step="5m")
