@@ -72,7 +72,7 @@ def shared(crew, query, **options):
 
 
 def compare(crew, name, query):
-    """Prints the better of two runs on each side, and returns a row's seconds on a worker."""
+    """Prints the better of two runs on each side, and returns a row's seconds in one process and on a worker."""
     own, theirs = [], []
     for _ in range(2):
         whole, (table, sim) = timed(lambda: alone(query))
@@ -84,7 +84,7 @@ def compare(crew, name, query):
     rows = run.summary().rows
     figures = seconds(cycles), seconds(their_cycles), times_faster(their_cycles, cycles), times_faster(their_call, call)
     row(name, f"{rows:,}", *figures, f"{run.imbalance:.2f}")
-    return run.profile()["Nanos"].sum() / 1e9 / rows
+    return cycles / rows, their_cycles * len(crew) / run.imbalance / rows
 
 
 def coordination(crew, cycles):
@@ -119,11 +119,12 @@ def reading(path):
     return (time.process_time() - counted) / whole.rows, (counted - began) / whole.rows, counts
 
 
-def project(row_seconds, round_trip, per_worker, path):
+def project(own_seconds, row_seconds, round_trip, per_worker, path):
     read, count, skewed = reading(path)
     print("\n### Projection")
     header("Measured input", "Value")
-    row("A row of the z-score query, on a worker", f"{row_seconds * 1e6:.2f} µs")
+    row("A row of the z-score query, in one process", f"{own_seconds * 1e6:.2f} µs")
+    row("The same on a worker, with its waits for the other", f"{row_seconds * 1e6:.2f} µs")
     row("Reading a row of Parquet, on every worker", f"{read * 1e9:.0f} ns")
     row("Counting a row's key, on the driver", f"{count * 1e9:.0f} ns")
     row("A cycle's round trip to two workers", f"{round_trip * 1e3:.2f} ms")
@@ -131,7 +132,7 @@ def project(row_seconds, round_trip, per_worker, path):
     row(f"The largest of {KEYS:,} symbols, whose shares are 1 ÷ rank", f"{skewed.max() / skewed.sum():.1%} of the rows")
     header("Projected, not measured: a billion rows", "Workers", "Busiest share", "Time for the day", "Speed-up")
     even = np.where(skewed > 0, 1, 0)
-    one = DAY_ROWS * (row_seconds + read)
+    one = DAY_ROWS * own_seconds
     row("One process", 1, "100%", f"{one / 60:.0f} min", "")
     for name, counts, workers in [*(("Skewed symbols", skewed, n) for n in (4, 16, MANY)), ("Even keys", even, MANY)]:
         share = np.bincount(assign(counts, workers), counts).max() / counts.sum()
@@ -156,4 +157,4 @@ def main(scale="1"):
             costs = [compare(crew, name, lambda sim, case=case: case(sim, *paths)) for name, case in CASES.items()]
             print(f"\nBelow 1×, workers lose. Starting Ray and the workers takes {seconds(start)} more in each call.")
             round_trip, per_worker = coordination(crew, int(3000 * float(scale)))
-        project(costs[0], round_trip, per_worker, paths[1])
+        project(*costs[0], round_trip, per_worker, paths[1])
