@@ -104,7 +104,7 @@ class Node(Profiled):
         self.time_column, self.clocks, self.bar_ends = time_column, clocks, bar_ends
         self.is_history, self.runs_every_cycle, self.can_retry = is_history, runs_every_cycle, can_retry
         self.lineage, self.cost_follows_batch, self.path = lineage, cost_follows_batch, path
-        self._timed_by = tuple(timed_by)
+        self.timed_by = tuple(timed_by)
         # Gathered once, so that no question in a cycle has to walk up a long chain of operators.
         backlogs = [each for parent in timed_by for each in parent._backlogs]
         self._backlogs: tuple[Backlog, ...] = tuple(dict.fromkeys([*backlogs, backlog] if backlog else backlogs))
@@ -148,8 +148,8 @@ class Node(Profiled):
         while pending:
             node = pending.pop()
             node.on_clock_required()
-            pending += [parent for parent in node._timed_by if parent not in seen]
-            seen.update(node._timed_by)
+            pending += [parent for parent in node.timed_by if parent not in seen]
+            seen.update(node.timed_by)
 
     def on_clock_required(self) -> None:
         """For an operator that cannot know beforehand whether its `clocks` hold."""

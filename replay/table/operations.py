@@ -93,10 +93,14 @@ class Table(Joins, Groups):
         label, flat = label_of("view", *columns), flattened(columns)
         return self._derived(lambda: Update(label, self._node, flat, params, keep_others=False))
 
-    def final(self) -> "Table":
+    def final(self, *, past_clock: bool = True) -> "Table":
         """Only the rows that can no longer change: closed bars and sessions, or joins whose match is certain.
 
         The rows of a table such as `last_by` can change until the data ends, and appear only then.
+
+        Args:
+            past_clock: Whether to keep the rows that are later than the clock will ever be: the last bars and
+                sessions, which only the end of the data closes. Pass False for alerts, or for whole bars alone.
 
         Example:
             >>> sim = replay.AutoTuningSimulation(min_step="1m", max_step="1m")
@@ -108,7 +112,8 @@ class Table(Joins, Groups):
             >>> len(bars), len(closed)
             (1, 0)
         """
-        return self._derived(lambda: Final("final()", self._node))
+        label = "final()" if past_clock else "final(past_clock=False)"
+        return self._derived(lambda: Final(label, self._node, past_clock=past_clock))
 
     def reverse(self) -> "Table":
         """The same rows, last first.

@@ -6,9 +6,9 @@ from typing import Any
 
 import polars as pl
 
+from replay.engine.operators.process.admission import due_time
 from replay.engine.operators.process.context import Context
 from replay.engine.operators.process.dispatch import Process
-from replay.engine.operators.process.events import clock_of
 from replay.engine.operators.rows.on_clock import TIME
 from replay.errors import QueryError, short_repr
 from replay.outputs.user_function import name_of
@@ -56,7 +56,7 @@ def process(
     if not isinstance(outputs, Mapping | None):
         raise QueryError(f"outputs must give each output's columns, {_EXAMPLE}.")
     first = next(iter(handlers))._node
-    zone: str | None = first.schema[clock_of(first)].time_zone  # type: ignore[attr-defined]
+    zone: str | None = first.schema[due_time(first)[0]].time_zone  # type: ignore[attr-defined]
     schemas = {name: _columns_of(name, columns, zone) for name, columns in (outputs or {}).items()}
     with query.between_cycles():
         node = Process(

@@ -93,6 +93,35 @@ def test_outputs_take_the_fast_paths():
     assert "tuned" in notes.bars("1s", "count()").explain().splitlines()[0]
 
 
+@pytest.mark.parametrize("step", ["700ms", "1h"])
+def test_a_handler_may_read_joins_that_look_back_by_a_constant(step):
+    sim = stepping(step)
+    rows = joined = sim.add_table(counting(4))
+    for back in (1, 2):
+        joined = joined.update(f"Before=Timestamp - '{back}s'").aj(rows, "Before>=Timestamp", f"N{back}=N")
+    handlers = {joined: lambda row, ctx: note(ctx, f"{row.N1} {row.N2}"), rows: lambda row, ctx: note(ctx, "row")}
+    notes = replay.process(handlers, outputs=NOTE)["notes"]
+    sim.run()
+    pairs = ["None None", "0 None", "1 0", "2 1"]
+    assert notes_of(notes) == [(time, what) for time, pair in enumerate(pairs) for what in (pair, "row")]
+
+
+@pytest.mark.parametrize("step", ["700ms", "1h"])
+@pytest.mark.parametrize("coarser", [False, True])
+def test_a_bar_with_lateness_comes_when_it_closes(step, coarser):
+    sim = stepping(step)
+    sent = at(0, 1, 2, 1.5, 4, 5)["Timestamp"].dt.cast_time_unit("ms").scatter(2, None)
+    rows = sim.add_table(at(0, 1, 2, 3, 4, 6, Sent=sent))
+    bars = rows.bars("1s" if coarser else "2s", "N=count()", time="Sent", lateness="1500ms", fill=True)
+    bars = bars.bars("2s", "N=sum(N)") if coarser else bars.final()
+    handlers = {bars: lambda row, ctx: note(ctx, f"bar of {row.N}"), rows: lambda row, ctx: note(ctx, "row")}
+    notes = replay.process(handlers, outputs=NOTE)["notes"]
+    sim.run()
+    expected = [(3.5, "bar of 3"), (4, "row"), (5.5, "bar of 0"), (6, "bar of 1"), (6, "row"), (7.5, "bar of 2")]
+    expected = [*((time, "row") for time in range(4)), *expected, (9.5, "bar of 0")]
+    assert [(round(time, 9), what) for time, what in notes_of(notes)] == expected
+
+
 def test_bars_left_open_by_end_are_held_back():
     sim, seen = stepping(end="1970-01-01 00:00:05"), []
     replay.process({sim.add_table(counting(9)).bars("4s", "N=count()"): lambda row, ctx: seen.append(row)})
@@ -109,6 +138,13 @@ def test_bars_left_open_by_end_are_held_back():
         (lambda rows: rows.update("Timestamp=Timestamp-'1s'"), "holds the clock's time"),
         (lambda rows: rows.raj(rows, "Timestamp", "M=N").final(), r"future, and raj\("),
         (lambda rows: rows.window_join(rows, "Timestamp", ("0s", "1s"), "M=sum(N)"), r"future, and window_join\("),
+        (lambda rows: rows.last_by("N").final(), r"last_by\(N\) can change"),
+        (lambda rows: rows.where_in(rows, "N").final(), r"rows of where_in\(N\) may come or change after"),
+        (lambda rows: rows.update("Sent=Timestamp-'1s'").bars("1s", "count()", time="Sent"), "bars with lateness"),
+        (
+            lambda rows: rows.update("T=Timestamp+'2s'").update("T=T-'1s'").aj(rows, "T>=Timestamp", "M=N"),
+            r"future, and aj\(",
+        ),
         (lambda rows: rows.view("N"), "holds the clock's time"),
     ],
 )

@@ -35,6 +35,19 @@ def test_a_session_that_is_open_at_end_is_held_back_and_counted():
     assert (counts, sim.summary().held_back_rows) == ([[2]], 1)
 
 
+@pytest.mark.parametrize("step", ["1s", "1h"])
+def test_final_can_leave_out_the_sessions_that_only_the_end_of_the_data_closes(step):
+    sim = stepping(step)
+    rows = sim.add_table(at(0, 7, 8, 9, Key=list("abcd")).cast({"Timestamp": pl.Datetime("ms")}))
+    sessions = rows.sessions("2s", [], "Key")
+    keys = collected(sessions.final(past_clock=False), "Key")
+    sim.run()
+    assert [key for batch in keys for key in batch] == ["a", "b"]
+    assert sessions.final(past_clock=False)["Key"].to_list() == ["a", "b"]
+    with pytest.raises(replay.QueryError, match="no column of last_by"):
+        rows.last_by("Key").final(past_clock=False)
+
+
 def test_a_gap_finer_than_the_column_is_refused():
     table = stepping().add_table(at(0).cast({"Timestamp": pl.Datetime("ms")}))
     with pytest.raises(replay.QueryError, match="too coarse for this gap"):
@@ -49,7 +62,7 @@ def test_an_alert_comes_thirty_minutes_into_each_silence_and_at_no_other_time(sh
     sim, alerts = stepping("10m"), []
 
     readings = sim.add_table(frame, "timestamp")
-    silences = readings.sessions("30m", "Readings=count()", "Sensor").final()
+    silences = readings.sessions("30m", "Readings=count()", "Sensor").final(past_clock=False)
     silences.subscribe(alerts.append)
 
     handed_over_at = []
@@ -58,9 +71,9 @@ def test_an_alert_comes_thirty_minutes_into_each_silence_and_at_no_other_time(sh
     time, gap = pl.col("timestamp"), timedelta(minutes=30)
     is_last = (time.shift(-1).over("Sensor") - time > gap).fill_null(True)
     expected = frame.filter(is_last).select(time + gap, "Sensor").sort("timestamp", maintain_order=True)
+    expected = expected.filter(time <= frame["timestamp"].max())  # the end of the recording is no silence
     got = pl.concat(alerts)
     assert got.select(expected.columns).rows() == expected.rows()
-    assert len(expected) == 73
-    # The recording's end closes each sensor's last session. Every other alert comes in the cycle that passes its time.
-    delays = (pl.Series(handed_over_at) - got["timestamp"].dt.epoch("ns"))[:-2]
+    assert len(expected) == 71
+    delays = pl.Series(handed_over_at) - got["timestamp"].dt.epoch("ns")
     assert delays.is_between(0, 600 * 10**9, closed="left").all()

@@ -109,7 +109,7 @@ def _forget(bars: Array, pairs: Array, ids: Array, has_later_rows: Array, latest
             latest[code, _BUCKET] = 0
 
 
-def _closing_bars_behind(table: Node, time: str) -> "Bars | None":
+def closing_bars_behind(table: Node, time: str) -> "Bars | None":
     """The bars whose ends this column holds, if they close by `lateness` and only row-wise steps lie between."""
     while not isinstance(table, Bars):
         lineage, parent = table.lineage, table.parents[0] if len(table.parents) == 1 else None
@@ -149,12 +149,16 @@ class Bars(Grouping):
         self._history = SpanHistory(parent.is_history)
         self._on_clock = parent.follows_clock(self._time)
         self._lateness: Lateness | None = None
-        self._finer: Bars | None = None if self._on_clock else _closing_bars_behind(parent, self._time)
+        self._finer: Bars | None = None if self._on_clock else closing_bars_behind(parent, self._time)
         if lateness is not None and self._finer is None:
             column = self._time, self._time_type
             self._lateness = Lateness(parent, AsOfMatch(column, column, False, False, None), lateness)
         self.closes: bool = self._on_clock or self._lateness is not None or self._finer is not None
         """Whether a bar can be final before the data ends."""
+        self.delay_ns: int = 0 if self._on_clock or self._lateness is None else self._lateness.nanos
+        """How long after its end a bar closes."""
+        if self._finer is not None:
+            self.delay_ns = self._finer.delay_ns
         self.declare(
             schema=self._aggregates.schema,
             kind=Kind.SETTLES,
@@ -203,8 +207,7 @@ class Bars(Grouping):
             return NO_END if tick.ends_data else -HIGHEST
         if self._finer is not None:
             return self._finer.closed_through(tick)
-        behind = 0 if self._on_clock or self._lateness is None else self._lateness.nanos
-        return max(self.frontier(tick) - behind, -HIGHEST) // self._nanos_per_tick
+        return max(self.frontier(tick) - self.delay_ns, -HIGHEST) // self._nanos_per_tick
 
     def compute(self, tick: Tick) -> Change | None:
         change, touched = self.inputs[0].change, NO_POSITIONS

@@ -12,6 +12,7 @@ from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, first_positions, gro
 from replay.engine.node import Backlog, Node, Tick
 from replay.engine.operators.joins.horizon import Horizon, horizon_of
 from replay.engine.operators.joins.join_spec import JoinSpec
+from replay.engine.operators.joins.leads import is_never_ahead
 from replay.engine.operators.joins.lookup_join import duplicate_key_error
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
@@ -89,7 +90,7 @@ class IndexedJoin(Node):
         )
         has_deadline = as_of is not None and (not as_of.forward or as_of.tolerance is not None)
         # Looking back from the clock at a table that is up to date, no row has to wait.
-        is_prompt = as_of is not None and not as_of.forward and left.follows_clock(as_of.left)
+        is_prompt = as_of is not None and not as_of.forward and is_never_ahead(left, as_of.left)
         may_wait = settles and not (is_prompt and spec.lateness is None and right.frontier_is_clock)
         self.declare(
             schema=left.schema | spec.added,

@@ -25,6 +25,22 @@ def lead_ns(node: Node, column: str) -> int | None:
     return None
 
 
+def is_never_ahead(node: Node, column: str) -> bool:
+    """Whether the column is each row's time on the clock, or that time moved back by a constant."""
+    while not node.follows_clock(column):
+        lineage = node.lineage
+        if isinstance(node, Update) and column in node.shifts and node.shifts[column][1] <= 0:
+            column = node.shifts[column][0]
+        elif column in lineage.copies and lineage.ids in (Ids.KEPT, Ids.RENUMBERED) and not lineage.is_presumed:
+            column = lineage.copies[column]
+        else:
+            return False
+        if not node.clocks:  # its rows may come at any time
+            return False
+        node = node.parents[0]
+    return True
+
+
 def is_fixed(node: Node, column: str) -> bool:
     """Whether no row's value in the column ever changes, in a table for which `lead_ns` has an answer."""
     while node.kind is not Kind.APPENDS:

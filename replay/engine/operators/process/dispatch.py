@@ -126,7 +126,7 @@ class Process(Node):
             table = self._inputs[number]
             if producer.change is not None and (rows := (due := table.due(producer.change, tick)).rows).length:
                 self._calls[number], self._rows[number] = rows.length, table.tuples(rows)
-                given[number] = due, table.times(rows)
+                given[number] = due, table.times(rows, tick)
         if tick.is_cut_short:
             self.rows_held_back = sum(each.rows_held_back for each in self._inputs)
         self._unhandled = turns({number: times for number, (_, times) in given.items()}) if given else None

@@ -12,9 +12,9 @@ import polars as pl
 from replay.engine.change import Change, Kind, OpenIds
 from replay.engine.jit import Array, positions
 from replay.engine.node import Node, Tick
+from replay.engine.operators.process.admission import due_time
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column
-from replay.errors import QueryError
 from replay.times.ticks import nanos_per_tick
 
 Turn: TypeAlias = tuple[int, int]
@@ -22,38 +22,6 @@ Turn: TypeAlias = tuple[int, int]
 
 _CHUNK_ROWS = 2048
 """Python objects are many times larger than a column's values, so only so many rows are converted at once."""
-
-
-def _looks_ahead(table: Node) -> Node | None:
-    """An operator behind the table whose rows wait for values from after their own time, if there is one."""
-    pending, seen = [table], {table}
-    while pending:
-        node = pending.pop()
-        if not node.frontier_is_clock and all(parent.frontier_is_clock for parent in node.parents):
-            return node
-        pending += [parent for parent in node.parents if parent not in seen]
-        seen.update(node.parents)
-    return None
-
-
-def clock_of(table: Node) -> str:
-    """The column that says when a handler gets each row. Every row is final by then, or the table is refused."""
-    if table.kind is Kind.CHANGES:
-        raise QueryError(
-            f"A handler sees each row once, and the rows of {table.label} can change or leave. Give process the"
-            " table that it is made from, and keep what you need of it in the handler."
-        )
-    if (culprit := _looks_ahead(table)) is not None:
-        raise QueryError(
-            f"A handler must not see the future, and {culprit.label} can give a row values from after its own time."
-            " Give process the tables before that operation, and apply it to the outputs instead."
-        )
-    if not table.clocks:
-        raise QueryError(
-            f"process hands rows over in the order of the clock, and no column of {table.label} holds the clock's"
-            " time. Keep the source's time column as it is, and make any bars over that column."
-        )
-    return min(table.clocks)
 
 
 def _row_type(names: Sequence[str]) -> type[tuple[Any, ...]]:
@@ -76,7 +44,7 @@ class Input:
     """One of the tables that handlers read."""
 
     def __init__(self, table: Node) -> None:
-        self._table, self._clock = table, clock_of(table)
+        self._table, (self._clock, self._delay_ns) = table, due_time(table)
         self._scale = nanos_per_tick(table.schema[self._clock])
         self._row_type = _row_type(table.visible.names())
         self._scales = {
@@ -97,12 +65,15 @@ class Input:
         if final.rows.length < 2:
             return final
         order = self._table.order.arrange(final.rows, final.ids)
-        order = order[np.argsort(final.rows.times(self._clock)[order], kind="stable")]
+        order = order[np.argsort(self.times(final.rows, tick)[order], kind="stable")]
         return final.take(order.astype(np.int32), self._table.schema)
 
-    def times(self, rows: Batch) -> Array:
+    def times(self, rows: Batch, tick: Tick) -> Array:
         ticks = rows.times(self._clock)
-        return ticks if self._scale == 1 else ticks * self._scale
+        if self._table.clocks:
+            return ticks if self._scale == 1 else ticks * self._scale
+        # The bar of null times has no end, and closes when the data does.
+        return np.where(rows.column(self._clock).mask(), ticks * self._scale + self._delay_ns, tick.clock)
 
     def tuples(self, rows: Batch) -> Iterator[Any]:
         return chain.from_iterable(map(self._chunk, repeat(rows), range(0, rows.length, _CHUNK_ROWS)))
