@@ -120,7 +120,7 @@ def _record(
         backward_steps=steps,
         passes_end=any(each.passes_end for each in timed),
         paths=_paths(inputs),
-        require_unchanged=partial(_checked, name, require_unchanged),
+        require_unchanged=_naming(name)(require_unchanged),
     )
 
 
@@ -143,11 +143,6 @@ def _with_times(layout: Layout, options: TimeOptions, window: Window) -> list[Ti
 def _frames(name: str, read: Callable[[], Iterable[pl.DataFrame]]) -> Iterator[pl.DataFrame]:
     with _naming(name):
         yield from map(_named, read())
-
-
-def _checked(name: str, check: Callable[[], None]) -> None:
-    with _naming(name):
-        check()
 
 
 def read_whole(

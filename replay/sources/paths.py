@@ -39,6 +39,9 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _WILDCARD = re.compile(r"[*?[]")
 _PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)\}")
 _DATE = r"(?<!\d)(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?!\d)"
+# Also a folder each for the year, month and day, and a year that comes last. `{date}` does not read those.
+_ANY_DATE = rf"{_DATE}|(?<!\d)(?:19|20)\d\d(?:[/\\](?:\w+=)?\d\d?){{2}}(?!\d)"
+_ANY_DATE += r"|(?<!\d)[0-3]\d[-_.]?(?:[0-3]\d|[A-Za-z]{3})[-_.]?(?:19|20)\d\d(?!\d)"
 
 
 class File(NamedTuple):
@@ -83,13 +86,16 @@ def require_one_day(files: list[File]) -> None:
     if files[0].day:
         raise SettingError("The path has {date}, which gives each file its day. Leave out date=.")
     texts = [str(file.path) for file in files]
-    dates = [re.findall(_DATE, text)[-1:] for text in texts]
-    if all(dates) and len({re.sub(r"\D", "", date) for [date] in dates}) > 1:
-        templates = [re.split(r"([/\\]|\{date\})", t.replace(d, "{date}")) for t, [d] in zip(texts, dates, strict=True)]
+    dates = [found[-1] for text in texts if (found := re.findall(_ANY_DATE, text))]
+    if len(dates) == len(texts) and len({re.sub(r"[\W_]", "", date) for date in dates}) > 1:
+        templates = [re.split(r"([/\\]|\{date\})", t.replace(d, "{date}")) for t, d in zip(texts, dates, strict=True)]
         pattern = "".join(steps[0] if len(set(steps)) == 1 else "*" for steps in zip(*templates, strict=False))
+        advice = f"Leave out date=, and pass source={pattern!r}."
+        if not all(re.fullmatch(_DATE, date) for date in dates):
+            advice = "Add each day as a table with its own date=, and merge them."
         raise SourceError(
-            f"date= puts all the files on one day, but their paths have dates from {min(dates)[0]} to "
-            f"{max(dates)[0]}. Leave out date=, and pass source={pattern!r}."
+            f"date= puts all the files on one day, but their paths have dates from {min(dates)} to {max(dates)}. "
+            + advice
         )
 
 
@@ -176,10 +182,13 @@ def _folder_files(folder: Path) -> list[Path]:
     if first is None:
         raise SourceError(f"The folder {folder} has no Parquet, Arrow, CSV or JSON Lines files.")
     if others := [str(file.relative_to(folder)) for file, format in formats.items() if format != formats[first]]:
+        ending = "".join(first.suffixes[-2 if first.suffix in _COMPRESSED else -1 :])
+        advice = "Move those out, or pass a list of the files to read."
+        if all(file.name.endswith(ending) == (format == formats[first]) for file, format in formats.items()):
+            advice = f"To leave those out, pass source={str(Path(glob.escape(str(folder)), '**', '*' + ending))!r}."
         raise SourceError(
             f"The folder {folder} mixes {formats[first]} files with others: {', '.join(others[:10])}"
-            f"{', ...' * (len(others) > 10)}. To leave those out, pass "
-            f"source={str(Path(glob.escape(str(folder)), '**', '*' + first.suffix))!r}."
+            f"{', ...' * (len(others) > 10)}. {advice}"
         )
     return list(formats)
 

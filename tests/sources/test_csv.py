@@ -318,3 +318,29 @@ def test_one_of_several_files_may_hold_only_its_trailer(saved):
 def test_other_options_are_refused_by_name(saved, option):
     with pytest.raises(SettingError, match=f"'{option}' is not a reader option"):
         replayed(saved(CLEAN), reader_options={option: True})
+
+
+def test_spaces_before_quotes_go_in_any_row_and_those_inside_them_stay(saved):
+    values = ["plain", '"he said, ""hi"""', '"a, "', ' "b"']
+    path = saved('"Timestamp", "Value"\n' + "".join(f'"2020-06-01", {value}\n' for value in values))
+    assert replayed(path)["Value"].to_list() == ["plain", 'he said, "hi"', "a, ", "b"]
+
+
+def test_tabs_after_commas_only_line_values_up(saved):
+    path = saved("Sym,\tSize,\tTimestamp\nA,\t1,\t2020-06-01\n")
+    assert replayed(path).drop("Timestamp").rows(named=True) == [{"Sym": "A", "Size": 1}]
+
+
+def test_quoted_truths_beside_bare_numbers_are_text(saved):
+    assert replayed(saved('Timestamp,A,B,C\n2020-06-01,1,"TRUE",TRUE\n')).row(0)[1:] == (1, "TRUE", True)
+
+
+def test_files_without_headers_each_have_their_own_separator(saved):
+    paths = [saved("1591003800,2\n", "a.csv"), saved("1591003801;1,5\n", "b.csv")]
+    assert replayed(paths, reader_options={"names": ["Timestamp", "Price"]})["Price"].to_list() == [2, 1.5]
+
+
+@pytest.mark.parametrize("header", ["symbol,time", "# symbol,time"])
+def test_names_for_files_of_which_only_some_have_a_header(saved, header):
+    paths = [saved("A,June 1 2020\n", "a.csv"), saved(f"{header}\nB,June 2 2020\n", "b.csv")]
+    assert replayed(paths, reader_options={"names": ["Sym", "Timestamp"]})["Sym"].to_list() == ["A", "B"]

@@ -49,6 +49,10 @@ TIMES = [
     ("930 1600", DAY, [["01 09:30", "01 16:00"], ["01 00:15:30", "01 00:26:40"], ..., ..., ...]),
     ("0930 1600", {**DAY, "format": "%H%M%S"}, [["01 09:30", "01 16:00"]]),
     ("930 1600", {**DAY, "format": "%H%M%S"}, [["01 09:30", "01 16:00"], ["01 00:09:30", "01 00:16"]]),
+    ("9.30 16.00", DAY, [["01 09:30", "01 16:00"], ["01 00:00:09.3", "01 00:00:16"], ..., ..., ...]),
+    ("1 23", DAY, [["01 01:00", "01 23:00"], ..., ..., ["01 00:00:01", "01 00:00:23"], ..., ..., ...]),
+    ("0.395833 0.75", DAY, [["01 00:00:00.395833", "01 00:00:00.75"], ..., ..., ...]),
+    ("570 960", DAY, [["01 00:09:30", "01 00:16"], ..., ..., ...]),
     ("80000 83000", DAY, [["01 08:00", "01 08:30"], ["01 22:13:20", "01 23:03:20"], ..., ..., ...]),
     ("34200250 57699999", DAY, [["01 09:30:00.25", "01 16:01:39.999"], ..., ...]),
     ("093000400000123", {**DAY, "unit": "ns"}, [["01 09:30:00.400000123"], ["02 01:50:00.400000123"]]),
@@ -94,6 +98,12 @@ TEXT = {
     "trailer": (f"{HEADER}{T},x,1\nEND\n", [[("x", 1)]]),
     "trailer under words": (f"A,Timestamp,B\nx,{T},1\nEND\n", [[("x", 1)]]),
     "padded trailer": (f"{HEADER}{T},x,1\nEND,1,\n", [[("x", 1)]]),
+    "count of rows": (f"{HEADER}{T},x,1\n(1 row)\n", [[("x", 1)]]),
+    "end-of-file byte": (f"{HEADER}{T},x,1\n\x1a", [[("x", 1)]]),
+    "rows above the header": (f"{T},x,1\n{HEADER}{T},y,2\n", [[("y", 2)]]),
+    "two tables": (f"Timestamp,A\n{T},x\n\n{HEADER}{T},y,2\n", [[("y", 2)]]),
+    "late backslash": (HEADER + f"{T},x,1\n" * 200 + f'{T},"a \\"b\\"",2\n', [[("x", 1)] * 200 + [('a "b"', 2)]]),
+    "quotes inside quotes": (f'{HEADER}{T},"a "b" c",1\n', [[('"a "b" c"', 1)]]),
     "open quote": (f'{HEADER}{T},"x,1\n{T},y,2\n', [[('"x', 1), ("y", 2)]]),
     "text after a quote": (f'{HEADER}{T},"x" y,1\n', [[('"x" y', 1)]]),
     "stray word": (
@@ -120,6 +130,13 @@ def test_a_remedy_keeps_the_options_that_were_given():
     assert rows(path, **remedy)["B"].to_list() == [1, None]
 
 
+def test_rows_that_split_in_two_ways():
+    path = saved("1709285400,100|A\n")
+    message = refusal(path, reader_options={"names": ["Timestamp", "X"]})
+    found = [rows(path, **remedy).select(pl.first().dt.epoch("ms"), "X").row(0) for remedy, _ in offers(message)]
+    assert found == [(1709285400000, "100|A"), (1709285400100, "A")]
+
+
 def test_the_time_column_that_is_offered():
     [(remedy, _)] = offers(refusal(saved(f"when,A\n{T},x\n")))
     assert rows("t.csv", **remedy).rows() == [(datetime(2024, 3, 1, 9, 30), "x")]
@@ -138,6 +155,28 @@ def test_a_folder_with_files_that_would_be_left_out():
     message = refusal("in[1]")
     assert "b.csv.1" in message and "README" not in message
     assert len(rows(**offers(message)[0][0])) == 1
+
+
+@pytest.mark.parametrize("day", ["2024/03/0{}/t", "year=2024/month=3/day={}/t", "0{}032024", "cm0{}MAR2024"])
+def test_one_date_for_days_that_the_placeholder_cannot_read(day):
+    for path in (Path("in", day.format(number) + ".csv") for number in (1, 4)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("Timestamp\n09:30\n")
+    assert "with its own date=" in refusal("in", **DAY)
+
+
+def test_a_pattern_is_offered_only_if_it_matches_all_the_files_of_the_kind():
+    for name in "a.csv", "b.tsv", "c.bin":
+        saved(f"Timestamp\n{T}\n", f"in/{name}")
+    assert "Move those out" in refusal("in")
+
+
+@pytest.mark.parametrize("trailer", ["END", "END,,,3"])
+def test_the_remedy_for_a_trailer_keeps_symbols_that_start_like_it(trailer, monkeypatch):
+    monkeypatch.setattr("replay.sources.formats.text._BLOCK_BYTES", 100)
+    path = saved(f"A,Timestamp,B\nENDP,{T},1\n" + f"Z,{T},1\n" * 21 + trailer)
+    [(remedy, _)] = offers(refusal(path))
+    assert rows(path, **remedy)["A"].to_list() == ["ENDP"] + ["Z"] * 21
 
 
 def test_a_zoned_type_for_times_without_offsets():

@@ -12,6 +12,7 @@ from replay.errors import SourceError
 from replay.sources.formats.csv_options import CsvOptions
 from replay.sources.formats.frames import require_distinct
 from replay.sources.inputs import Request, place
+from replay.sources.timestamps.spellings import MISSING_WORDS
 
 _HEAD_LINES = 200
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
@@ -31,9 +32,10 @@ class Dialect:
     """How many values most rows have, with the empty ones after trailing separators."""
 
     def fits(self, block: bytearray) -> bool:
-        """Whether another file starts in the same way, which saves looking again."""
+        """Whether another file has the same header, and so the same separator, which saves looking again."""
         first_row = block[len(self.preamble) : block.find(b"\n", len(self.preamble))]
-        return block.startswith(self.preamble) and first_row.count(self.delimiter.encode()) == self.width - 1
+        is_as_wide = first_row.count(self.delimiter.encode()) == self.width - 1
+        return bool(self.header) and block.startswith(self.preamble) and is_as_wide
 
 
 def find_dialect(block: bytearray, path: Path, options: CsvOptions, request: Request) -> Dialect | None:
@@ -71,26 +73,62 @@ def find_dialect(block: bytearray, path: Path, options: CsvOptions, request: Req
         raise SourceError(f"{options.remedy()} leaves out all the lines of {path}. Correct 'skip' or 'comment'.")
     if not rows:
         return None
-    plain = [row for row in rows.values() if not row[0].startswith("#")] or list(rows.values())
-    row_length = median_high(map(len, plain[len(plain) // 2 :]))
-    header, start = list[str](), 0
-    if options.header:
-
-        def likeness(end: int) -> tuple[bool, bool, bool]:
-            """The header is the first line that names the time column, or else the first as long as the rows."""
-            names = _names(rows[end])
-            is_long = len(names) >= row_length
-            return any(map(request.is_time, names)), is_long, is_long and not rows[end][0].startswith("#")
-
-        start = max(rows, key=likeness)
-        header = rows[start]
+    start = _header_end(rows, path, options, request)
+    header = rows.get(start, [])
     body = {end: row for end, row in rows.items() if end > start and not row[0].startswith("#")}
     names = list(options.names or _names(header or [""] * max(map(len, body.values()), default=1)))
     if options.header and not options.names:
         _require_header(names, list(body.values()), path, options, request)
+    # Without a header, 1709285400,100|A may start with a whole time or with one that has a decimal comma.
+    is_tie = delimiter != "," and all(line.count(",") == line.count(delimiter) for line in uncommented)
+    times = (value for row in body.values() for name, value in zip(names, row, strict=False) if request.is_time(name))
+    if uncommented and is_tie and not (header or options.delim) and any("," in value for value in times):
+        raise SourceError(
+            f"The rows of {path}, such as {uncommented[0]!r}, split in two ways. "
+            f"Pass {options.remedy(delim=',')} or {options.remedy(delim=delimiter)}."
+        )
     require_distinct(names, place(path))
     width = max(len(names), median_high([widths[end] for end in body] or [0]))
     return Dialect(delimiter, escape, b"".join(lines[: options.skip + start]), header, names, width)
+
+
+def _header_end(rows: dict[int, list[str]], path: Path, options: CsvOptions, request: Request) -> int:
+    """The line at which the header ends, or 0 if there is none. `rows` are by the lines at which they end."""
+    plain = {end: row for end, row in rows.items() if not row[0].startswith("#")} or rows
+    if not options.header:
+        # Some vendors began to write a header only in later files.
+        leading = [end for end in rows if end <= min(plain) and "header" not in options.given]
+        return max((end for end in leading if _is_header(_names(rows[end]), options, request)), default=0)
+    row_length = median_high(map(len, list(plain.values())[len(plain) // 2 :]))
+
+    def time_at(end: int) -> int | None:
+        return next((at for at, name in enumerate(_names(rows[end])) if request.is_time(name)), None)
+
+    def is_row_of(header_end: int, end: int) -> bool:
+        time = rows[end][time_at(header_end) or 0] if end in plain and len(rows[end]) >= len(rows[header_end]) else ""
+        return bool(_NUMBER_LIKE.fullmatch(time) and _TIME_LIKE.search(time))
+
+    def likeness(end: int) -> tuple[bool, bool, bool]:
+        """The header is the first line that names the time column, or else the first as long as the rows."""
+        is_long = len(rows[end]) >= row_length
+        return time_at(end) is not None, is_long, is_long and not rows[end][0].startswith("#")
+
+    start = max(rows, key=likeness)
+    above = [end for end in rows if end <= start]
+    headers = [end for end in above if time_at(end) is not None]
+    if lost := next((end for end in above if any(is_row_of(header, end) for header in headers)), None):
+        raise SourceError(
+            f"{path} has rows such as {rows[lost]} above its header {rows[start]}. Give each table its own file, "
+            f"with the header on top. To leave those lines out, pass {options.remedy(skip=options.skip + start - 1)}."
+        )
+    return start
+
+
+def _is_header(row: list[str], options: CsvOptions, request: Request) -> bool:
+    """Whether a row has a word for each of the names that were given, and no time."""
+    times = [value for name, value in zip(options.names or (), row, strict=False) if request.is_time(name)]
+    is_words = all(re.match(r"[^\W\d]", value) and value not in MISSING_WORDS for value in row)
+    return is_words and len(row) == len(options.names or ()) and bool(re.fullmatch(r"\D+", "".join(times)))
 
 
 def _separator(lines: list[str], options: CsvOptions, request: Request) -> str:
@@ -104,7 +142,9 @@ def _separator(lines: list[str], options: CsvOptions, request: Request) -> str:
         return is_named, max((count for width, count in widths.items() if width > 1), default=0)
 
     # Commas are the likeliest to stand inside values, so they lose a tie. Spaces count only if nothing else does.
-    found = [mark for mark in "\t|;," if any(mark in line for line in lines[len(lines) // 2 :])]
+    # Tabs that follow another mark only line the values up.
+    late = re.sub(r"(?<=[|;,])\t+", "", "\n".join(lines[len(lines) // 2 :]))
+    found = [mark for mark in "\t|;," if mark in late]
     if found:
         return max(found, key=fit) if found[1:] else found[0]
     return " " if all(" " in line for line in lines) and fit(" ")[0] else ","

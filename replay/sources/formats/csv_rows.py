@@ -19,6 +19,8 @@ from replay.sources.timestamps.spellings import without_missing
 from replay.times.faults import ColumnFault
 
 _TRAILERS = ("END", "EOF", "TRAILER", "TOTAL")
+_PADDED_VALUE = r"(?<![^{0}\r\n]) *({1}(?:[^{1}]++|{1}{1})*+{1})(?= *(?:[{0}\r\n]|$))"
+"""A whole quoted value after any spaces, given the separator and the quote."""
 _NOT_DATA = r"^([{0}\s]|{1})*$|^#( [^{0}]*)?[{0}\s]*$|^#(datatype|group|default){0}"
 """Of rows that have all their values: blanks, a remark and then blanks, or InfluxDB's annotations. #N/A is data."""
 
@@ -48,8 +50,8 @@ class Rows:
             escaped = re.escape(dialect.escape) + f"([{re.escape(dialect.escape + quote)}])"
             block = re.sub(escaped.encode(), lambda found: found[1] * (1 + (found[1] == quote.encode())), block)
         # Arrow sees a quote only straight after a separator, so a file in the style of `a, "b"` loses those spaces.
-        if quote and re.match(rf"[^{quote}\n]*{re.escape(self._delimiter)} {quote}".encode(), block):
-            block = block.replace(f"{self._delimiter} {quote}".encode(), f"{self._delimiter}{quote}".encode())
+        if quote and self._delimiter != " " and f"{self._delimiter} {quote}".encode() in block:
+            block = re.sub(_PADDED_VALUE.format(re.escape(self._delimiter), re.escape(quote)).encode(), rb"\1", block)
         # Arrow does not tell which values were quoted. With each quote tripled, they keep one at each end.
         self._table, misfits = self._split(block.replace(quote.encode(), 3 * quote.encode()) if quote else block)
         self.left_out = Counter[str]()
@@ -138,13 +140,15 @@ class Rows:
                 text = pc.if_else(pc.equal(text, ""), None, text)
         if quote and (quotes := np.count_nonzero(content == ord(quote))):
             quoted = (is_quoted := pc.starts_with(raw, quote)).true_count
-            is_open = pc.and_not(is_quoted, pc.and_(pc.ends_with(text, quote), pc.not_equal(text, quote)))
-            if is_open.true_count:
-                row = pc.index(is_open, True).as_py()
-                problem = "opens a quote that does not close at its end. The file may be truncated. If quotes are "
-                problem += "part of the text, pass " + self._options.remedy(quote="") + "."
-                raise ColumnFault(problem, row, raw[row].as_py().replace(3 * quote, quote)[:80])
             inner = pc.binary_slice(text.view(pa.binary()), 1, -1).view(pa.string())
+            is_closed = pc.and_(pc.ends_with(text, quote), pc.not_equal(text, quote))
+            if quotes > 2 * quoted:  # A doubled quote has become three. Any other closed the value early.
+                is_closed = pc.and_not(is_closed, pc.match_substring(pc.replace_substring(inner, 3 * quote, ""), quote))
+            if (is_open := pc.and_not(is_quoted, is_closed)).true_count:
+                row = pc.index(is_open, True).as_py()
+                value = raw[row].as_py().replace(3 * quote, quote)[:80]
+                problem = "opens a quote that does not close at its end. The file may be truncated."
+                raise ColumnFault(f"{problem} {self._quote_advice(value)}", row, value)
             text = inner if quoted == len(text) - text.null_count else pc.if_else(is_quoted, inner, text)
             if quotes > 2 * quoted:
                 text = pc.replace_substring(text, 3 * quote, quote)
@@ -158,27 +162,38 @@ class Rows:
         """A last row such as END|20240301|1000|| has all its separators, but no time."""
         if (row := len(times) - 1) > 0 and re.fullmatch(r"\D+", without_missing(times[row:])[0] or ""):
             first = self._table.column(0)[row].as_py() or ""
-            if word := self._trailer_word(first, row):
-                remedy = self._options.remedy(comment=word)
+            if start := self._trailer_start(first + self._dialect.delimiter, row):
+                remedy = self._options.remedy(comment=start)
                 raise ColumnFault(f"starts a row with no time. If it is a trailer, pass {remedy}.", row, first)
 
     def _misfit(self, line: str, row: int) -> ColumnFault:
-        names = self._dialect.names
+        names, remedy = self._dialect.names, self._options.remedy
         line = line.replace(3 * self._quote, self._quote).replace(self._delimiter, self._dialect.delimiter)
-        advice = "A value that holds the separator, such as a decimal comma, must be in quotes. To skip such rows"
-        remedy: dict[str, object] = {"ignore_errors": True}
-        if self._quote and line.count(self._quote) % 2:
-            advice, remedy = "A quote is left open. If quotes are part of the text", {"quote": ""}
-        elif row == len(self._table) and (word := self._trailer_word(line, row)):
-            advice, remedy = "If it is a trailer", {"comment": word}
+        if self._quote and (line.count(self._quote) % 2 or f"\\{self._quote}" in line):
+            advice = f"A quote is left open. {self._quote_advice(line)}"
+        elif row == len(self._table) and (start := self._trailer_start(line, row)):
+            advice = f"If it is a trailer, pass {remedy(comment=start)}."
+        elif row == len(self._table) and not re.search(r"\d", line):
+            advice = f"If it is a trailer, pass {remedy(ignore_errors=True)}."
         elif line.count(self._dialect.delimiter) < len(names) - 1:
-            advice, remedy = "The file may be truncated. To fill short rows with nulls", {"null_padding": True}
-        advice += f", pass {self._options.remedy(**remedy)}."
+            advice = f"The file may be truncated. To fill short rows with nulls, pass {remedy(null_padding=True)}."
+        else:
+            advice = "A value that holds the separator, such as a decimal comma, must be in quotes. "
+            advice += f"To skip such rows, pass {remedy(ignore_errors=True)}."
         return ColumnFault(f"does not fit the {len(names)} columns {names[:20]}. {advice}", row, line[:200])
 
-    def _trailer_word(self, line: str, row: int) -> str | None:
-        """The word that a line starts with, if that sets it apart from the rows before it."""
-        if (word := re.match(r"[^\W\d]+", line)) is None:
+    def _quote_advice(self, text: str) -> str:
+        if f"\\{self._quote}" in text and not self._dialect.escape:
+            return "If a backslash escapes quotes, pass " + self._options.remedy(escape="\\") + "."
+        return f"If quotes are part of the text, pass {self._options.remedy(quote='')}."
+
+    def _trailer_start(self, line: str, row: int) -> str | None:
+        """The word or sign that a line starts with, if that sets it apart from the rows before it."""
+        if (word := re.match(r"[^\W\d]+|[(\[*=\x1a]", line)) is None:
             return None
-        alike = f"^{word[0]}" if word[0].upper() in _TRAILERS else r"^\pL"
-        return None if pc.any(pc.match_substring_regex(self._table.column(0)[:row], alike)).as_py() else word[0]
+        firsts = self._table.column(0)[:row]
+        if not pc.any(pc.match_substring_regex(firsts, r"^[\pL(\[*=]")).as_py():
+            return word[0]
+        # Rows of other blocks may start with the word, as ENDP does with END, so its separator must follow.
+        is_unique = word[0].upper() in _TRAILERS and pc.index(firsts, word[0]).as_py() < 0
+        return start if is_unique and line.startswith(start := word[0] + self._dialect.delimiter) else None

@@ -182,7 +182,8 @@ def choose_readings(tallies: Mapping[str, Tally], options: CsvOptions, has_semic
         elif not tally.counts["written"]:
             readings[name] = Reading(pl.Float64())
         else:
-            readings[name] = TEXT if tally.counts["numbers"] else tally.only_cast
+            is_text = tally.counts["numbers"] or (is_quoted_text and tally.casts == {pl.Boolean()})
+            readings[name] = TEXT if is_text else tally.only_cast
     return readings
 
 

@@ -16,7 +16,7 @@ NUMBER = r"^[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]+)?$"
 _UNITS = ("s", "ms", "us", "ns")
 # The years 1980 to 2100. They span less than a factor of 1,000, so a number fits one unit at most.
 _PLAUSIBLE_NS = (315_532_800e9, 4_102_444_800e9)
-_CLOCK_FORMATS = ("%H%M", "%H%M%S", "%H%M%S%f", "%H%M%S.%f")
+_CLOCK_FORMATS = ("%H", "%H.%M", "%H%M", "%H%M%S", "%H%M%S%f", "%H%M%S.%f")
 _DATE_FORMATS = ("%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S", "%Y%m%d%H%M%S%f")
 DIGITS_OF_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d([0-5]\d(\.?\d+)?)?)?)?$"
 
@@ -94,10 +94,13 @@ def unit_after_midnight(values: pl.Series, unit: str | None, may_pass_midnight: 
     # 083000 has more digits than a day's count of seconds needs.
     is_doubtful = values.str.contains(f"^0[0-9]{{{len(str(NANOS_PER_DAY // per_count))}}}").any()
     is_doubtful = is_doubtful and not may_pass_midnight
+    is_whole = (numbers % 1 == 0).all()
+    # Hours, minutes and a spreadsheet's fractions of a day would all pass for the first seconds of the day.
+    is_early = unit is None and 0 < greatest <= (24 * 60 if is_whole else 24)
     if unit is None:
         # The digits of a clock leave out 60 to 99. A few counts with fractions, within one minute, show nothing.
-        is_doubtful = least // 100 < greatest // 100 or (greatest >= 100 and (numbers % 1 == 0).all())
-    if not is_late and not (formats and is_doubtful):
+        is_doubtful = least // 100 < greatest // 100 or (greatest >= 100 and is_whole)
+    if not (is_late or is_early or (formats and is_doubtful)):
         return unit or "s"
     units = [each for each in _UNITS if greatest * NANOS_PER_COUNT[each] <= NANOS_PER_DAY and each != unit]
     offers = [*formats, *_unit_offers(values[0], units, len("1970-01-01 "))]
@@ -107,7 +110,8 @@ def unit_after_midnight(values: pl.Series, unit: str | None, may_pass_midnight: 
         offers.append("date=None for a count since 1970")
     value = values[values.str.len_bytes().arg_max() or 0] if is_late else values[0]
     problem = f"lie past the end of the day as {unit or 's'} after midnight" if is_late else "read in more than one way"
-    raise ColumnFault(f"Numbers such as {value} {problem}. The first is {values[0]}. {offer(offers)}")
+    others = " Minutes or fractions of a day must be saved as times instead." * is_early
+    raise ColumnFault(f"Numbers such as {value} {problem}. The first is {values[0]}. {offer(offers)}{others}")
 
 
 def _unit_offers(first: str, units: Iterable[str], skipped: int = 0) -> Iterator[str]:

@@ -18,9 +18,9 @@ from replay.times.zones import Zone
 
 NEEDS_A_DAY = "Pass date=, put {date} in the path, or name a date column too, as in ts_column=('Date', 'Time')."
 
-_MISSING_WORDS = ["", "NA", "N/A", "n/a", "na", "#N/A", "NaN", "nan", "NAN", "NaT", "<NA>", "\\N", "-"]
-_MISSING_WORDS += ["NULL", "Null", "null", "None", "none"]
-_IS_MISSING = pl.first().is_in(_MISSING_WORDS)
+MISSING_WORDS = ["", "NA", "N/A", "n/a", "na", "#N/A", "NaN", "nan", "NAN", "NaT", "<NA>", "\\N", "-"]
+MISSING_WORDS += ["NULL", "Null", "null", "None", "none"]
+_IS_MISSING = pl.first().is_in(MISSING_WORDS)
 
 _ANY_CLOCK = rf"""(?x:
         (?: ^ | \s*[,-]?\s+(?:at\s+)? | [TD_:-] )
@@ -104,7 +104,8 @@ class Spelling:
             refuse(fields["date"] == "", text, f"is a time of day alone. {NEEDS_A_DAY}")
             days = self._days(fields["date"])
         else:
-            refuse((fields["date"] != "") & fields["has_clock"], text, "has a date already. Leave out date=.")
+            problem = "has a date already. Leave out date=, or the date column of the pair."
+            refuse((fields["date"] != "") & fields["has_clock"], text, problem)
             fields = fields.with_columns(pl.when(pl.col("date") == "").then("clock_ns"))
             text = text.set(days.is_null(), None) if len(days) == len(text) else text
         wall_ns = days.to_physical().cast(pl.Int128) * pl.Series([NANOS_PER_DAY]) + fields["clock_ns"]
