@@ -1,12 +1,16 @@
 """Takes each remedy out of its error message, applies it, and checks the values."""
 
 import ast
+import gzip
+import lzma
 import re
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 from replay.errors import SourceError
@@ -198,3 +202,10 @@ def test_a_value_is_quoted_as_the_file_has_it():
     assert "'14/06/2020 09:61'" in refusal(path, ts_column=("Date", "Time"))
     assert "'25:00'" in refusal(saved("Timestamp\n25:00\n"), **DAY)
     assert "format='%H:%M:%S,%f'" in refusal(saved("Timestamp\n09:30\n"), format="%H:%M:%S,%f", **DAY)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, lzma.compress, partial(pa.compress, codec="zstd", asbytes=True)])
+def test_a_compressed_file_under_a_plain_name(compress):
+    content = compress(f"{HEADER}{T},x,1\n".encode())
+    suffix = re.search(r"Add (\S+) to its name", refusal(saved(content)))[1]
+    assert rows(saved(content, "t.csv" + suffix))["A"].to_list() == ["x"]

@@ -25,6 +25,7 @@ _BLOCK_BYTES = 8 * 2**20
 _LONGEST_ROW_BYTES = 64 * 2**20
 _MOST_THREADS = 8
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_SUFFIXES_BY_MAGIC = {b"\x1f\x8b": ".gz", b"\x28\xb5": ".zst", b"\xfd7": ".xz"}
 
 
 def last_line_end(data: bytearray) -> int:
@@ -57,6 +58,8 @@ def blocks(path: Path, encoding: object, row_end: Callable[[bytearray], int]) ->
                 block = rest
                 block += more
         except UnicodeError as error:
+            if suffix := _SUFFIXES_BY_MAGIC.get(bytes(getattr(error, "object", b"")[:2])):
+                raise SourceError(f"{path} is compressed. Add {suffix} to its name.") from error
             raise SourceError(
                 f"{path} is corrupt, or is not {encoding} text ({error}). Name the encoding that it was saved in, "
                 f"as in reader_options={ {'encoding': 'utf-16' if 0 in getattr(error, 'object', b'') else 'cp1252'} }."
