@@ -144,7 +144,8 @@ class Groups(Building):
         """One row of aggregates per run of a key's rows with no pause longer than `gap`.
 
         `Start` is a session's first time. The time column holds its last time plus `gap`, which is when it closes.
-        Snapshots show the open sessions too. Subscribers get each session once, when it has closed.
+        Snapshots show the open sessions too. Subscribers get each session once, when it has closed. The end of
+        the data closes each key's last one, so for alerts on silence, follow with `final(past_clock=False)`.
 
         Args:
             gap: The longest pause within a session, such as "30m".

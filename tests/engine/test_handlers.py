@@ -53,8 +53,9 @@ def test_rows_come_by_time_then_table_and_timers_after_them_in_the_order_set():
     assert notes_of(tables["notes"]) == [(0, "a"), *at_two, (3, "no row"), (5, "d"), (5, "at the end")]
 
 
-def test_a_timer_for_a_time_that_has_passed_fires_at_once():
-    tables = run_once(lambda row, ctx: ctx.call_at("00:01", note, "overdue"), at(90))
+@pytest.mark.parametrize("time", ["00:01", datetime.time(0, 1)])
+def test_a_timer_for_a_time_that_has_passed_fires_at_once(time):
+    tables = run_once(lambda row, ctx: ctx.call_at(time, note, "overdue"), at(90))
     assert notes_of(tables["notes"]) == [(90, "overdue")]
 
 
@@ -243,6 +244,7 @@ def test_a_wrong_emit_fails_at_its_line(dtype, values, message):
         (lambda ctx: ctx.call_at("1968-01-01", print), "nanoseconds since 1970"),
         (lambda ctx: ctx.call_after(0.5, print), "no unit"),
         (lambda ctx: ctx.call_after("1s", None), "without calling it"),
+        (lambda ctx: ctx.call_at(datetime.time(9, tzinfo=datetime.UTC), print), "Leave out the tzinfo"),
         (lambda ctx: ctx.call_at("noon", print), "not an ISO date"),
     ],
 )

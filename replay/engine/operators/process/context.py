@@ -1,5 +1,6 @@
 """What a handler can do: read the data clock, emit rows, and set timers."""
 
+import datetime
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
@@ -135,7 +136,7 @@ class Context:
         nanos = delay if type(delay) is int else _delay_nanos(delay)
         return self._set(self.now + nanos, fn, args)
 
-    def call_at(self, time: Instant | int, fn: Callable[..., object], /, *args: Any) -> Timer:
+    def call_at(self, time: Instant | datetime.time | int, fn: Callable[..., object], /, *args: Any) -> Timer:
         """Call `fn(ctx, *args)` when the data clock gets to `time`, after that time's rows.
 
         Args:
@@ -144,7 +145,9 @@ class Context:
             fn: The function to call.
             *args: Further arguments for it.
         """
-        if isinstance(time, str) and _TIME_OF_DAY.fullmatch(time):
+        if isinstance(time, datetime.time) or (isinstance(time, str) and _TIME_OF_DAY.fullmatch(time)):
+            if getattr(time, "tzinfo", None) is not None:
+                raise QueryError(f"A time of day is read in the data's zone. Leave out the tzinfo of {time!r}.")
             time = f"{format_instant(self.now, self._zone)[:10]} {time}"
         nanos = int(time) if _is_whole(time) else instant_nanos(time, self._zone, "a timer's time")
         # A strategy that starts late, as in a trial that skips the morning, must still flatten.
