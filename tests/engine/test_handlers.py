@@ -253,6 +253,17 @@ def test_a_wrong_call_of_ctx_is_explained(action, message):
         run_once(lambda row, ctx: action(ctx))
 
 
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(Decimal("1.239"), pl.Decimal(10, 2)), ({"size": 1}, pl.Struct({"Size": pl.Int64})), (1, pl.Null)],
+)
+def test_an_emit_that_would_lose_part_of_its_value_fails(value, dtype):
+    sim = stepping()
+    replay.process({sim.add_table(at(0)): lambda row, ctx: ctx.emit("out", V=value)}, outputs={"out": {"V": dtype}})
+    with pytest.raises(replay.QueryError, match="It would become"):
+        sim.run()
+
+
 def test_ctx_is_of_no_use_outside_a_handler():
     kept = []
     run_once(lambda row, ctx: kept.append(ctx))

@@ -76,9 +76,14 @@ def _labels(dtype: pl.Enum) -> Converter:
 def _by_polars(dtype: pl.DataType) -> Converter:
     def checked(value: Any) -> Any:
         try:
-            return pl.Series([value], dtype=dtype, strict=True).to_list()[0]  # a copy, as the handler may change it
+            stored = pl.Series([value], dtype=dtype, strict=True).to_list()[0]  # a copy, as the handler may change it
         except (pl.exceptions.PolarsError, AttributeError, RuntimeError, OverflowError) as error:
             raise TypeError from error
+        # Even when strict, polars rounds decimals, drops unknown fields and fills in missing ones.
+        has_other_fields = isinstance(value, dict) and isinstance(stored, dict) and stored.keys() != value.keys()
+        if stored is None or has_other_fields or (isinstance(value, Decimal) and stored != value):
+            raise ValueError(f"It would become {short_repr(stored)}.")
+        return stored
 
     return checked
 
