@@ -242,11 +242,12 @@ class _Run:
         """The rows of a table that the query returned, and their ordering."""
         if not is_wanted:
             return None
-        table = self._leaves[leaf]
-        change = self._query.contents(table._history).as_change()
-        return table._node.shown(change.rows), ordering(
-            table._node, change.rows, self._ranks.of(table._node, change.ids)
-        )
+        node, history = self._leaves[leaf]._node, self._leaves[leaf]._history
+        contents = self._query.contents(history)
+        change = contents.as_change()
+        # Rows that only append are numbered from the first that is kept, which `keep_rows` may have moved on.
+        ids = change.ids + (history.rows_seen - len(history) if contents.open_ids is None else 0)
+        return node.shown(change.rows), ordering(node, change.rows, self._ranks.of(node, ids))
 
     def value(self, leaf: int) -> tuple[object, bool]:
         """Something else that the query returned, and whether the run has changed it."""

@@ -98,8 +98,13 @@ def test_workers_read_their_shares_of_files(name, tmp_path):
     assert_as_one_process(query, 7, memory_budget=0)
 
 
-def test_keep_rows_keeps_the_last_rows_of_all_workers():
-    assert len(assert_as_one_process(lambda sim: sim.add_table(TRADES).sort("Sym"), keep_rows=3).result) == 3
+@pytest.mark.parametrize("keep_rows", [1, 3])
+def test_keep_rows_keeps_the_last_rows_of_all_workers(keep_rows):
+    def query(sim):
+        rows = sim.add_table(at(*range(12), Sym=list("BAAAAAABBBAB"), Size=range(12)))
+        return rows, rows.sort("Sym"), rows.where("Size != 9").reverse(), rows.bars("2s", "N=count()", "Sym")
+
+    assert len(assert_as_one_process(query, 2, keep_rows=keep_rows).result[0]) == keep_rows
 
 
 def test_timers_that_set_timers_keep_their_order_however_long_the_chain():
