@@ -95,13 +95,14 @@ def _measure(
     timer = options["timer"] = options.get("timer") or SystemTimer()
     with ExitStack() as held:
         build: Build = partial(TrialSimulation, query)
-        crew = None
+        crew, bench_type = None, Bench
         if by is not None or workers is not None:
-            from replay.trials.partitioned import PartitionedTrials
+            from replay.trials.partitioned import PartitionedBench, PartitionedTrials
 
             build = crew = PartitionedTrials(query, by, workers, options, held)
+            bench_type = PartitionedBench
         progress = held.enter_context(TrialProgress(timer, options.pop("progress", None)))
-        bench = Bench(build, options, Budget(timer, limit_ns, progress.show, crew), max_lag_ns)
+        bench = bench_type(build, options, Budget(timer, limit_ns, progress.show, crew), max_lag_ns)
         findings = Findings(bench, Judgement(bench, load))
         try:
             with suppress(OutOfTime):

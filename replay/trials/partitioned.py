@@ -2,14 +2,21 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import psutil
 
+from replay.measure.arrivals import Arrivals
+from replay.measure.costs import Load
 from replay.run.opened import Opened
 from replay.sources.feed import Feed
 from replay.sources.volume import VolumeFeed
+from replay.trials.bench import Bench
 from replay.trials.simulations import Query, TrialSimulation
+from replay.trials.stretches import Stretches
+from replay.trials.trial import Trial
 from replay.workers import crew
 from replay.workers.driver import PartitionedSimulation
 from replay.workers.folders import Folders
@@ -21,6 +28,32 @@ class _Simulation(TrialSimulation, PartitionedSimulation):
 
     def _at_volume(self, feed: Feed, own_volume: float | None) -> VolumeFeed:
         return super()._at_volume(self._of_times(feed), own_volume)
+
+    def weighted(self, arrivals: Arrivals, window_ns: int) -> Arrivals:
+        """Each table keeps its total, but its rows count for more at times when one worker gets more of them."""
+        rows, rows_before = arrivals.rows.copy(), arrivals.rows_before.copy()
+        for table, survey in enumerate(self._surveys):
+            if survey.buckets is not None and (is_own := arrivals.tables == table).any():
+                starts, shares = survey.skew(self._owners, window_ns)
+                windows = (starts - float(self.loop.log.origin)).searchsorted(arrivals.times[is_own], "right") - 1
+                running = (rows[is_own] * shares[np.maximum(windows, 0)]).cumsum()
+                running = np.rint(running * arrivals.table_rows[table] / running[-1]).astype(np.int64)
+                rows[is_own] = np.diff(running, prepend=0)
+                rows_before[is_own] = running - rows[is_own]
+        return replace(arrivals, rows=rows, rows_before=rows_before)
+
+
+class PartitionedBench(Bench):
+    """A cycle waits for its busiest worker, so a burst in one key can be worse than a larger one in many."""
+
+    def _get_to_know(self, sim: TrialSimulation, trial: Trial) -> None:
+        super()._get_to_know(sim, trial)
+        assert isinstance(sim, _Simulation)
+        # At the limit a cycle holds this much time, since a row waits out one cycle and is done in the next.
+        self._weighted = sim.weighted(self.model.arrivals, max(self.max_lag_ns // 2, 1))
+
+    def stretches(self, load: Load) -> Stretches:
+        return Stretches(replace(self.model, arrivals=self._weighted), load, self.max_lag_ns)
 
 
 class PartitionedTrials:

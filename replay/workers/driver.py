@@ -86,7 +86,7 @@ class PartitionedSimulation(AutoTuningSimulation):
         for each, own in zip(counts, loop.own_volumes, strict=True):
             if each is not None:  # all trials have the same shares, whatever their volumes
                 rows += each if own is None or not self._query.keeps_files else each * own / volume
-        owners = assign(rows, workers)
+        owners = self._owners = assign(rows, workers)
 
         def by_worker(by_bucket: Array) -> Array:
             return np.rint(np.bincount(owners, by_bucket, workers)).astype(np.int64)

@@ -12,6 +12,7 @@ from replay.engine.jit import Array
 from replay.engine.rows.batch import Batch
 from replay.sources.feed import Feed
 from replay.sources.recording import Recording
+from replay.times.ticks import nanos_per_tick
 from replay.workers.assignment import Key
 
 
@@ -29,6 +30,17 @@ class Survey:
     def buckets(self) -> Array | None:
         """The rows in each bucket of keys, if it has the key."""
         return self._key.count(self.recording.frames()) if self._key.name in self.recording.schema else None
+
+    def skew(self, owners: Array, window_ns: int) -> tuple[Array, Array]:
+        """The start of each window of time that has rows, and the share of them that its busiest worker gets."""
+        time, parts = self.recording.time_column, []
+        for frame in self.recording.frames():
+            nanos = frame[time].to_physical() * nanos_per_tick(frame.schema[time])
+            workers = owners[self._key.buckets(frame[self._key.name])]
+            rows = pl.DataFrame({"start": nanos - nanos % window_ns, "worker": workers}).group_by(pl.all()).len()
+            parts.append(rows.group_by("start").agg(most=pl.max("len"), rows=pl.sum("len")))
+        windows = pl.concat(parts).group_by("start").sum().sort("start")
+        return windows["start"].to_numpy(), (windows["most"] / windows["rows"]).to_numpy()
 
     def times(self) -> Iterator[pl.DataFrame]:
         return (frame.select(self.recording.time_column) for frame in self.recording.frames())

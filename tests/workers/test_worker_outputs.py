@@ -152,6 +152,22 @@ def test_two_workers_double_the_headroom_of_python_code():
     assert shared.bottleneck.startswith("subscribe")
 
 
+def test_trials_pace_a_burst_in_one_key_though_other_times_have_more_rows():
+    seconds = sorted([row / 40 for row in range(24_000)] + [100 + row / 20 for row in range(40)])
+    rows = at(*seconds, Sym=[0 if 400 <= second < 403 else row % 4 for row, second in enumerate(seconds)])
+    timer = ManualTimer()
+
+    def query(sim):
+        sim.add_table(rows).subscribe(lambda batch: timer.advance(4 * MILLISECOND * len(batch)))
+
+    def worst_lag(volume):
+        burst = {"start": "1970-01-01 00:06:39", "end": "1970-01-01 00:06:45", "history": False}
+        return partitioned(query, 4, timer=timer, speed=1, volume=volume, **burst).summary().max_lag_nanos
+
+    headroom = replay.capacity(query, by="Sym", workers=4, timer=timer, time_limit="30s").headroom
+    assert worst_lag(headroom) <= SECOND < worst_lag(1.5 * headroom)
+
+
 def test_trials_leave_no_files():
     assert replay.capacity(writing, by="Sym", workers=2, timer=ManualTimer(), time_limit="100ms").measured
     assert files() == []
