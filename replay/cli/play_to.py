@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +27,7 @@ from replay.times.durations import NANOS_PER_SECOND, format_duration
 _TARGET_NS = 100_000_000
 """About so much work goes into one parcel."""
 _FIRST_ROWS, _GROWTH = 8, 4
+_SETTING = re.compile(r"[\w.]+")
 _BIN = 1.01
 """Lags are counted in bins of this ratio, so that an endless run takes constant memory."""
 
@@ -98,7 +100,7 @@ def _properties(file: TextIO) -> dict[str, str]:
     for number, line in enumerate(map(str.strip, file), 1):
         if line and not line.startswith("#"):
             name, equals, value = line.partition("=")
-            if not equals:
+            if not (equals and _SETTING.fullmatch(name.strip())):  # an error would quote the name, password and all
                 raise click.UsageError(f"Line {number} of {file.name} is not of the form name=value.")
             config[name.strip()] = value.strip()
     return config

@@ -78,13 +78,16 @@ class Forecast:
         if not (self._rows.any() and len(model.arrivals.times)):
             advice = "Check start and end." if self._log.is_complete else "The run has not finished: call run()."
             return replace(nothing, reason=f"No cycle has released a row. {advice}")
+        if (others := self._others) is not None and others.silent:
+            why = f"{others.silent} has not confirmed its rows, so their lag is unknown. Call run() to go on."
+            return replace(nothing, reason=why, notes=tuple(others.notes))
         if limit <= model.period_ns:
             return replace(nothing, reason=no_room_for_work(limit, model.period_ns))
 
         headroom = highest(lambda volume: self._is_fine(Load(1, volume)), 1, LEAST_LOAD, MOST_VOLUME)
         headroom, speed = self._within_evidence(headroom, self._highest_speed())
         keeps_up, reason = self._keeps_up(headroom, unknown_steps)
-        slowest, others = profile.iloc[0], self._others
+        slowest = profile.iloc[0]
         if others is not None and others.service_ns.sum() > slowest["Nanos"]:
             slowest = profile[profile["Label"] == others.busiest].iloc[0]
         verdict = Capacity(

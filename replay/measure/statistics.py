@@ -33,6 +33,8 @@ class Others(NamedTuple):
     """False if a service time is only an upper bound."""
     was_paused: bool
     """Whether they could work off rows while the run stood still, which a live feed never does."""
+    silent: str | None
+    """The label of one that has failed, or has yet to confirm a row."""
     notes: list[str]
 
 

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -17,7 +18,7 @@ from typing import IO
 
 import psutil
 
-from replay.errors import OutputError, SettingError, short_repr
+from replay.errors import OutputError, SettingError
 from replay.outputs.sending import Parcel, Sender
 from replay.times.durations import NANOS_PER_SECOND, format_duration
 
@@ -29,9 +30,9 @@ _ONE_LINE = "It must write exactly one line for each row, and flush it, as print
 def checked_command(command: Sequence[str | os.PathLike[str]]) -> list[str]:
     is_list = isinstance(command, list | tuple) and all(isinstance(each, str | os.PathLike) for each in command)
     if not (is_list and command):
+        # The command is not quoted, since it may hold a password.
         raise SettingError(
-            f"Give the command as a list of strings, such as ['python', 'consumer.py'], not {short_repr(command)}."
-            " No shell runs it."
+            "Give the command as a list of strings, such as ['python', 'consumer.py']. No shell runs it."
         )
     arguments = [os.fspath(each) for each in command]
     if shutil.which(arguments[0]) is None:
@@ -52,7 +53,7 @@ class _Process:
         self.answered, self.last_error_line, self.has_ended = answered, "", False
         self.input: SimpleQueue[memoryview | None] = SimpleQueue()
         self.unanswered: deque[Parcel] = deque()
-        self._now, self._news, self._parent = now, news, os.getpid()
+        self._now, self._news, self._parent, self._is_killed = now, news, os.getpid(), False
         # In a session of its own it does not get the terminal's Ctrl-C, after which the run may go on.
         self.popen = popen = subprocess.Popen(
             arguments, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
@@ -105,19 +106,31 @@ class _Process:
     def exit_code(self, seconds: float) -> int | None:
         with suppress(subprocess.TimeoutExpired):
             self.popen.wait(seconds)
+            self._threads[1].join(_EXIT_SECONDS)  # a child of the program may be passing its last lines on
+            self._kill_family()
             for thread in self._threads[1:]:
                 thread.join(_EXIT_SECONDS)
         return self.popen.returncode
+
+    def _kill_family(self) -> None:
+        """Children that outlive the program are orphans, which only its process group still reaches."""
+        if self._is_killed:  # the number may be another process's by now
+            return
+        self._is_killed = True
+        with suppress(psutil.Error):
+            for each in self._family() if self.popen.returncode is None else ():
+                each.kill()
+        if sys.platform != "win32":
+            with suppress(OSError):
+                os.killpg(self.popen.pid, signal.SIGKILL)
 
     def kill(self) -> None:
         if os.getpid() != self._parent:  # a forked child is leaving
             return
         self.input.put(None)
         if self.exit_code(_EXIT_SECONDS) is None:  # the end of its input is its chance to save its work
-            with suppress(psutil.Error):
-                for each in self._family():
-                    each.kill()
-        self.exit_code(_EXIT_SECONDS)
+            self._kill_family()
+            self.exit_code(_EXIT_SECONDS)
 
 
 def _states(family: list[psutil.Process]) -> set[str]:
@@ -150,6 +163,8 @@ class CommandSender(Sender):
         self._process.input.put(memoryview(text))
 
     def _poll(self) -> None:
+        if self._process.popen.poll() is not None:  # its children may be holding its output open
+            self._process.exit_code(0)
         has_ended, answered = self._process.has_ended, self._process.answered
         if answered > self.sent:
             self._give_up(f"{self.name} wrote more lines than it was sent. {_ONE_LINE} Other text goes to stderr.")

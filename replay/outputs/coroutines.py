@@ -94,11 +94,14 @@ class CoroutineSender(Sender):
 
     async def _call(self, parcel: Parcel) -> None:
         calls, failure = self._calls, None
+        if parcel.done_at is not None:  # an earlier call blocked the loop past its timeout, and then returned
+            return
         try:
             await self._function(parcel.payload)
         except BaseException as error:  # SystemExit would end the event loop
             failure = error
-        if calls is self._calls:  # or else `close` has cancelled it
+        is_cancelled = failure is not None and calls is not self._calls
+        if parcel.done_at is None and not is_cancelled:
             parcel.done_at = self.now() if failure is None else None
             self._ended.append((parcel, failure))
             self.news.set()

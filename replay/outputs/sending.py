@@ -198,6 +198,11 @@ class Sender:
         return self.now() if self.commits is None else self.commits.unfinished_at(parcel, self.now())
 
     @property
+    def is_silent(self) -> bool:
+        """Whether it was sent rows, and has failed or confirmed none."""
+        return self.sent > 0 and not (self.is_open and self.confirmed)
+
+    @property
     def is_behind(self) -> bool:
         """Whether it is known to have work in hand."""
         return any(self.unfinished_at(first) > first.sent_at + self.delay_ns for first in islice(self.pending, 1))

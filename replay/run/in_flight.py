@@ -167,6 +167,7 @@ class InFlight:
             busiest.label,
             is_measured,
             self._was_paused,
+            next((each.label for each in self.outlets if each.sender.is_silent and not self._log.is_complete), None),
             self.notes(),
         )
 

@@ -1,5 +1,6 @@
 import json
 import sys
+from contextlib import suppress
 
 import polars as pl
 import psutil
@@ -83,8 +84,9 @@ def test_a_silent_program_is_given_up_and_ended(tmp_path):
 
 def test_bad_commands_are_refused_at_once():
     table = stepping().add_table(counting(1))
-    with pytest.raises(replay.SettingError, match="as a list"):
-        table.send_to("python consumer.py")
+    with pytest.raises(replay.SettingError, match="as a list") as refusal:
+        table.send_to("consumer --token hunter2")
+    assert "hunter2" not in str(refusal.value)
     with pytest.raises(replay.OutputError, match="no such program"):
         table.send_to(["no-such-program-here"])
 
@@ -93,3 +95,23 @@ def test_arguments_stay_out_of_labels():
     sim = stepping()
     sim.add_table(counting(1)).send_to(python("for line in open(0): print()", "--password=hunter2"))
     assert "hunter2" not in f"{sim.run().summary()} {sim.profile()['Label'].tolist()}"
+
+
+def test_a_program_that_exits_and_leaves_a_child_is_told_at_once_and_the_child_is_ended(tmp_path):
+    code = f"""import subprocess, sys
+child = subprocess.Popen([sys.executable, '-S', '-c', 'import time; time.sleep(99)'])
+open({str(tmp_path / "pid")!r}, 'w').write(str(child.pid))
+sys.exit(3)"""
+    assert "exited with code 3" in failure(code)
+    with suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_program_that_died_gets_no_headroom():
+    sim = stepping("2s")
+    sim.add_table(counting(9)).send_to(python("input(); print()"))
+    with pytest.raises(replay.OutputError):
+        sim.run()
+    verdict = sim.capacity()
+    assert verdict.keeps_up is None and not verdict.headroom
+    assert "has not confirmed its rows" in str(verdict) and "confirmed 1 of" in str(verdict)

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 from helpers import counting, stepping
@@ -104,3 +105,20 @@ def test_a_generator_function_is_refused():
 
     with pytest.raises(replay.QueryError, match="handle has a yield"):
         stepping().add_table(counting(3)).subscribe(handle)
+
+
+@pytest.mark.parametrize("delay", [0, 0.2], ids=["before the next run", "during it"])
+def test_a_call_that_blocks_past_the_timeout_and_then_returns_is_not_made_again(delay):
+    may_return, seen = threading.Event(), []
+
+    async def handle(batch):
+        may_return.wait(60)
+        seen.extend(batch["N"])
+
+    sim = stepping()
+    sim.add_table(counting(6)).subscribe(handle, timeout="200ms")
+    with pytest.raises(replay.OutputError, match="confirmed nothing"):
+        sim.run()
+    sim._query.senders[0].sender.timeout_ns = 60 * 10**9
+    threading.Timer(delay, may_return.set).start() if delay else may_return.set()
+    assert "confirmed 6 of 6" in sim.run().summary().notes[0] and seen == list(range(6))

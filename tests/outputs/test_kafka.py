@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
@@ -288,6 +289,37 @@ def test_with_no_broker_the_run_fails_and_no_password_shows(nobody, tmp_path, ca
     )
 
 
+def test_a_refused_login_fails_at_once_and_no_password_shows(servers, topic, capfd):
+    """The broker takes no logins. The user's own error_cb must not keep the refusal from us."""
+    sim, errors = stepping(), []
+    login = {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "PLAIN", "sasl.username": "me"}
+    config = {**login, "sasl.password": "hunter2", "error_cb": errors.append}
+    sim.add_table(counting(3)).write_kafka(topic, servers, config=config)
+    with pytest.raises(replay.OutputError, match=r"refused the login.* No row was sent") as failure:
+        sim.run()
+    assert errors and "hunter2" not in f"{traceback.format_exception(failure.value)} {capfd.readouterr()}"
+
+
+def test_a_mistyped_line_of_settings_is_not_quoted(nobody, tmp_path):
+    counting(1).write_parquet(tmp_path / "t.parquet")
+    (tmp_path / "config").write_text("sasl.password: hunter2==\n")
+    flags = ["--kafka", nobody, "--kafka-config", str(tmp_path / "config")]
+    result = CliRunner().invoke(commands, ["play", str(tmp_path / "t.parquet"), *flags])
+    assert result.exit_code == 2 and "Line 1" in result.output and "hunter2" not in result.output
+
+
+def test_a_group_that_has_committed_past_the_end_confirms_nothing(servers, topic):
+    create(servers, topic, 1)
+    consumer = kafka.Consumer({"bootstrap.servers": servers, "group.id": topic})
+    consumer.list_topics(topic, 60)
+    consumer.commit(offsets=[kafka.TopicPartition(topic, 0, 1000)], asynchronous=False)
+    consumer.close()
+    sim = stepping()
+    sim.add_table(counting(3)).write_kafka(topic, servers, group=topic)
+    with pytest.raises(replay.OutputError, match=r"committed past the end .* No row was sent"):
+        sim.run()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -297,6 +329,7 @@ def test_with_no_broker_the_run_fails_and_no_password_shows(nobody, tmp_path, ca
         ({"timestamp": "now"}, "'data' or 'send'"),
         ({"config": {"group.id": "g"}}, "as group"),
         ({"config": {"acks": 0}}, "confirms nothing"),
+        ({"config": {"transactional.id": "t"}}, "not sent in transactions"),
         ({"config": {"no.such.setting": 1}}, "No such configuration property"),
     ],
 )

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, MutableSequence, Set
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -54,11 +54,22 @@ class Cluster:
         """Called while it waits. It may raise."""
         self._admin = self.client(AdminClient, {})
 
-    def client(self, kind: Callable[[dict[str, Any]], Any], defaults: Mapping[str, Any]) -> Any:
-        settings = self._settings
-        quiet = {"log_level": 2, "error_cb": self.errors.append}  # the last error goes into ours instead
+    def client(
+        self,
+        kind: Callable[[dict[str, Any]], Any],
+        defaults: Mapping[str, Any],
+        errors: MutableSequence[KafkaError] | None = None,
+    ) -> Any:
+        """Its errors go to `errors`, by default the cluster's, in place of its log."""
+        settings, errors = self._settings, self.errors if errors is None else errors
+
+        def on_error(error: KafkaError) -> None:
+            errors.append(error)
+            settings.config.get("error_cb", lambda _: None)(error)
+
+        own = {"bootstrap.servers": settings.servers, "error_cb": on_error}
         try:
-            return kind({**quiet, **defaults, **settings.config, "bootstrap.servers": settings.servers})
+            return kind({"log_level": 2, **defaults, **settings.config, **own})
         except (KafkaException, TypeError, ValueError) as error:
             raise SettingError(f"Kafka's client refuses config: {self.words_of(error.args[0])}") from None
 
@@ -176,6 +187,11 @@ class Cluster:
             )
             time.sleep(_SETTLE_SECONDS)
         firsts, ends = (self._offsets(partitions, spec) for spec in (OffsetSpec.earliest, OffsetSpec.latest))
+        if ahead := [each for each in partitions if committed.get(each, 0) > ends[each]]:
+            raise OutputError(
+                f"Group {group!r} has committed past the end of partition {ahead[0]} of {topic!r}, so new rows would"
+                " look done unread. Reset its offsets, or use a new group."
+            )
         quiet_from, has_warned = time.monotonic(), False
         # The last offset may be a transaction's marker, which no consumer is handed.
         while any(committed.get(each, firsts[each]) < ends[each] - 1 for each in partitions):

@@ -84,7 +84,7 @@ class KafkaSender(Sender):
             self.fail(str(error).strip())
 
     def _start_producer(self) -> None:
-        self._producer = self._cluster.client(Producer, {**_DEFAULTS, "error_cb": self._client_errors.append})
+        self._producer = self._cluster.client(Producer, _DEFAULTS, self._client_errors)
         with suppress(KafkaException):  # this only spares the first row the time to connect
             self._producer.list_topics(self._settings.topic, _CONNECT_SECONDS)
         self._unsent, self._refusal = deque(each for each in self._flights if not each.is_handed_over), None

@@ -40,6 +40,8 @@ class KafkaSettings:
             raise SettingError(f"Give {name} as {_OWN[name]}, not in config.")
         if "0" in (str(self.config.get(name)) for name in ("acks", "request.required.acks")):
             raise SettingError("With acks=0 the broker confirms nothing, so no row would ever be known to be done.")
+        if "transactional.id" in self.config:
+            raise SettingError("Rows are not sent in transactions. Leave transactional.id out of config.")
         if find_spec("confluent_kafka") is None:
             raise OutputError("Kafka needs the confluent-kafka package: pip install 'table-replay[kafka]'.")
 
