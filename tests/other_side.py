@@ -1,8 +1,9 @@
 """Another system that lives on the manual timer, so that tests of its speed are exact."""
 
-from collections import deque
+from collections import Counter, deque
 
 from replay.outputs.commits import Commits
+from replay.outputs.members import GroupCommits
 from replay.outputs.sending import Sender
 
 SECOND = 10**9
@@ -61,3 +62,42 @@ class FakeSender(Sender):
 
     def _why_silent(self):
         return "It is a fake."
+
+
+class Group:
+    """Consumers with a partition each. Each commits every 5 s, a second and a half after the one before."""
+
+    def __init__(self, timer, *row_ns):
+        self.timer, self.row_ns, self.free_at = timer, row_ns, [0] * len(row_ns)
+
+    def attach(self, table):
+        return table._sent("send_to(fake)", FakeGroupSender(self), lambda frame: (frame, 0))
+
+
+class FakeGroupSender(Sender):
+    def __init__(self, group):
+        super().__init__("fake", group.timer.monotonic_ns, 30 * SECOND)
+        self.group, self.real_ns, self.commits = group, self.now, GroupCommits()
+        self.work = [deque() for _ in group.row_ns]
+
+    def _connect(self, check):
+        self.commits.assign([frozenset([each]) for each in range(len(self.work))])
+
+    def _transmit(self, parcel):
+        group = self.group
+        partitions = [row % len(self.work) for row in range(parcel.rows_before, self.sent)]
+        for each in partitions:
+            group.free_at[each] = max(group.free_at[each], self.now()) + group.row_ns[each]
+            self.work[each].append((group.free_at[each], parcel))
+        self.commits.placed(parcel, Counter(partitions))
+
+    def _poll(self):
+        for partition, work in enumerate(self.work):
+            at, passed = self.now() - (self.now() - partition * 3 * SECOND // 2) % (5 * SECOND), Counter()
+            while work and work[0][0] <= at:
+                passed[work.popleft()[1]] += 1
+            self.confirmed += passed.total()
+            self.commits.passed(at, [(parcel, {partition: rows}) for parcel, rows in passed.items()], {partition})
+
+    def wait(self, nanos):
+        self.group.timer.advance(nanos)

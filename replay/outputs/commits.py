@@ -31,7 +31,7 @@ class Commits:
         """The rate at which a tuned run sends until it knows better."""
         self.count = 0
         self._gaps: deque[int] = deque(maxlen=8)
-        self._cadence_ns = self._last_wait_ns = 0
+        self.cadence_ns = self._last_wait_ns = 0
         self.begin()
 
     def begin(self) -> None:
@@ -39,7 +39,7 @@ class Commits:
         self._anchors: deque[tuple[int, int]] = deque()
         """Times before which the rows from a number on had not been begun: those of earlier commits."""
         self._standing: tuple[Parcel, int] | None = None
-        self._free_at = self._done = self._last_rows = 0
+        self._free_at = self._done = self.last_rows = 0
         self._recent: deque[Parcel] = deque()
 
     @property
@@ -47,7 +47,7 @@ class Commits:
         """How long finished work may go uncommitted. One long wait is a stall; two in a row are the cadence."""
         if self.count < 2:
             return min(self._last_wait_ns or _DEFAULT_INTERVAL_NS, _DEFAULT_INTERVAL_NS)
-        return min([self._cadence_ns, *self._gaps])
+        return min([self.cadence_ns, *self._gaps])
 
     def sent(self, parcel: Parcel) -> None:
         self._recent.append(parcel)
@@ -59,9 +59,9 @@ class Commits:
         when the same consumer committed before.
         """
         wait = at - max(oldest.sent_at, since or 0)
-        self._cadence_ns, self._last_wait_ns = max(self._cadence_ns, min(wait, self._last_wait_ns)), wait
+        self.cadence_ns, self._last_wait_ns = max(self.cadence_ns, min(wait, self._last_wait_ns)), wait
         self._gaps.extend([] if since is None else [at - since])
-        self.count, self._last_rows, self._done = self.count + 1, done - self._done, done
+        self.count, self.last_rows, self._done = self.count + 1, done - self._done, done
         anchors = self._anchors_at(at, done)
         bound, span = min(((at - time) / (done - rows), at - time) for time, rows in anchors)
         is_behind = standing is not None and at - standing.sent_at > _TRANSIT_NS
@@ -105,7 +105,7 @@ class Commits:
         """The rows that a tuned run may have unconfirmed: enough to keep the consumer busy until its next commit."""
         if self.is_measured:
             return (_RESERVE * self._overdue_after_ns + target_ns) / self.row_ns
-        return max(_GROWTH * self._last_rows, _FIRST_ROWS + self.first_rows_per_second * waited_ns / 1e9)
+        return max(_GROWTH * self.last_rows, _FIRST_ROWS + self.first_rows_per_second * waited_ns / 1e9)
 
     def notes(self, name: str) -> list[str]:
         if not self.count:

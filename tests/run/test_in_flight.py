@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import SECOND, at, counting
-from other_side import Consumer
+from other_side import Consumer, Group
 
 import replay
 from replay.testing import ManualTimer
@@ -159,3 +159,15 @@ def test_a_pause_in_which_the_other_side_caught_up_proves_nothing():
     while sim.step():
         consumer.timer.advance(SECOND)
     assert sim.summary().max_lag_nanos < SECOND and not sim.capacity().keeps_up
+
+
+@pytest.mark.parametrize("row_ms", [(10.5, 1), (5, 5)], ids=str)
+def test_a_group_is_as_fast_as_its_slowest_member(row_ms):
+    """Each member gets a hundred rows a second."""
+    timer, frame, headroom = ManualTimer(), steady(200, 600), 10 / max(row_ms)
+    group = Group(timer, *(round(each * MS) for each in row_ms))
+    verdict = replay.capacity(lambda sim: group.attach(sim.add_table(frame)), time_limit="180s", timer=timer)
+    assert verdict.keeps_up is (headroom > 1) and 0.85 * headroom < verdict.headroom < 1.05 * headroom
+    sim = replay.AutoTuningSimulation(timer=timer)
+    group.attach(sim.add_table(frame.head(40_000)))
+    assert sim.run().capacity().headroom == pytest.approx(headroom, rel=0.1)

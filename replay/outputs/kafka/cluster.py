@@ -170,10 +170,19 @@ class Cluster:
     def _committed(self) -> dict[int, int]:
         return self.offsets_in(self._answer(self.ask_offsets)[0])
 
-    def has_consumer(self) -> bool:
-        group = self._described(self._admin.describe_consumer_groups, [self._settings.group])
+    def ask_members(self, **options: float) -> Mapping[str, "Future[Any]"]:
+        return self._admin.describe_consumer_groups([self._settings.group], **options)  # type: ignore[no-any-return]
+
+    def assignments_in(self, group: Any) -> list[frozenset[int]]:
+        """Each member's partitions of the topic. There are none during a rebalance."""
         members = group.members if group is not None and group.state == ConsumerGroupState.STABLE else []
-        return any(each.topic == self._settings.topic for one in members for each in one.assignment.topic_partitions)
+        return [
+            frozenset(each.partition for each in one.assignment.topic_partitions if each.topic == self._settings.topic)
+            for one in members
+        ]
+
+    def assignments(self) -> list[frozenset[int]]:
+        return self.assignments_in(self._described(self._admin.describe_consumer_groups, [self._settings.group]))
 
     def await_group(self) -> None:
         """Wait until the group would see a new row, and see it at once."""
@@ -181,7 +190,7 @@ class Cluster:
         # With no offset a consumer starts at the end by default. It would skip our rows, and then commit past them.
         if len(committed := self._committed()) < len(partitions):
             self._wait_until(
-                lambda: committed or self.has_consumer(),
+                lambda: committed or any(self.assignments()),
                 f"no consumer of group {group!r} is reading topic {topic!r}. Start it, and check its group.id."
                 " One that assigns its own partitions must commit an offset first.",
             )

@@ -18,7 +18,7 @@ Found = dict[tuple[int, bytes], deque[int]]
 class Flight:
     def __init__(self, parcel: Parcel, errors: list[KafkaError]) -> None:
         """`errors` gains the reason for each message that the producer gives back."""
-        self.parcel, self.unconfirmed = parcel, parcel.rows
+        self.parcel, self.unconfirmed, self.is_placed = parcel, parcel.rows, False
         self._values, self._keys, self._millis = self._unpacked()
         offsets: defaultdict[int, list[int]] = defaultdict(list)
         given_back: list[tuple[int, bytes]] = []
@@ -88,13 +88,13 @@ class Flight:
             if offsets:
                 ends[partition] = max(ends.get(partition, 0), offsets[-1] + 1)
 
-    def confirm_before(self, committed: dict[int, int] | None, ends: dict[int, int]) -> int:
-        """Confirm the messages below these offsets, or all that are acknowledged. Returns how many that was."""
+    def confirm_before(self, committed: dict[int, int] | None, ends: dict[int, int]) -> Counter[int]:
+        """Confirm the messages below these offsets, or all that are acknowledged. Returns how many, by partition."""
         self.note_ends(ends)
-        count = 0
+        counts: Counter[int] = Counter()
         for partition, offsets in self.offsets.items():
             passed = len(offsets) if committed is None else bisect_left(offsets, committed.get(partition, 0))
             del offsets[:passed]
-            count += passed
-        self.unconfirmed -= count
-        return count
+            counts[partition] = passed
+        self.unconfirmed -= counts.total()
+        return counts

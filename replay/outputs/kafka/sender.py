@@ -11,11 +11,11 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from replay.errors import OutputError
-from replay.outputs.commits import Commits
 from replay.outputs.kafka.cluster import Cluster
 from replay.outputs.kafka.flight import Flight
 from replay.outputs.kafka.messages import Messages
 from replay.outputs.kafka.settings import KafkaSettings
+from replay.outputs.members import GroupCommits
 from replay.outputs.sending import Parcel, Sender
 from replay.times.durations import NANOS_PER_SECOND, format_duration
 
@@ -29,6 +29,7 @@ _DEFAULTS = {
     "queue.buffering.max.messages": 500_000,
 }
 _ASK_EVERY_NS, _LONGEST_POLL_NS = 20_000_000, 5_000_000
+_ASK_MEMBERS_EVERY_NS = 500_000_000
 _ASK_SECONDS, _CONNECT_SECONDS = 1, 5
 _SEND_TIME = "Give timestamp='send'"
 _REMEDIES = {
@@ -41,12 +42,14 @@ _REMEDIES = {
 class KafkaSender(Sender):
     """A group's progress is counted in the offsets of our own messages, so other rows and markers do not matter."""
 
+    commits: GroupCommits | None
+
     def __init__(
         self, settings: KafkaSettings, now: Callable[[], int], timeout_ns: int, logger: logging.Logger
     ) -> None:
         name = f"Kafka topic {settings.topic!r}" if settings.group is None else f"Group {settings.group!r}"
         super().__init__(name, now, timeout_ns)
-        self.commits = None if settings.group is None else Commits()
+        self.commits = None if settings.group is None else GroupCommits()
         self._settings, self._logger = settings, logger
         self._producer: Any = None
         self._flights: deque[Flight] = deque()
@@ -57,9 +60,9 @@ class KafkaSender(Sender):
         """By partition: an offset before which no unacknowledged message of ours can lie."""
         self._refusal: str | None = None
         self._question: Future[Any] | None = None
-        self._asked_at = 0
+        self._members_question: Future[Any] | None = None
+        self._asked_at = self._members_asked_at = 0
         self._committed: dict[int, int] = {}
-        self._committed_at: dict[int, int] = {}
 
     def _connect(self, check: Callable[[], None]) -> None:
         if self._producer is None:
@@ -73,6 +76,8 @@ class KafkaSender(Sender):
                 self._retention_ms = cluster.retention_ms()
                 if self.commits is not None and not self.commits.count:
                     cluster.await_group()
+                if self.commits is not None:
+                    self.commits.assign(cluster.assignments())
                 self._ends = cluster.end_offsets()
                 self._start_producer()
             elif self._refusal is not None:  # after a mere timeout the producer goes on by itself
@@ -179,12 +184,21 @@ class KafkaSender(Sender):
 
     def _confirm_acknowledged(self) -> None:
         for flight in self._flights:
-            self.confirmed += flight.confirm_before(None, self._ends)
+            self.confirmed += flight.confirm_before(None, self._ends).total()
             if flight.unconfirmed:
                 return
             flight.parcel.done_at = self.now()
 
-    def _follow_group(self, commits: Commits) -> None:
+    def _follow_members(self, commits: GroupCommits) -> None:
+        if (question := self._members_question) is not None and question.done():
+            self._members_question = None
+            commits.assign(self._cluster.assignments_in(None if question.exception() else question.result()))
+        elif question is None and self.real_ns() - self._members_asked_at >= _ASK_MEMBERS_EVERY_NS:
+            self._members_asked_at = self.real_ns()
+            [self._members_question] = self._cluster.ask_members(request_timeout=_ASK_SECONDS).values()
+
+    def _follow_group(self, commits: GroupCommits) -> None:
+        self._follow_members(commits)
         if self._question is not None and self._question.done():
             question, self._question = self._question, None
             if (error := question.exception()) is None:
@@ -195,26 +209,21 @@ class KafkaSender(Sender):
             self._asked_at = self.real_ns()
             [self._question] = self._cluster.ask_offsets(request_timeout=_ASK_SECONDS).values()
 
-    def _take_in(self, commits: Commits, committed: dict[int, int]) -> None:
-        at, touched = self.now(), []
-        moved = [each for each, offset in committed.items() if offset != self._committed.get(each)]
+    def _take_in(self, commits: GroupCommits, committed: dict[int, int]) -> None:
+        moved = {each for each, offset in committed.items() if offset != self._committed.get(each)}
+        self._committed, passed = committed, []
         for flight in self._flights:
-            if count := flight.confirm_before(committed, self._ends):
-                self.confirmed += count
-                touched.append(flight)
+            if not flight.is_placed:
+                if flight.unacknowledged:
+                    break
+                flight.is_placed = True
+                commits.placed(flight.parcel, {each: len(offsets) for each, offsets in flight.offsets.items()})
             elif not moved:
-                break
-        self._committed = committed
-        if not touched:
-            return
-        # The other partitions may belong to a consumer that commits at other moments.
-        standing = next((each.parcel for each in self._flights if any(each.offsets.get(one) for one in moved)), None)
-        since = max((self._committed_at[each] for each in moved if each in self._committed_at), default=None)
-        self._committed_at |= dict.fromkeys(moved, at)
-        commits.observe(at, self.confirmed, touched[0].parcel, standing, since)
-        for flight in touched:
-            if not flight.unconfirmed:
-                flight.parcel.done_at = commits.done_at(flight.parcel, at)
+                continue
+            if (counts := flight.confirm_before(committed, self._ends)).total():
+                self.confirmed += counts.total()
+                passed.append((flight.parcel, counts))
+        commits.passed(self.now(), passed, moved)
 
     def _why_silent(self) -> str:
         unacknowledged = sum(each.unacknowledged for each in self._flights)
@@ -228,6 +237,6 @@ class KafkaSender(Sender):
     def close(self) -> None:
         if self._producer is not None:
             self._give_back_queue(in_flight=True)
-            self._producer = self._question = None
+            self._producer = self._question = self._members_question = None
             del self._cluster
         super().close()
