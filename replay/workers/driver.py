@@ -190,5 +190,7 @@ class PartitionedSimulation(AutoTuningSimulation):
             f"{len(shares)} workers shared the rows by {self._key.name}. The busiest had {shares.max():,} of"
             f" {shares.sum():,}, which is {imbalance(shares):.2f}× an even share."
         )
+        if whole := [repr(survey.recording.name) for survey in self._surveys if survey.buckets is None]:
+            note += f" Each also got every row of the tables with no {self._key.name}: {', '.join(whole)}."
         notes = (*summary.notes, *[note] * (len(shares) > 1))
         return replace(summary, read_wait_nanos=summary.read_wait_nanos + self._unworked_ns, notes=notes)

@@ -56,6 +56,12 @@ class Folders:
         """Returns the file that the driver writes, if the table is one of the statistics."""
         if target in self._locks:
             raise OutputError(f"{target} is being written by another sink of this simulation. Choose another name.")
+        for other in self._locks:
+            if other in target.parents or target in other.parents:
+                raise OutputError(
+                    f"With workers, a sink replaces a whole folder, so {other} and {target} cannot be one inside the"
+                    " other. Put them side by side."
+                )
         _require_replaceable(target)
         self._locks[target] = None
         if self.parts.run is not None:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import polars as pl
+
 from replay.clock.timer import Timer
 from replay.engine.jit import Array
 from replay.engine.origin import Origin
@@ -81,6 +83,15 @@ class Report(NamedTuple):
     news: list[News]
     logged: list[tuple[int, str]]
     """The level and the text of each message."""
+
+
+class Share(NamedTuple):
+    """A worker's part of a table that the query returned."""
+
+    rows: pl.DataFrame
+    ordering: pl.DataFrame
+    rows_seen: int
+    """With those that `keep_rows` has let go."""
 
 
 def catch_up(timer: Timer, nanos: int) -> None:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
 from replay.engine.node import Node, Tick
 from replay.engine.operators.rows.source import SourceNode
@@ -16,6 +17,7 @@ from replay.errors import QueryError
 from replay.run.query import Query
 from replay.run.turns import Turns
 from replay.table import Table
+from replay.workers.messages import Share
 from replay.workers.ordering import arranged
 
 
@@ -28,6 +30,12 @@ def _members(value: Any) -> Mapping[Any, Any]:
 
 def _holds_table(value: object) -> bool:
     return isinstance(value, Table) or any(map(_holds_table, _members(value).values()))
+
+
+def holds_empty_frame(value: Any) -> bool:
+    if isinstance(value, pl.DataFrame | pa.Table) or type(value).__name__ == "DataFrame":
+        return not len(value)
+    return any(map(holds_empty_frame, _members(value).values()))
 
 
 def mapped(returned: Any, convert: Callable[[Any], Any]) -> Any:
@@ -49,28 +57,33 @@ def leaves(returned: object) -> list[Any]:
     return found
 
 
-def gathered(node: Node, shares: Sequence[tuple[pl.DataFrame, pl.DataFrame]], keep_rows: int | None) -> pl.DataFrame:
-    """The whole table, from each worker's rows and their ordering."""
+def gathered(node: Node, shares: Sequence[Share], keep_rows: int | None) -> pl.DataFrame:
+    """The whole table, from each worker's share of it."""
     # A function's guessed schema gives way to its first real batch's, which a worker may never have had.
-    frames = [rows for rows, _ in shares if rows.height] or [shares[0][0]]
+    frames = [share.rows for share in shares if share.rows.height] or [shares[0].rows]
     if any(frame.schema != frames[0].schema for frame in frames):
         raise QueryError(
             f"{node.label} returned other columns or types on one worker than on another. Declare them with schema=.\n"
             f"In {node.label}, declared at {node.origin}"
         )
-    return pl.concat(frames, rechunk=True)[arranged(node, [ordering for _, ordering in shares], keep_rows)]
+    return pl.concat(frames, rechunk=True)[arranged(node, [share.ordering for share in shares], keep_rows)]
 
 
 def finished_query(like: Query) -> Query:
-    """One with no tables, whose clock has ended where this one's has."""
-    query = Query(like.now, like.logger, None, Turns())
+    """One with no tables, but this one's settings and its guard over the sources, and a clock that has ended too."""
+    query = Query(like.now, like.logger, like._keep_rows, Turns())
+    query.copy_lookup = like.copy_lookup
+    query.add_source_paths(like._source_paths)
     query.tick, query.data.clock = replace(like.tick, start=None), like.tick.clock
     query.publish(may_replace=True, failure=None, is_complete=True)
     return query
 
 
-def finished_table(query: Query, like: Node, frame: pl.DataFrame) -> Table:
-    """A table of a finished query with these rows, on which further operations are worked out at once."""
+def finished_table(query: Query, like: Node, frame: pl.DataFrame, rows_seen: int) -> Table:
+    """A table of a finished query with these rows, on which further operations are worked out at once.
+
+    They are refused if it has seen more rows, which `keep_rows` has let go.
+    """
     time = like.time_column if isinstance(frame.schema.get(like.time_column or ""), pl.Datetime) else None
     node = SourceNode(like.label, frame.schema, time, lambda _: Batch.of_frame(frame))
     node.bar_ends, node.path = like.bar_ends, "gathered from the workers"
@@ -78,4 +91,5 @@ def finished_table(query: Query, like: Node, frame: pl.DataFrame) -> Table:
     history = query.add(node, [])
     if (change := node.compute(Tick(query.tick.clock))) is not None:
         history.apply(change)
+    history._final_rows = rows_seen
     return Table(query, node, history)

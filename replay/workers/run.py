@@ -21,7 +21,7 @@ from replay.workers.folders import Folders
 from replay.workers.messages import Each
 from replay.workers.parcels import Parcel, dumps
 from replay.workers.ranks import followed, maker_of
-from replay.workers.results import finished_query, finished_table, gathered, leaves, mapped
+from replay.workers.results import finished_query, finished_table, gathered, holds_empty_frame, leaves, mapped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -80,7 +80,7 @@ def run_on(hire: Hire, query: Query, by: str, workers: int, options: Mapping[str
         sim = PartitionedSimulation(by, folders, Opened(), **options)
         returned = query(sim)
         sim.check()
-        _require_gatherable(returned)
+        _require_gatherable(returned, has_snapshots=sim._query._has_been_read)
         with hire(workers) as crew:
             crew.load(parcel)
             sim.hand_to(crew)
@@ -94,7 +94,12 @@ def run_on(hire: Hire, query: Query, by: str, workers: int, options: Mapping[str
         folders.discard()
 
 
-def _require_gatherable(returned: object) -> None:
+def _require_gatherable(returned: object, *, has_snapshots: bool) -> None:
+    if has_snapshots and holds_empty_frame(returned):
+        raise QueryError(
+            "query(sim) returned a snapshot, which is empty since the run comes after. Return the table itself, and"
+            " take the snapshot of run.result."
+        )
     for leaf in leaves(returned):
         try:
             if not isinstance(leaf, Table):
@@ -147,7 +152,8 @@ class PartitionedRun:
             return leaf
         is_wanted = Each([worker == 0 or sim.splits.is_split(node) for worker in range(len(self.shares))])
         shares = [share for share in sim.call("rows", number, is_wanted) if share is not None]
-        return finished_table(self._finished, node, gathered(node, shares, sim.settings.keep_rows))
+        rows = gathered(node, shares, sim.settings.keep_rows)
+        return finished_table(self._finished, node, rows, sum(share.rows_seen for share in shares))
 
     @property
     def statistics(self) -> "pd.DataFrame":

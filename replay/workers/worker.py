@@ -27,7 +27,7 @@ from replay.table import Table
 from replay.times.durations import MAX_NANOS
 from replay.workers.assignment import hashing
 from replay.workers.folders import write_nothing
-from replay.workers.messages import COUNTERS, Orders, Plan, Report, catch_up
+from replay.workers.messages import COUNTERS, Orders, Plan, Report, Share, catch_up
 from replay.workers.ordering import ordering
 from replay.workers.parcels import dumps
 from replay.workers.ranks import Ranks, followed
@@ -238,8 +238,7 @@ class _Run:
     def take_places(self, position: int, places: Array) -> None:
         self._ranks.makers[self._nodes[position]].places = places
 
-    def rows(self, leaf: int, is_wanted: bool) -> tuple[pl.DataFrame, pl.DataFrame] | None:
-        """The rows of a table that the query returned, and their ordering."""
+    def rows(self, leaf: int, is_wanted: bool) -> Share | None:
         if not is_wanted:
             return None
         node, history = self._leaves[leaf]._node, self._leaves[leaf]._history
@@ -247,7 +246,7 @@ class _Run:
         change = contents.as_change()
         # Rows that only append are numbered from the first that is kept, which `keep_rows` may have moved on.
         ids = change.ids + (history.rows_seen - len(history) if contents.open_ids is None else 0)
-        return node.shown(change.rows), ordering(node, change.rows, self._ranks.of(node, ids))
+        return Share(node.shown(change.rows), ordering(node, change.rows, self._ranks.of(node, ids)), history.rows_seen)
 
     def value(self, leaf: int) -> tuple[object, bool]:
         """Something else that the query returned, and whether the run has changed it."""

@@ -98,6 +98,32 @@ def test_workers_read_their_shares_of_files(name, tmp_path):
     assert_as_one_process(query, 7, memory_budget=0)
 
 
+def test_a_result_that_keep_rows_has_cut_cannot_be_built_on():
+    rows, lasts = partitioned(lambda sim: [rows := sim.add_table(TRADES), rows.last_by("Sym")], keep_rows=4).result
+    assert lasts.agg_by("N=count()")["N"].item() == 3
+    with pytest.raises(replay.StateError, match="needs rows that keep_rows has let go"):
+        rows.agg_by("N=count()")
+
+
+def test_a_frame_that_is_joined_to_the_result_answers_for_new_keys():
+    result = partitioned(lambda sim: sim.add_table(TRADES), volume=2, new_keys="Sym").result
+    assert result.natural_join(pl.DataFrame({"Sym": ["A"], "Lot": [1]}), "Sym")["Lot"].sum() == 6
+
+
+def test_with_end_a_row_that_waits_holds_back_only_those_of_its_own_worker():
+    def query(sim):
+        quotes = sim.add_table(at(2, 9, Sym=list("BA"), Bid=[1, 2]))
+        joined = sim.add_table(at(0, 1, Sym=list("AB"))).raj(quotes, "Sym,Timestamp", "Bid")
+        return joined.update_by("Total=cum_sum(Bid)", "Sym").final()
+
+    assert partitioned(query, 2, end="1970-01-01 00:00:05").result.to_polars()["Sym", "Total"].rows() == [("B", 1)]
+
+
+def test_the_summary_names_the_tables_that_every_worker_got_whole():
+    run = partitioned(lambda sim: [sim.add_table(TRADES), sim.add_table(TRADES.rename({"Sym": "sym"}), name="lower")])
+    assert "every row of the tables with no Sym: 'lower'." in str(run.summary())
+
+
 @pytest.mark.parametrize("keep_rows", [1, 3])
 def test_keep_rows_keeps_the_last_rows_of_all_workers(keep_rows):
     def query(sim):

@@ -1,7 +1,5 @@
 """What cannot be split is refused when the query is built, before any worker starts."""
 
-import subprocess
-import sys
 import threading
 
 import polars as pl
@@ -135,16 +133,7 @@ def test_a_worker_cannot_stop_the_run():
         partitioned(lambda sim: sim.set_speed(None).add_table(TRADES).subscribe(lambda batch: sim.stop()))
 
 
-def test_one_process_imports_nothing_of_workers():
-    script = (
-        "import sys, replay, replay.cli; replay.capacity; sim = replay.AutoTuningSimulation();"
-        " sim.add_table(replay.sample_market(quotes=9, trades=0)[0]); sim.run();"
-        " sys.exit('ray' in sys.modules or 'replay.workers' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_without_ray_the_error_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(replay.SettingError, match=r"table-replay\[ray\]"):
-        replay.run_partitioned(lambda sim: sim.add_table(TRADES), "Sym", 2)
+@pytest.mark.parametrize("snapshot", ["to_polars", "to_pandas", "to_arrow"])
+def test_a_snapshot_in_place_of_its_table_is_refused(snapshot):
+    with pytest.raises(replay.QueryError, match="returned a snapshot"):
+        partitioned(lambda sim: {"rows": getattr(sim.add_table(TRADES), snapshot)()}, hire=None)

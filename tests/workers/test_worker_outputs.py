@@ -75,6 +75,20 @@ def test_a_folder_with_other_files_or_a_source_is_refused():
     assert len(files()) == 5
 
 
+def test_the_result_cannot_be_written_over_a_source():
+    TRADES.write_parquet("trades.parquet")
+    result = partitioned(lambda sim: sim.add_table("trades.parquet").last_by("Sym")).result
+    with pytest.raises(replay.OutputError, match="one of this simulation's sources"):
+        result.write_parquet("trades.parquet")
+
+
+def test_a_sink_inside_the_folder_of_another_is_refused_before_the_run():
+    Path("out").mkdir()
+    with pytest.raises(replay.OutputError, match="one inside the other"):
+        partitioned(lambda sim: writing(sim).write_csv("out/text"), hire=None)
+    assert files() == ["out"]
+
+
 def test_the_next_run_clears_what_a_killed_driver_left_but_not_what_a_running_one_has():
     killed, running = Folders(2, are_kept=True), Folders(2, are_kept=True)
     target = Path("out").resolve()
