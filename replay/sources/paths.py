@@ -13,7 +13,7 @@ import polars as pl
 
 from replay.errors import SettingError, SourceError, suggestion
 from replay.sources.inputs import reading
-from replay.sources.timestamps.dates import only_day
+from replay.sources.timestamps.dates import only_day, readings
 
 PathName = str | os.PathLike[str]
 Format = Literal["parquet", "arrow", "csv", "json"]
@@ -42,6 +42,7 @@ _DATE = r"(?<!\d)(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?!\d)"
 # Also a folder each for the year, month and day, and a year that comes last. `{date}` does not read those.
 _ANY_DATE = rf"{_DATE}|(?<!\d)(?:19|20)\d\d(?:[/\\](?:\w+=)?\d\d?){{2}}(?!\d)"
 _ANY_DATE += r"|(?<!\d)[0-3]\d[-_.]?(?:[0-3]\d|[A-Za-z]{3})[-_.]?(?:19|20)\d\d(?!\d)"
+_SHORT_DATE = re.compile(r"(?<!\d)(\d\d)([-_.]?)(\d\d)\2(\d\d)(?!\d)")
 
 
 class File(NamedTuple):
@@ -86,17 +87,32 @@ def require_one_day(files: list[File]) -> None:
     if files[0].day:
         raise SettingError("The path has {date}, which gives each file its day. Leave out date=.")
     texts = [str(file.path) for file in files]
-    dates = [found[-1] for text in texts if (found := re.findall(_ANY_DATE, text))]
-    if len(dates) == len(texts) and len({re.sub(r"[\W_]", "", date) for date in dates}) > 1:
+    for found in [re.findall(_ANY_DATE, text) for text in texts], list(map(_short_dates, files)):
+        dates = [each[-1] for each in found if each]
+        if len(dates) < len(texts) or len({re.sub(r"[\W_]", "", date) for date in dates}) == 1:
+            continue
         templates = [re.split(r"([/\\]|\{date\})", t.replace(d, "{date}")) for t, d in zip(texts, dates, strict=True)]
         pattern = "".join(steps[0] if len(set(steps)) == 1 else "*" for steps in zip(*templates, strict=False))
         advice = f"Leave out date=, and pass source={pattern!r}."
         if not all(re.fullmatch(_DATE, date) for date in dates):
             advice = "Add each day as a table with its own date=, and merge them."
+        if all(map(_SHORT_DATE.fullmatch, dates)):
+            advice += f" If those are symbols, pass source={pattern.replace('{date}', '{Sym}')!r}."
         raise SourceError(
             f"date= puts all the files on one day, but their paths have dates from {min(dates)} to {max(dates)}. "
             + advice
         )
+
+
+def _short_dates(file: File) -> list[str]:
+    """The six digits in a path that could be a past day, unless a placeholder or key says that they are not."""
+    named = {str(column[0]) for column in file.values if not re.search("(?i)date|day|^dt$", column.name)}
+    return [
+        found[0]
+        for found in _SHORT_DATE.finditer(str(file.path))
+        if found[0] not in named
+        and any(day <= datetime.date.today() for day in readings("-".join(found.group(1, 3, 4))).values())
+    ]
 
 
 def format_of(path: Path) -> Format:

@@ -71,6 +71,8 @@ LAYOUTS = {
     "title over semicolons": "Trades, June\n" + EUROPEAN,
     "separator line": "sep=;\n" + EUROPEAN,
     "comments": "# a, b, c, d, e, f\n#\n" + CLEAN + "# the end\n",
+    "comments among the rows": CLEAN.replace("100\n", "100\n#\n#-----\n## part 2\n  # late\n"),
+    "many blank lines": "\n,,,,\n" * 200 + CLEAN,
     "header as a comment": "# " + CLEAN,
     "repeated header": CLEAN.replace("100\n", "100\n" + HEADER),
     "spaces": CLEAN.replace(",", " , "),
@@ -284,6 +286,32 @@ def test_hash_marks(saved):
     influx = "#group,false,false\n#datatype,dateTime:RFC3339,double\n#default,,\n"
     influx += ",_time,_value\n,2020-06-01T09:30:00Z,1.5\n\n"
     assert replayed(saved(influx * 2), "_time")["_value"].to_list() == [1.5, 1.5]
+
+
+def test_remarks_above_a_file_without_a_header(saved):
+    path = saved("# trades, June\n" + ROWS)
+    assert_frame_equal(replayed(path, reader_options={"names": EXPECTED.columns}), EXPECTED)
+
+
+@pytest.mark.parametrize(("value", "expected"), [("a,b", "a,b"), ("@|F", "@|F"), ("a,b|c;d", "a,b|c;d"), ("1,5", 1.5)])
+def test_values_between_spaces_may_hold_other_separators(saved, value, expected):
+    path = saved(f"Timestamp Value N\n1591003800 {value} 1\n1591003801 {value} 2\n")
+    assert replayed(path).drop("Timestamp").rows() == [(expected, 1), (expected, 2)]
+
+
+def test_a_space_inside_a_name_separates_nothing(saved):
+    with pytest.raises(SourceError, match="ts_column='Timestamp UTC'"):
+        replayed(saved("Timestamp UTC,Price\n2020-06-01 09:30,1\n"))
+
+
+@pytest.mark.parametrize("large", [str(2**53), "1e20", "12345678901234567.5"])
+def test_large_numbers_that_are_floats(saved, large):
+    assert replayed(saved(one_column(["1.5", large])))["Value"].to_list() == [1.5, float(large)]
+
+
+def test_files_of_two_separators_that_each_tell_their_decimal_mark(saved):
+    paths = [saved(CLEAN.replace("3000", '"3,000"')), saved(CLEAN.replace(",", ";"), "b.csv")]
+    assert replayed(paths)["Size"].to_list() == [100, 100, None, None, 3000, 3000]
 
 
 def test_empty_words_for_null_and_thousands_of_columns(saved):

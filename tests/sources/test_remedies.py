@@ -17,7 +17,7 @@ from replay.errors import SourceError
 from replay.sources.opening import open_recording
 
 DAY = {"date": "2024-03-01"}
-OFFER = re.compile(r"\b(\w+)=(\{.*?\}+|'[^']*'|None)(?: for ([-\d:. ]*\d))?")
+OFFER = re.compile(r"\b(\w+)=(\{(?:[^{}]|\{.*?\})*\}|'[^']*'|None)(?: for ([-\d:. ]*\d))?")
 
 
 def offers(message):
@@ -116,6 +116,19 @@ TEXT = {
     ),
     "amounts": (f"{HEADER}{T},x,$1\n{T},x,$2\n", [[("x", "$1"), ("x", "$2")]]),
     "either mark": (f"Timestamp;A;B\n{T};x;1,234\n", [[("x", 1234)], [("x", 1.234)]]),
+    "short row with a hash": (
+        f"A,Timestamp,B\n#1,{T}\n#2,{T},2\ny,{T},3\n",
+        [[("#1", None), ("#2", 2), ("y", 3)], [("y", 3)]],
+    ),
+    "long row with a hash": (f"A,Timestamp,B\n# 1,{T},1,5\n#2,{T},2\ny,{T},3\n", [[("#2", 2), ("y", 3)]] * 2),
+    "long integer": (
+        f"{HEADER}{T},x,1.5\n{T},x,{2**53 + 1}\n",
+        [[("x", "1.5"), ("x", str(2**53 + 1))], [("x", 1.5), ("x", 2.0**53)]],
+    ),
+    "long integer with marks": (
+        f"Timestamp;A;B\n{T};x;1,5\n{T};x;-9.007.199.254.740.993\n",
+        [[("x", "1,5"), ("x", "-9.007.199.254.740.993")], [("x", 1.5), ("x", -(2.0**53))]],
+    ),
     "both marks": (f"Timestamp;A;B\n{T};x;1,5\n{T};x;2.5\n", [[("x", "1,5"), ("x", "2.5")]]),
 }
 
@@ -128,10 +141,69 @@ def test_remedies_for_text_files(case):
     assert all((frame["Timestamp"] == datetime(2024, 3, 1, 9, 30)).all() for frame in found)
 
 
+def test_a_long_integer_in_another_file_than_the_decimals():
+    paths = [saved(HEADER + f"{T},x,1\n" * 70 + f"{T},x,{2**53 + 1}\n", "a.csv"), saved(f"{HEADER}{T},x,0.5\n")]
+    message = refusal(paths)
+    assert "row 70 " in message
+    assert rows(paths, **offers(message)[0][0])["B"][-2:].to_list() == [str(2**53 + 1), "0.5"]
+
+
+@pytest.mark.parametrize(
+    ("semicolons", "commas", "as_one", "apart"),
+    [("1;2,5", '1,"1,500"', 1.5, 1500), ("2,5;1", '1,"1,500"', 1.5, 1500), ("1;2,5", "1,1.500", 1500, 1.5)],
+)
+def test_a_file_with_another_separator_does_not_tell_the_decimal_mark(semicolons, commas, as_one, apart):
+    paths = [saved(f"Timestamp;A;B\n{T};{semicolons}\n", "a.csv"), saved(f"{HEADER}{T},{commas}\n")]
+    message = refusal(paths)
+    assert "another separator" in message and "t.csv" in message
+    assert rows(paths, **offers(message)[0][0])["B"][1] == as_one
+    assert rows(paths[1], reader_options={"decimal_separator": "."})["B"][0] == apart
+
+
+@pytest.mark.parametrize("units", ["UTC,,USD", ",,[USD]", '"yyyy-mm-dd hh:mm","","USD"', "UTC,-", "UTC,-,USD,"])
+def test_a_row_of_units(units):
+    paths = [saved(f"{HEADER}{T},x,1\n", "a.csv"), saved(f"{HEADER}{units}\n{T},y,2\n")]
+    message = refusal(paths)
+    assert "row of units" in message
+    assert rows(paths, **offers(message)[0][0]).drop("Timestamp").rows() == [("x", 1), ("y", 2)]
+
+
+def test_a_first_row_with_no_time_is_not_one_of_units():
+    assert rows(saved(f"{HEADER},x,NA\n{T},y,2\n"), on_null="drop")["A"].to_list() == ["y"]
+
+
+@pytest.mark.parametrize("line", ["Notes", "Made on 2024-03-01, by the desk", "Timestamp is in UTC"])
+@pytest.mark.parametrize("separator", ",;")
+def test_a_long_title(line, separator):
+    path = saved(f"{line}\n" + "More notes\n" * 299 + f"{HEADER}{T},x,1\n".replace(",", separator))
+    message = refusal(path)
+    assert "line 301" in message
+    assert rows(path, **offers(message)[0][0]).drop("Timestamp").rows() == [("x", 1)]
+
+
+@pytest.mark.parametrize("names", [("240301", "240304"), ("022824", "022924"), ("24-03-01", "24-03-04")])
+def test_one_date_for_names_of_six_digits(names):
+    for name in names:
+        saved("Timestamp\n09:30\n", f"in/{name}.csv")
+    message = refusal("in", **DAY)
+    assert "with its own date=" in message
+    assert rows(**offers(message)[0][0], **DAY)["Sym"].cast(str).to_list() == list(names)
+
+
+def test_one_date_for_symbols_of_six_digits():
+    assert len(rows([saved("Timestamp\n09:30\n", f"{name}.csv") for name in (600519, 600520, 300124)], **DAY)) == 3
+
+
 def test_a_remedy_keeps_the_options_that_were_given():
     path = saved(f"{T},x,1\n{T},y\n")
     [(remedy, _)] = offers(refusal(path, reader_options={"names": ["Timestamp", "A", "B"]}))
     assert rows(path, **remedy)["B"].to_list() == [1, None]
+
+
+def test_spaces_between_values_with_commas_and_no_header():
+    path = saved("1709285400 a,b 1\n")
+    [(remedy, _)] = offers(refusal(path, reader_options={"names": ["Timestamp", "A", "B"]}))
+    assert rows(path, **remedy).drop("Timestamp").rows() == [("a,b", 1)]
 
 
 def test_rows_that_split_in_two_ways():

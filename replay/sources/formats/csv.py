@@ -12,13 +12,13 @@ from replay.errors import SettingError, SourceError, require_column
 from replay.sources.formats.csv_dialect import Dialect, find_dialect
 from replay.sources.formats.csv_options import CsvOptions
 from replay.sources.formats.csv_rows import Rows, last_row_end
-from replay.sources.formats.csv_types import TEXT, Reading, Tally, choose_readings, examine, read
+from replay.sources.formats.csv_types import TEXT, Reading, Tally, choose_readings, examine, read, require_own_marks
 from replay.sources.formats.text import Job, blocks, parse_blocks
 from replay.sources.inputs import Input, Request
 from replay.sources.spool import SpooledSegment, spooled_input
 
-_Findings = tuple[dict[str, Tally], Counter[str]]
-"""A block's tally of each column, and how many of its rows each option left out."""
+_Findings = tuple[dict[str, Tally], Counter[str], str]
+"""A block's tally of each column, how many of its rows each option left out, and its separator."""
 
 
 def open_csv(paths: Sequence[Path], request: Request) -> list[Input]:
@@ -42,7 +42,6 @@ class _CsvReader:
     def __init__(self, request: Request) -> None:
         self._request, self._options = request, CsvOptions.parse(request)
         self._dialect: Dialect | None = None
-        self._has_semicolons = False
         # tz= and format= have yet to apply to the time column.
         self.settled = {
             name: Reading(dtype, self._options.decimal_separator or ".")
@@ -52,6 +51,7 @@ class _CsvReader:
 
     def read(self, paths: Sequence[Path]) -> dict[Path, list[SpooledSegment]]:
         self._tallies, self.left_out = defaultdict[str, Tally](Tally), defaultdict[Path, Counter[str]](Counter)
+        self._by_separator = defaultdict[str, dict[str, Tally]](lambda: defaultdict(Tally))
         kept = parse_blocks(paths, self._jobs, self._note, self._request)
         for path in paths:
             for option, rows in self.left_out[path].items():
@@ -69,7 +69,11 @@ class _CsvReader:
                 require_column(name, self._tallies, "reader_options has a type, but the file", SettingError)
         tallies = {name: tally for name, tally in self._tallies.items() if name not in self.settled}
         times = {name: tallies.pop(name).only_cast for name in list(filter(self._request.is_time, tallies))}
-        return choose_readings(tallies, self._options, self._has_semicolons) | times | self.settled
+        readings = choose_readings(tallies, self._options, ";" in self._by_separator) | times | self.settled
+        if len(self._by_separator) > 1 and not self._options.decimal_separator:
+            for separator, own in self._by_separator.items():
+                require_own_marks(own, readings, self._options, separator)
+        return readings
 
     def is_right(self, name: str, stored: pl.DataType, reading: Reading) -> bool:
         """Whether a block's values are those of `reading`, or can be widened to them."""
@@ -87,7 +91,6 @@ class _CsvReader:
                 )
                 del block[: len(dialect.preamble) if dialect else 0]
             if dialect:
-                self._has_semicolons |= dialect.delimiter == ";"
                 yield partial(self._parse, block, dialect)
 
     def _parse(self, block: bytearray, dialect: Dialect) -> tuple[pl.DataFrame, _Findings]:
@@ -101,9 +104,10 @@ class _CsvReader:
                 tallies[name], columns[name] = examine(text, quoted, is_time)
             if is_time and columns[name].dtype == pl.String:
                 rows.refuse_trailer(columns[name])
-        return pl.DataFrame(columns), (tallies, rows.left_out)
+        return pl.DataFrame(columns), (tallies, rows.left_out, dialect.delimiter)
 
     def _note(self, findings: _Findings, path: Path, first_row: int) -> None:
         self.left_out[path] += findings[1]
         for name, tally in findings[0].items():
             self._tallies[name].add(tally, path, first_row)
+            self._by_separator[findings[2]][name].add(tally, path, first_row)

@@ -35,15 +35,17 @@ class Dialect:
         """Whether another file has the same header, and so the same separator, which saves looking again."""
         first_row = block[len(self.preamble) : block.find(b"\n", len(self.preamble))]
         is_as_wide = first_row.count(self.delimiter.encode()) == self.width - 1
-        return bool(self.header) and block.startswith(self.preamble) and is_as_wide
+        has_digits = bool(re.search(rb"\d", first_row))  # A row of units has none.
+        return bool(self.header) and block.startswith(self.preamble) and is_as_wide and has_digits
 
 
 def find_dialect(block: bytearray, path: Path, options: CsvOptions, request: Request) -> Dialect | None:
     """None for a file with no text."""
-    remarks = sum(1 for _ in takewhile(lambda line: line[0].startswith(b"#"), _LINE.finditer(block)))
+    comments = ("#", options.comment or "#")
+    below = (line[0].decode() for line in islice(_LINE.finditer(block), options.skip, None))
+    remarks = sum(1 for _ in takewhile(lambda line: line.startswith(comments) or not line.strip(" ,;|\t\r\n"), below))
     lines = [line[0] for line in islice(_LINE.finditer(block), remarks + options.skip + _HEAD_LINES)]
     head = [line.decode().replace("\0", "") for line in lines[options.skip :]]
-    comments = ("#", options.comment or "#")
     uncommented = [line.rstrip("\r\n") for line in head if line.strip() and not line.startswith(comments)]
     delimiter = options.delim or _separator(uncommented, options, request)
     # Where quotes are escaped by doubling, one that ends a value is followed by a separator.
@@ -67,7 +69,7 @@ def find_dialect(block: bytearray, path: Path, options: CsvOptions, request: Req
         row = [value.replace("\x1f", delimiter).strip() for value in values]
         while row and not row[-1]:
             row.pop()
-        if row and not (options.comment and row[0].startswith(options.comment)):
+        if row and not (options.comment and head[reader.line_num - 1].lstrip().startswith(options.comment)):
             rows[reader.line_num], widths[reader.line_num] = row, len(values)
     if not rows and (options.skip or options.comment) and block.strip():
         raise SourceError(f"{options.remedy()} leaves out all the lines of {path}. Correct 'skip' or 'comment'.")
@@ -77,11 +79,23 @@ def find_dialect(block: bytearray, path: Path, options: CsvOptions, request: Req
     header = rows.get(start, [])
     body = {end: row for end, row in rows.items() if end > start and not row[0].startswith("#")}
     names = list(options.names or _names(header or [""] * max(map(len, body.values()), default=1)))
+    times = [value for row in body.values() for name, value in zip(names, row, strict=False) if request.is_time(name)]
+    if (
+        header
+        and any(request.time_columns)
+        and not any(_NUMBER_LIKE.fullmatch(time) or _TIME_LIKE.search(time) for time in times)
+    ):
+        _refuse_late_header(block, sum(map(len, lines)), header, path, options, request)
+    if header and times and _has_units(list(body.values()), names, options, request):
+        units = head[min(body) - 1].rstrip("\r\n")
+        raise SourceError(
+            f"{path} seems to have a row of units under its header: {units!r}. "
+            f"To leave it out, pass {options.remedy(comment=units)}."
+        )
     if options.header and not options.names:
         _require_header(names, list(body.values()), path, options, request)
     # Without a header, 1709285400,100|A may start with a whole time or with one that has a decimal comma.
     is_tie = delimiter != "," and all(line.count(",") == line.count(delimiter) for line in uncommented)
-    times = (value for row in body.values() for name, value in zip(names, row, strict=False) if request.is_time(name))
     if uncommented and is_tie and not (header or options.delim) and any("," in value for value in times):
         raise SourceError(
             f"The rows of {path}, such as {uncommented[0]!r}, split in two ways. "
@@ -89,6 +103,8 @@ def find_dialect(block: bytearray, path: Path, options: CsvOptions, request: Req
         )
     require_distinct(names, place(path))
     width = max(len(names), median_high([widths[end] for end in body] or [0]))
+    if not header:  # Remarks above the first row are a title, whatever separators they hold.
+        start = max(takewhile(lambda end: rows[end][0].startswith("#\xa0") and widths[end] != width, rows), default=0)
     return Dialect(delimiter, escape, b"".join(lines[: options.skip + start]), header, names, width)
 
 
@@ -124,6 +140,35 @@ def _header_end(rows: dict[int, list[str]], path: Path, options: CsvOptions, req
     return start
 
 
+def _refuse_late_header(
+    block: bytearray, head_end: int, header: list[str], path: Path, options: CsvOptions, request: Request
+) -> None:
+    """Look below the lines that were searched for one that names the time column and holds no number."""
+    name = request.time_columns[0].encode().lower()
+    for number, line in enumerate(block.splitlines() if name in block[head_end:].lower() else ()):
+        if number >= options.skip + _HEAD_LINES and name in line.lower():
+            text = line.decode()
+            row = [value.strip(" #" + options.quote) for value in re.split("[,;|\t]", text)]
+            row = row if row[1:] else row[0].split()
+            if any(map(request.is_time, row)) and not {*header} <= {*row} and not any(map(_NUMBER_LIKE.fullmatch, row)):
+                raise SourceError(
+                    f"The header of {path} is not in its first {_HEAD_LINES} lines, but line {number + 1} is "
+                    f"{text[:200]!r}. To leave out the title above that, pass {options.remedy(skip=number)}."
+                )
+
+
+def _has_units(body: list[list[str]], names: list[str], options: CsvOptions, request: Request) -> bool:
+    """Whether the first row has no time and no number, and has a word above a column of numbers."""
+    first, missing = body[0], {"", *MISSING_WORDS, *options.nullstr}
+    times = "".join(value for name, value in zip(names, first, strict=False) if request.is_time(name))
+    if re.search(r"\d", times) or any(map(_NUMBER_LIKE.fullmatch, first)):
+        return False
+    columns = (
+        {row[at] for row in body[1:] if row[at:]} - missing for at, unit in enumerate(first) if unit not in missing
+    )
+    return any(values and all(map(_NUMBER_LIKE.fullmatch, values)) for values in columns)
+
+
 def _is_header(row: list[str], options: CsvOptions, request: Request) -> bool:
     """Whether a row has a word for each of the names that were given, and no time."""
     times = [value for name, value in zip(options.names or (), row, strict=False) if request.is_time(name)]
@@ -135,19 +180,20 @@ def _separator(lines: list[str], options: CsvOptions, request: Request) -> str:
     """The mark that sets the time column's name apart, and splits the most lines into equally many values."""
     quoted = re.compile("Q[^Q]*Q".replace("Q", re.escape(options.quote or "\n")))
 
-    def fit(mark: str) -> tuple[bool, int]:
+    def fit(mark: str, lines: list[str] = lines) -> tuple[bool, int]:
         widths = Counter(quoted.sub("", line).count(mark) + 1 for line in lines)
         names = (name.strip(" #" + options.quote) for line in lines if mark in line for name in line.split(mark))
         is_named = any(map(request.is_time, names)) or len(options.names or ()) in widths
         return is_named, max((count for width, count in widths.items() if width > 1), default=0)
 
-    # Commas are the likeliest to stand inside values, so they lose a tie. Spaces count only if nothing else does.
-    # Tabs that follow another mark only line the values up.
+    # Commas are the likeliest to stand inside values, so they lose a tie.
+    # Spaces count only in a header with no other mark. Tabs that follow another mark only line the values up.
     late = re.sub(r"(?<=[|;,])\t+", "", "\n".join(lines[len(lines) // 2 :]))
     found = [mark for mark in "\t|;," if mark in late]
-    if found:
-        return max(found, key=fit) if found[1:] else found[0]
-    return " " if all(" " in line for line in lines) and fit(" ")[0] else ","
+    best = max(found, key=fit) if found[1:] else "".join(found) or ","
+    if not all(" " in line for line in lines) or (found and (options.names or fit(best)[0])):
+        return best
+    return " " if fit(" ", [line for line in lines if not {*found} & {*quoted.sub("", line)}])[0] else best
 
 
 def _require_header(names: list[str], body: list[list[str]], path: Path, options: CsvOptions, request: Request) -> None:

@@ -58,6 +58,9 @@ class CsvOptions:
         """The argument that adds `options` to those that were given."""
         return f"reader_options={ {**self.given, **options} }"
 
+    def type_remedy(self, column: str, type_name: str, **options: object) -> str:
+        return self.remedy(types={**self.given.get("types", {}), column: type_name}, **options)
+
 
 def _polars_types(types: Mapping[str, object], request: Request) -> dict[str, pl.DataType]:
     import duckdb  # Slow to import, and most sources do not need it.

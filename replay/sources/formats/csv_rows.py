@@ -21,8 +21,8 @@ from replay.times.faults import ColumnFault
 _TRAILERS = ("END", "EOF", "TRAILER", "TOTAL")
 _PADDED_VALUE = r"(?<![^{0}\r\n]) *({1}(?:[^{1}]++|{1}{1})*+{1})(?= *(?:[{0}\r\n]|$))"
 """A whole quoted value after any spaces, given the separator and the quote."""
-_NOT_DATA = r"^([{0}\s]|{1})*$|^#( [^{0}]*)?[{0}\s]*$|^#(datatype|group|default){0}"
-"""Of rows that have all their values: blanks, a remark and then blanks, or InfluxDB's annotations. #N/A is data."""
+_NOT_DATA = r"^([{0}\s]|{1})*$|^#[#=*-]*( [^{0}]*)?[{0}\s]*$|^#(datatype|group|default){0}"
+"""Blanks, a remark and then blanks, or InfluxDB's annotations. #N/A is data."""
 
 
 def last_row_end(data: bytearray, quote: bytes) -> int:
@@ -44,6 +44,9 @@ class Rows:
         self._quote = quote = options.quote if options.quote.encode() in block else ""
         # Arrow takes separators of one byte.
         self._delimiter = dialect.delimiter if len(dialect.delimiter.encode()) == 1 else "\x1f"
+        self._comment = options.comment.replace(dialect.delimiter, self._delimiter)
+        self._not_data = _NOT_DATA.format(rf"\x{ord(self._delimiter):02x}", re.escape(2 * quote))
+        self._not_data += "|^# " * (self._delimiter == " ")
         if self._delimiter != dialect.delimiter:
             block = block.replace(dialect.delimiter.encode(), b"\x1f")
         if quote and dialect.escape not in ("", quote):
@@ -84,7 +87,8 @@ class Rows:
         broken, positions, lines = [], list[int](), []
         for count, row in enumerate(misfits):
             line = row.text.rstrip(delimiter + " \t")
-            if not line or line.lstrip().startswith(("#", self._options.comment or "#")):
+            written = row.text.lstrip().replace(3 * self._quote, self._quote)
+            if re.match(self._not_data, written) or (self._comment and written.startswith(self._comment)):
                 continue
             values = row.actual_columns - row.text.count(delimiter, len(line))
             if values <= names and (row.actual_columns >= names or self._options.null_padding):
@@ -100,23 +104,22 @@ class Rows:
 
     def _keep_data(self, broken: list[tuple[int, str]]) -> None:
         """Drop the rows that are not data. Refuse or count those, like the `broken` ones, whose values do not fit."""
-        dialect, comment = self._dialect, self._options.comment
+        dialect, comment = self._dialect, self._comment
         self._cleaned = list(map(self._clean, self._table.columns))
         first, extras = self._cleaned[0][0], [text for text, _ in self._cleaned[len(dialect.names) :]]
         header = dialect.header or dialect.names
         # The first value rules out nearly every block. A repeated header may have its own byte-order mark.
         suspects = [first.is_null(), pc.ends_with(first, header[0] or "\ufeff"), *map(pc.is_valid, extras)]
-        suspects += [pc.starts_with(first, mark) for mark in {"#", comment or "#"}]
+        comment_start = comment.split(self._delimiter)[0].strip(" " + self._quote)
+        suspects += [pc.starts_with(first, mark) for mark in {"#", comment_start or "#"}]
         suspects += [pc.equal(first, "")] if self._quote else []
         if not broken and not any(mask.true_count for mask in suspects):
             return
         lines = pl.Series(pc.binary_join_element_wise(*self._table.columns, self._delimiter, null_handling="replace"))
-        noise, mark = f"[ \ufeff{re.escape(self._quote)}]", rf"\x{ord(self._delimiter):02x}"
+        noise = f"[ \ufeff{re.escape(self._quote)}]"
         heading = re.sub(noise, "", self._delimiter.join(header))
         is_other = lines.str.replace_all(noise, "").str.strip_chars_end(self._delimiter) == heading
-        is_other |= lines.str.contains(
-            _NOT_DATA.format(mark, re.escape(2 * self._quote)) + "|^# " * (self._delimiter == " ")
-        )
+        is_other |= lines.str.contains(self._not_data)
         is_comment = lines.str.starts_with(comment) & bool(comment)
         is_long = reduce(or_, map(pl.Series, map(pc.is_valid, extras)), lines.is_null()) & ~(
             is_other := is_other | is_comment
@@ -175,11 +178,15 @@ class Rows:
             advice = f"If it is a trailer, pass {remedy(comment=start)}."
         elif row == len(self._table) and not re.search(r"\d", line):
             advice = f"If it is a trailer, pass {remedy(ignore_errors=True)}."
+        elif not (row or self._dialect.header or self._options.delim) and line.count(" ") == len(names) - 1 > 1:
+            advice = f"If spaces separate its values, pass {remedy(delim=' ')}."
         elif line.count(self._dialect.delimiter) < len(names) - 1:
             advice = f"The file may be truncated. To fill short rows with nulls, pass {remedy(null_padding=True)}."
         else:
             advice = "A value that holds the separator, such as a decimal comma, must be in quotes. "
             advice += f"To skip such rows, pass {remedy(ignore_errors=True)}."
+        if hash_mark := re.match("# ?", line.lstrip()):
+            advice += f" If all lines that start like it are comments, pass {remedy(comment=hash_mark[0])}."
         return ColumnFault(f"does not fit the {len(names)} columns {names[:20]}. {advice}", row, line[:200])
 
     def _quote_advice(self, text: str) -> str:

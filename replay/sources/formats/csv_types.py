@@ -32,6 +32,7 @@ _NUMBER = {
     for mark, grouping in _GROUPING.items()
 }
 _AMOUNT = rf"^\(?{_MINUS}(\p{{Sc}}\s?)?{_MINUS}[0-9][0-9.,{_SPACING}]*(\s?[\p{{Sc}}%]|-)?\)?$"
+_LONG_INTEGER = rf"^{_MINUS}([0-9]{{16,}}|[0-9]+(({_GROUPING['.']}[0-9]{{3}}){{5,}}|(\.[0-9]{{3}}){{5,}}))$"
 _TRUTHS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 _HEAD_VALUES = 64
 
@@ -103,6 +104,8 @@ def examine(text: pa.Array, quoted: int, is_time: bool) -> tuple[Tally, pl.Serie
         values = values.fill_nan(None) if values.dtype.is_float() and pc.is_nan(cast).true_count else values
         tally.counts["numbers"] = tally.counts["present"] * values.dtype.is_numeric()
         examples = _traits_of_cast(present.drop_null() if present.null_count else present, values)
+        if tally.counts["numbers"] and not is_time and max(map(abs, pc.min_max(cast).as_py().values())) >= 2**53:
+            examples |= _past_float(pl.Series(present[:_HEAD_VALUES])) or _past_float(pl.Series(present))
     tally.casts.add(values.dtype)
     for trait, value in examples.items():
         tally.examples[trait] = value, 0 if text[0].as_py() == value else pc.index(text, value).as_py(), None
@@ -163,12 +166,40 @@ def _traits(words: pl.Series, counts: Counter[str]) -> dict[str, str]:
         "past Int64": wide.filter((exact >= 2**63) | (exact < -(2**63))),
         "past UInt64": wide.filter(exact >= 2**64),
     }
-    return {trait: values[0] for trait, values in found.items() if len(values)}
+    return {trait: values[0] for trait, values in found.items() if len(values)} | _past_float(numbers)
+
+
+def _past_float(numbers: pl.Series) -> dict[str, str]:
+    """The first integer above 2**53, where floats begin to skip some."""
+    long = numbers.filter(numbers.str.contains(_LONG_INTEGER))
+    sizes = long.str.replace_all("[^0-9]", "").cast(pl.UInt64, strict=False)
+    past = long.filter((sizes > 2**53).fill_null(True))
+    return {"past Float64": past[0]} if len(past) else {}
+
+
+def _proven_marks(tallies: Mapping[str, Tally]) -> set[str]:
+    return {tally.marks[0] for tally in tallies.values() if tally.is_numeric and len(tally.marks) == 1}
+
+
+def require_own_marks(
+    tallies: Mapping[str, Tally], readings: Mapping[str, Reading], options: CsvOptions, separator: str
+) -> None:
+    """Refuse a number such as 1,500 whose reading rests on files with another separator, and so another writer."""
+    for name, tally in tallies.items():
+        (dtype, mark), written = readings[name], _NUMBER.keys() & tally.examples.keys()
+        usual = {"."} if separator != ";" and "," not in written else set()
+        if dtype.is_numeric() and written and tally.marks[1:] and (_proven_marks(tallies) or usual) != {mark}:
+            raise SourceError(
+                f"Column {name!r} has numbers such as {tally.example(min(written))}, whose mark may set off decimals "
+                "or thousands, and files with another separator cannot tell which. Add the files of each separator "
+                f"as a table, and merge them. If all have the decimal mark {mark!r}, pass "
+                f"{options.remedy(decimal_separator=mark)}."
+            )
 
 
 def choose_readings(tallies: Mapping[str, Tally], options: CsvOptions, has_semicolons: bool) -> dict[str, Reading]:
     numeric = {name: tally for name, tally in tallies.items() if tally.is_numeric}
-    proven = {tally.marks[0] for tally in numeric.values() if len(tally.marks) == 1}
+    proven = _proven_marks(tallies)
     has_bare_numbers = any(not tally.counts["quoted"] for tally in numeric.values())
     readings = {}
     for name, tally in tallies.items():
@@ -178,7 +209,7 @@ def choose_readings(tallies: Mapping[str, Tally], options: CsvOptions, has_semic
         has_foreign_commas = quoted and tally.marks == [","] and "." in proven and options.decimal_separator != ","
         if name in numeric and not is_quoted_text and not has_foreign_commas:
             mark = _decimal_mark(name, tally, options, min(proven) if len(proven) == 1 else None, has_semicolons)
-            readings[name] = _number_reading(tally, mark)
+            readings[name] = _number_reading(name, tally, options, mark)
         elif not tally.counts["written"]:
             readings[name] = Reading(pl.Float64())
         else:
@@ -189,7 +220,7 @@ def choose_readings(tallies: Mapping[str, Tally], options: CsvOptions, has_semic
 
 def _decimal_mark(name: str, tally: Tally, options: CsvOptions, file_mark: str | None, has_semicolons: bool) -> str:
     given = options.decimal_separator
-    as_text = options.remedy(types={**options.given.get("types", {}), name: "VARCHAR"})
+    as_text = options.type_remedy(name, "VARCHAR")
     for trait in sorted({"no number", f"not {given}"} & set(tally.examples)):
         value = tally.examples[trait][0]
         as_missing = f"name it as missing with {options.remedy(nullstr=[*options.nullstr, value])}, "
@@ -218,9 +249,15 @@ def _decimal_mark(name: str, tally: Tally, options: CsvOptions, file_mark: str |
     return "."
 
 
-def _number_reading(tally: Tally, mark: str) -> Reading:
+def _number_reading(name: str, tally: Tally, options: CsvOptions, mark: str) -> Reading:
     traits = tally.examples.keys()
     if traits & {mark, "exponent"}:
+        if "past Float64" in traits:
+            raise SourceError(
+                f"Column {name!r} holds decimals, and integers such as {tally.example('past Float64')} that are too "
+                f"long for a float. Keep it as text with {options.type_remedy(name, 'VARCHAR')}, or round them with "
+                f"{options.type_remedy(name, 'DOUBLE', decimal_separator=mark)}."
+            )
         return Reading(pl.Float64(), mark)
     if "past Int64" not in traits:
         return Reading(pl.Int64(), mark)
