@@ -42,7 +42,12 @@ def _per_file(flag: str, help: str, **more: Any) -> options.Option:
 @click.option("--key", metavar="COLUMN", help="The column that gives each message its key.")
 @click.option("--group", help="Count a row as done when this consumer group has committed past it.")
 @click.option("--timestamp", type=click.Choice(["data", "send"]), help="Each message's time.  [default: data]")
-@click.option("--kafka-config", type=click.File(), metavar="FILE", help="Client settings, a name=value on each line.")
+@click.option(
+    "--kafka-config",
+    type=click.File(encoding="utf-8-sig", errors="replace"),
+    metavar="FILE",
+    help="Client settings, a name=value on each line.",
+)
 @options.duration_option("--timeout", "30s", "How long to wait for the program or Kafka before failing.")
 @_per_file("--name", "The table's tag.  [default: the file's name]")
 @_per_file("--ts-column", "The time column, or 'Date,Time' for a pair.  [default: Timestamp]", metavar="NAME")

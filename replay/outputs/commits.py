@@ -49,6 +49,11 @@ class Commits:
             return min(self._last_wait_ns or _DEFAULT_INTERVAL_NS, _DEFAULT_INTERVAL_NS)
         return min([self.cadence_ns, *self._gaps])
 
+    @property
+    def is_known(self) -> bool:
+        """Whether both its rate and its cadence have been seen. The wait for a first commit is only part of one."""
+        return self.is_measured and self.count >= 3
+
     def sent(self, parcel: Parcel) -> None:
         self._recent.append(parcel)
 

@@ -105,7 +105,7 @@ class Bench:
                 each.first_rows_per_second = _FIRST_MARGIN * busiest * 1e9 / self.max_lag_ns
             allowance_ns = _SATURATING_SHARE * self.budget.left_ns
             with self.trial(trial.load) as tuned:
-                tuned.saturate(lambda: tuned.effort_ns > allowance_ns or all(each.is_measured for each in new.values()))
+                tuned.saturate(lambda: tuned.effort_ns > allowance_ns or all(each.is_known for each in new.values()))
             self.results.pop()
         for step, sender in senders.items():
             if (commits := self.commits.get(step)) is None:

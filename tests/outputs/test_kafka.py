@@ -302,10 +302,10 @@ def test_a_refused_login_fails_at_once_and_no_password_shows(servers, topic, cap
 
 def test_a_mistyped_line_of_settings_is_not_quoted(nobody, tmp_path):
     counting(1).write_parquet(tmp_path / "t.parquet")
-    (tmp_path / "config").write_text("sasl.password: hunter2==\n")
+    (tmp_path / "config").write_text("linger.ms=5\nsasl.password: hunter2==\n", "utf-8-sig")
     flags = ["--kafka", nobody, "--kafka-config", str(tmp_path / "config")]
     result = CliRunner().invoke(commands, ["play", str(tmp_path / "t.parquet"), *flags])
-    assert result.exit_code == 2 and "Line 1" in result.output and "hunter2" not in result.output
+    assert result.exit_code == 2 and "Line 2" in result.output and "hunter2" not in result.output
 
 
 def test_a_group_that_has_committed_past_the_end_confirms_nothing(servers, topic):

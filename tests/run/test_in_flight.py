@@ -171,3 +171,12 @@ def test_a_group_is_as_fast_as_its_slowest_member(row_ms):
     sim = replay.AutoTuningSimulation(timer=timer)
     group.attach(sim.add_table(frame.head(40_000)))
     assert sim.run().capacity().headroom == pytest.approx(headroom, rel=0.1)
+
+
+@pytest.mark.parametrize("first_commit_ms", [1200, 2500])
+def test_a_short_wait_for_the_first_commit_is_not_taken_for_the_cadence(first_commit_ms):
+    timer = ManualTimer()
+    timer.advance(5 * SECOND - first_commit_ms * MS)
+    consumer, frame = Consumer(timer, 4 * MS, commit_every_ns=5 * SECOND), steady(200, 600)
+    verdict = replay.capacity(lambda sim: consumer.attach(sim.add_table(frame)), time_limit="120s", timer=timer)
+    assert verdict.keeps_up and "warm-up" not in str(verdict)
