@@ -43,6 +43,8 @@ class Layout:
     def read(self, file: Input, span: range, columns: list[str] | None = None) -> pl.DataFrame:
         frame = file.read(span, columns or self.schema.names())
         for name, dtype in frame.schema.items():
+            if dtype.is_integer() and self.schema[name].is_float():
+                _require_exact_as_floats(frame[name], file)
             if dtype != self.schema[name]:  # Only nulls can be cast to any type.
                 frame = frame.with_columns(
                     (pl.col(name) if frame[name].count() else pl.lit(None).alias(name)).cast(self.schema[name])
@@ -75,6 +77,14 @@ class Layout:
         raise SourceError(
             f"Column {column!r}{place(first.path)} is {first.schema[column]}, but that{place(odd.path)} is "
             f"{odd.schema[column]}. Write the files with one type, or leave the column out with columns=."
+        )
+
+
+def _require_exact_as_floats(integers: pl.Series, file: Input) -> None:
+    if len(too_long := integers.filter(integers.cast(pl.Float64).abs() >= 2**53)):
+        raise SourceError(
+            f"Column {integers.name!r}{place(file.path)} holds {too_long[0]}, which the floats of the other files would"
+            " round. Write the files with one type, or leave the column out with columns=."
         )
 
 

@@ -175,7 +175,7 @@ def test_formulas_see_earlier_ones_and_never_the_hidden_columns():
 def test_a_renamed_clock_keeps_the_tuned_path_and_a_changed_one_loses_it():
     table = stepping().add_table(counting(3))
     assert "tuned" in table.view("T=Timestamp").aj(table, "T>=Timestamp").explain()
-    assert "general" in table.update("Timestamp=Timestamp + '1s'").aj(table, "Timestamp", "M=N").explain()
+    assert "general" in table.update("Timestamp=upperBin(Timestamp, '1s')").aj(table, "Timestamp", "M=N").explain()
 
 
 @pytest.mark.parametrize("format", ["polars", "pandas"])

@@ -201,7 +201,8 @@ def test_a_coroutine_can_control_the_run_that_awaits_it():
 
     table.where("N == 3").subscribe(stop)
     assert sim.start().wait(PATIENCE)
-    assert (sim.state, len(table)) == ("stopped", 4)
+    assert sim.state == "stopped" and len(table) >= 4  # later cycles do not wait for the call
+    assert (sim.run().state, len(table)) == ("complete", 6)
 
 
 def test_closing_an_old_loop_does_not_end_the_one_that_took_over():

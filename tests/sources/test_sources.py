@@ -508,3 +508,11 @@ def test_statistics_may_be_wider_than_the_values(tmp_path, small_frames):
     path.write_bytes(content[:footer] + tail)
     assert_frame_equal(replayed(path), ticks(range(100, 164)))
     assert not opened(path, window=lambda _: (None, START_NS + 500)).passes_end
+
+
+def test_long_integers_are_not_rounded_to_another_files_floats(tmp_path):
+    ticks([1]).with_columns(Id=2**53 + 1).write_parquet(tmp_path / "a.parquet")
+    ticks([2]).with_columns(Id=0.5).write_parquet(tmp_path / "b.parquet")
+    with pytest.raises(SourceError, match=r"'Id'.*a\.parquet holds 9007199254740993.*columns="):
+        replayed(tmp_path)
+    assert replayed(tmp_path, columns="Timestamp").height == 2
