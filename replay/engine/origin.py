@@ -7,7 +7,11 @@ import sys
 from dataclasses import dataclass
 
 _LIBRARY = re.compile(r"replay(\.(?!cli\.demo$).*)?")
-_SECRET = re.compile(r"""(\.(?:password|passphrase|secret|pem)\b|--password|sasl\.\w+\.config).*""")
+_SECRET = re.compile(
+    r"""(["'][\w.-]*(?:password|passphrase|secret|pem|-token|sasl\.\w+\.config)\b|\.send_to\(|config=\{).*""",
+    re.IGNORECASE,
+)
+"""Where a secret may follow: a setting or flag that names one, a command's arguments, and a client's settings."""
 
 
 @dataclass(frozen=True)
@@ -37,5 +41,5 @@ def caller() -> Origin:
 
 
 def source_line(file: str, line: int) -> str:
-    """Cut short before the value of a password, since it goes into errors, profiles and reports."""
+    """Cut short before a secret, since it goes into errors, profiles and reports."""
     return _SECRET.sub(r"\1 ...", linecache.getline(file, line).strip())

@@ -38,7 +38,9 @@ _last_written: dict[Path, tuple[int, object]] = {}
 class OutputFile:
     def __init__(self, path: Path, schema: pl.Schema, *, is_kept: bool = True) -> None:
         """A file that is not kept costs the same to write, but has no name and never takes the target's place."""
-        if not path.parent.is_dir() or path.is_dir() or not os.access(path.parent, os.W_OK):
+        if path.is_dir():
+            raise OutputError(f"Cannot write {path}: it is a folder. Name a file.")
+        if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise OutputError(f"Cannot write {path}: name a file in a folder that exists and can be written to.")
         self.path, self._empty = path, pl.DataFrame(schema=schema)
         self.buffered_bytes = self._buffered_rows = 0
