@@ -90,7 +90,7 @@ def _as_text(value: object) -> str:
     if value != value:
         raise ValueError(f"it is a missing value. {_HOW_TO_WRITE}")
     if isinstance(value, np.datetime64):
-        return str(np.datetime_as_string(value, "as"))
+        return str(value) + {"Y": "-01-01", "M": "-01", "h": ":00"}.get(np.datetime_data(value.dtype)[0], "")
     return value.isoformat() if isinstance(value, date) else value.strip()
 
 
