@@ -42,6 +42,8 @@ class Budget:
         self._process, available = psutil.Process(), psutil.virtual_memory().available
         self._cpu_seconds = self._others_and_all_cpu_seconds()
         self.most_batch_bytes = min(_MOST_BATCH_BYTES, available // 16)
+        self.most_backlog_bytes = available // 8
+        """The rows of one cycle, which are those of many when a trial lags. A query holds them several times over."""
         self.most_memory_bytes = self.memory_bytes() + available // 2
 
     @property

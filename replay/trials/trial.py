@@ -212,9 +212,19 @@ class Trial:
         self._loop.stop_at(self._clock.origin + stop_at)
         self._loop.replan()
 
+    def _bytes_due(self) -> int:
+        clock, loop = self._clock, self._loop
+        due = clock.planned if clock.pacer is None else min(clock.pacer.due(loop.stopwatch.elapsed()), clock.stop_at)
+        return sum(
+            table.rows_through(due) * feed.row_bytes for table, feed in zip(loop.tables, loop.feeds, strict=True)
+        )
+
     def _cycle(self, unplayed: Unplayed | None) -> int:
         """Run one cycle, take note of it, and return its lag."""
         loop, clock, steps, tables = self._loop, self._clock, self.steps, self._sim.tables
+        if self.load.volume > 1 and self._bytes_due() > self._budget.most_backlog_bytes:
+            self._cut_short_by = "memory"
+            return 0
         start, rows_left = self.now, [table.rows_left for table in tables]
         calls, rows_in = [step.calls for step in steps], [step.rows_in for step in steps]
         try:

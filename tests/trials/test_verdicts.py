@@ -1,15 +1,18 @@
 """Measured verdicts on the manual timer, each checked by plain paced runs of the whole recording."""
 
 import math
+from types import SimpleNamespace
 
 import pandas as pd
 import polars as pl
+import psutil
 import pytest
 from manual_zoo import COSTS, SECOND, WORSENING, bursty, charging, first_failure, noisy, outgrowing, usual, verdict_of
 from workloads import MS, evenly
 
 import replay
 from replay.testing import ManualTimer
+from replay.trials.budget import Budget
 
 ROWS = bursty(300)
 
@@ -209,3 +212,17 @@ def test_a_table_with_its_own_volume_is_not_scaled():
 
     sizes = []
     assert replay.capacity(query, timer=timer).headroom > 10 and max(sizes) <= len(ROWS)
+
+
+def test_a_backlog_that_would_not_fit_in_memory_ends_the_search(monkeypatch):
+    free_bytes, batches = 1_600_000, []
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free_bytes))
+    monkeypatch.setattr(Budget, "memory_bytes", lambda budget: 0)
+
+    def cost(call):
+        batches.append(call.rows)
+        return 9 * SECOND * call.reaches(30 * SECOND)  # within max_lag, and ninety cycles' rows come meanwhile
+
+    verdict = verdict_of(bursty(60, bursts=()), cost, max_lag="10s")
+    assert verdict.keeps_up and verdict.headroom_is_lower_bound and "memory limit" in str(verdict)
+    assert 8 * max(batches) <= free_bytes / 8
