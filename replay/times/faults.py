@@ -23,7 +23,7 @@ def using(value: object, what: str) -> Iterator[None]:
     """Turn a ValueError that gives a reason into an error that also names the value and its purpose."""
     try:
         yield
-    except ValueError as reason:
+    except (ValueError, OverflowError) as reason:
         raise SettingError(f"Cannot use {short_repr(value)} as {what}: {str(reason).rstrip('.')}.") from None
 
 
