@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import replay
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -18,6 +20,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     text, namespace = page.read_text("utf-8"), {"__name__": "example"}
     if page.name == "scaling.md":
         pytest.importorskip("ray", reason="workers need the `ray` extra")
+    monkeypatch.setattr(replay.capacity, "__defaults__", ("1s", "8s"))  # a default time limit takes a minute
     for example in EXAMPLE.finditer(text):
         lines_before = "\n" * text.count("\n", 0, example.start(1))
         exec(compile(lines_before + example[1], str(page), "exec"), namespace)

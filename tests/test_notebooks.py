@@ -13,6 +13,8 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 def executed(notebook, folder, **variables):
     environment = {name: value for name, value in os.environ.items() if name not in ("REPLAY_DATA", "MPLBACKEND")}
     environment |= {"IPYTHONDIR": str(folder), **variables}
+    for cell in notebook.cells:  # a rough verdict runs the same code
+        cell.source = re.sub(r'time_limit="\d+s"', 'time_limit="6s"', cell.source)
     return NotebookClient(notebook, timeout=300).execute(cwd=str(folder), env=environment)
 
 

@@ -1,5 +1,6 @@
 """Connects to Ray, or starts one on this machine that neither listens to any other nor calls one."""
 
+import builtins
 import logging
 import os
 import signal
@@ -63,6 +64,7 @@ def connected(workers: int) -> Iterator[Any]:
         return
     on_sigterm, before = signal.getsignal(signal.SIGTERM), set(psutil.Process().children())
     started: list[psutil.Process] = []
+    own_print = builtins.print  # Ray replaces it for good once a worker has printed
     try:
         if os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
             ray.init(logging_level=logging.ERROR)
@@ -76,6 +78,7 @@ def connected(workers: int) -> Iterator[Any]:
         processes = [each for process in started for each in _with_descendants(process)]
         ray.shutdown(wait_for_processes=True)
         end_processes(processes)
+        builtins.print = own_print
         if on_main_thread() and on_sigterm is not None:
             signal.signal(signal.SIGTERM, on_sigterm)
 

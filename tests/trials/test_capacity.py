@@ -171,5 +171,5 @@ def test_a_volume_that_leaves_no_rows_is_no_headroom(rows, cost):
 
 def test_a_step_that_got_no_rows_is_named():
     timer = ManualTimer()
-    verdict = replay.capacity(lambda sim: charging(ROWS, usual, timer)(sim).head(0).subscribe(print), timer=timer)
-    assert "No rows reached subscribe(print)" in str(verdict)
+    verdict = replay.capacity(lambda sim: charging(ROWS, usual, timer)(sim).head(0).subscribe(len), timer=timer)
+    assert "No rows reached subscribe(len)" in str(verdict)
