@@ -93,7 +93,7 @@ def short_repr(value: object) -> str:
     """A value for an error message, even one whose own `repr` is huge or fails."""
     try:
         return _REPR.repr(value)
-    except (ValueError, OverflowError):  # an integer of thousands of digits, or such a NumPy time
+    except ValueError, OverflowError:  # an integer of thousands of digits, or such a NumPy time
         return f"a huge {type(value).__name__}"
 
 

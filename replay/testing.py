@@ -1,7 +1,6 @@
 """Tools for tests: a timer that moves only when told to, and a check that steps do not change answers."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
-from typing import TypeAlias
 
 import polars as pl
 
@@ -13,7 +12,7 @@ from replay.times.instants import format_instant
 
 __all__ = ["ManualTimer", "assert_same_rows", "assert_step_invariant"]
 
-Tables: TypeAlias = Table | Sequence[Table] | Mapping[str, Table]
+type Tables = Table | Sequence[Table] | Mapping[str, Table]
 _CYCLE_COUNTS = (7, 61)
 _CHECKPOINTS = 3
 

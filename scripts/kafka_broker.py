@@ -4,7 +4,7 @@
     python scripts/kafka_broker.py                 on 127.0.0.1:9092, until Ctrl-C
     python scripts/kafka_broker.py -- COMMAND...   on a free port, while the command runs
 
-The command finds the broker's address in REPLAY_KAFKA. This needs Java 17 and Maven, which fetches Kafka once into
+The command finds the broker's address in REPLAY_KAFKA. This needs Java 25 and Maven, which fetches Kafka once into
 the user's cache folder. The topics are deleted when the broker stops.
 """
 
@@ -52,7 +52,7 @@ def fetch() -> None:
     """Put Kafka's jars in the cache. They appear all at once, so a fetch that is cut short leaves nothing."""
     for program in ["java"] if JARS.is_dir() else ["java", "mvn"]:
         if shutil.which(program) is None:
-            sys.exit(f"{program} is not installed. The broker needs Java 17 or later, and Maven.")
+            sys.exit(f"{program} is not installed. The broker needs Java 25, and Maven.")
     if JARS.is_dir():
         return
     JARS.parent.mkdir(parents=True, exist_ok=True)
@@ -91,7 +91,7 @@ class Broker:
         self.servers = f"127.0.0.1:{self.port}"
         self.process: subprocess.Popen[bytes] | None = None
 
-    def __enter__(self) -> "Broker":
+    def __enter__(self) -> Broker:
         fetch()
         self._folder = Path(tempfile.mkdtemp(prefix="replay-kafka-"))
         self._settings, self._log = self._folder / "server.properties", self._folder / "server.log"

@@ -33,8 +33,8 @@ def test_sizes_columns_and_order(market):
 
 def test_a_seed_gives_one_day():
     first, again, other = (replay.sample_market(500, 100, seed=seed) for seed in (1, 1, 2))
-    assert all(map(pl.DataFrame.equals, first, again))
-    assert not any(map(pl.DataFrame.equals, first, other))
+    assert all(map(pl.DataFrame.equals, first, again, strict=True))
+    assert not any(map(pl.DataFrame.equals, first, other, strict=True))
 
 
 def test_a_few_symbols_have_most_of_the_rows(market):

@@ -1,4 +1,4 @@
-"""Times queries in Deephaven: `deephaven_worker.py FOLDER JOBS MOST_SECONDS`. Needs Java 17 and JAVA_HOME.
+"""Times queries in Deephaven: `deephaven_worker.py FOLDER JOBS MOST_SECONDS`. Needs Java 25 and JAVA_HOME.
 
 It gets every advantage: tables are in memory before the timing starts, rows are released by count (its
 cheapest release), cycles follow each other without a pause, and the better of two runs counts.

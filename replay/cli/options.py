@@ -4,13 +4,13 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import click
 
 from replay.errors import SettingError
 
-Option: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+type Option = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def _positive(ctx: click.Context, parameter: click.Parameter, value: float | None) -> float | None:

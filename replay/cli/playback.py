@@ -37,7 +37,7 @@ class Lines:
     """Further values for each line, such as its key."""
 
     @classmethod
-    def of(cls, times: pl.Series, text: memoryview, beside: pl.DataFrame | None) -> "Lines":
+    def of(cls, times: pl.Series, text: memoryview, beside: pl.DataFrame | None) -> Lines:
         edges = np.concatenate([[0], np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1])
         array = pa.Array.from_buffers(pa.large_binary(), len(times), [None, pa.py_buffer(edges), pa.py_buffer(text)])
         return cls(times.dt.epoch("ns").to_numpy(), array, beside)
@@ -45,10 +45,10 @@ class Lines:
     def __len__(self) -> int:
         return len(self.times)
 
-    def __getitem__(self, rows: slice) -> "Lines":
+    def __getitem__(self, rows: slice) -> Lines:
         return Lines(self.times[rows], self.text[rows], None if self.beside is None else self.beside[rows])
 
-    def take(self, rows: npt.NDArray[np.int64]) -> "Lines":
+    def take(self, rows: npt.NDArray[np.int64]) -> Lines:
         indices = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)])  # loads no pandas
         return Lines(self.times[rows], self.text.take(indices), None if self.beside is None else self.beside[rows])
 

@@ -142,9 +142,13 @@ class Lookahead(Rule):
             rows = [sum(rows)] if cost.is_pooled else rows
             if floor.trial_rows:
                 return sum(rows) / floor.trial_rows
-            expected = sum(map(mul, rows, row_costs))
+            expected = sum(map(mul, rows, row_costs, strict=False))  # pooled tables have one count
             in_doubt = (expected + cost.doubt(rows) / 2) / _OVERSHOOT_IN_DOUBT
-            share = max(max(expected, in_doubt) / budget, sum(rows) / most_total_rows, *map(truediv, rows, most_rows))
+            share = max(
+                max(expected, in_doubt) / budget,
+                sum(rows) / most_total_rows,
+                *map(truediv, rows, most_rows, strict=True),
+            )
             return min(share, sum(rows) / floor.least_rows) if floor.least_rows else share
 
         if load(high) <= 1:

@@ -2,7 +2,7 @@
 
 import os
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import polars as pl
@@ -19,7 +19,7 @@ from replay.times.zones import ZoneRules
 if TYPE_CHECKING:
     import pandas as pd
 
-Statistics: TypeAlias = "pd.DataFrame | pl.DataFrame | str | os.PathLike[str] | Cycles"
+type Statistics = pd.DataFrame | pl.DataFrame | str | os.PathLike[str] | Cycles
 
 
 def quotient(above: Array, below: Array) -> Array:

@@ -58,14 +58,14 @@ class Change:
     def is_all_open(self) -> bool:
         return not (self._final if isinstance(self._final, bool) else self._final.any())
 
-    def with_rows(self, rows: Batch) -> "Change":
+    def with_rows(self, rows: Batch) -> Change:
         """The same change, with other values for its rows."""
         return Change(rows, self._ids, self._final, self.removed)
 
     def ids_at(self, rows: Array) -> Array:
         return rows + np.int64(self._ids) if isinstance(self._ids, int) else take(self._ids, rows)
 
-    def take(self, rows: Array, names: Collection[str]) -> "Change":
+    def take(self, rows: Array, names: Collection[str]) -> Change:
         """Some of the rows that this change puts."""
         final = self._final if isinstance(self._final, bool) else take(self._final, rows)
         return Change(self.rows.take(rows, names), self.ids_at(rows), final)

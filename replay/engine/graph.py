@@ -86,7 +86,7 @@ def catch_up(node: Node, rows_so_far: Sequence[Change | None], tick: Tick) -> li
     cycles = [(tick, rows_so_far)]
     has_own_ids = node.kind is Kind.APPENDS and node.is_history is not node.parents[0].is_history
     if has_own_ids and tick.start is not None:  # it learns which of its rows are history by getting those first
-        history, later = zip(*map(_split_at_start, node.inputs, rows_so_far), strict=True)
+        history, later = zip(*map(_split_at_start, node.inputs, rows_so_far, strict=True), strict=True)
         cycles = [(Tick(tick.start - 1, is_history=True, start=tick.start), history), (tick, later)]
     current, results = [producer.change for producer in node.inputs], []
     try:

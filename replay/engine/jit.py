@@ -9,7 +9,7 @@ import mmap
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 import numba
 import numpy as np
@@ -20,8 +20,8 @@ from numba.core import cgutils
 
 from replay.engine.kernel_cache import KernelCache
 
-Array: TypeAlias = npt.NDArray[Any]
-Kernel: TypeAlias = Callable[..., Any]
+type Array = npt.NDArray[Any]
+type Kernel = Callable[..., Any]
 
 INT, FLOAT, FLAG = numba.int64, numba.float64, numba.boolean
 _POOLED_FROM_ROWS = 2048

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import polars as pl
 
@@ -14,7 +13,7 @@ from replay.engine.rows.batch import Batch
 from replay.engine.rows.order import HIDDEN, Order
 from replay.errors import QueryError, require_column
 
-IdTest: TypeAlias = Callable[[Array], Array]
+type IdTest = Callable[[Array], Array]
 """From row ids to a flag for each."""
 
 
@@ -50,7 +49,7 @@ class Backlog:
 class Node(Profiled):
     """An operator in a query. A subclass calls `declare` once in its constructor, and implements `compute`."""
 
-    def __init__(self, label: str, *parents: "Node") -> None:
+    def __init__(self, label: str, *parents: Node) -> None:
         super().__init__(label)
         self.parents = parents
         self.producer: Node = self
@@ -73,7 +72,7 @@ class Node(Profiled):
         time_column: str | None,
         clocks: frozenset[str],
         bar_ends: Mapping[str, bool],
-        timed_by: Sequence["Node"],
+        timed_by: Sequence[Node],
         backlog: Backlog | None,
         is_history: IdTest,
         lineage: Lineage,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -20,8 +20,6 @@ from replay.formulas.expressions import OWN_FUNCTION
 from replay.times.durations import NANOS_PER_DAY, format_duration
 from replay.times.ticks import nanos_per_tick
 from replay.times.zones import offset_changes
-
-Ticks = TypeVar("Ticks", pl.Expr, NDArray[np.int64])
 
 _MAX_PERIOD_NS = 3660 * NANOS_PER_DAY
 
@@ -44,12 +42,12 @@ def _bucket_edge(column: pl.Expr, dtype: pl.DataType, period_ns: int, offset_ns:
     return _edges(ticks, grid.lengths.item(), grid.phases.item(), buckets_ahead).cast(dtype)
 
 
-def _edges(ticks: Ticks, length: Any, phase: Any, buckets_ahead: int) -> Ticks:
+def _edges[Ticks: (pl.Expr, NDArray[np.int64])](ticks: Ticks, length: Any, phase: Any, buckets_ahead: int) -> Ticks:
     shifted = ticks - phase if np.any(phase) else ticks  # saves a pass over the rows in the usual case
     return shifted // length * length + (phase + buckets_ahead * length)  # type: ignore[no-any-return]
 
 
-def bucket_grid(dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> "Grid":
+def bucket_grid(dtype: pl.DataType, period_ns: int, offset_ns: int = 0) -> Grid:
     """The buckets of this period for a column of this type."""
     if dtype not in (pl.Datetime, pl.Duration, pl.Date):
         raise QueryError(f"Time buckets need a datetime, date or duration column, not {dtype}. Convert it first.")

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import polars as pl
 
@@ -15,7 +14,7 @@ from replay.formulas.terms import FixedDuration, constant_value
 from replay.formulas.translator import Translator
 from replay.times.durations import duration_nanos
 
-Argument: TypeAlias = pl.Expr | int | float | FixedDuration
+type Argument = pl.Expr | int | float | FixedDuration
 
 _EQUIVALENTS: dict[str, Callable[[pl.Expr], pl.Expr]] = {
     "sum": pl.Expr.sum,

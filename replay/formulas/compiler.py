@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import TypeAlias, TypeVar, cast
+from typing import cast
 
 import polars as pl
 
@@ -16,10 +16,9 @@ from replay.formulas.syntax import parse, require_readable, split_assignment
 from replay.formulas.terms import kind_of
 from replay.formulas.translator import Translator, column
 
-Formula: TypeAlias = str | pl.Expr
+type Formula = str | pl.Expr
 
-_Compiled = TypeVar("_Compiled")
-_Compile: TypeAlias = Callable[[str, pl.Schema, Parameters], _Compiled]
+type _Compile[Compiled] = Callable[[str, pl.Schema, Parameters], Compiled]
 
 _CACHE_ENTRIES = 2048
 _PLAIN_NAME = rf"\s*+(?:{BRACKETED_NAME}|\w[\w ]*+)\s*+"
@@ -55,13 +54,13 @@ def compile_call(formula: Formula, schema: pl.Schema, params: Mapping[str, objec
     return _compile_text(call_from_text, formula, schema, params)
 
 
-def _compile_text(
-    compile_as: _Compile[_Compiled], text: object, schema: pl.Schema, params: Mapping[str, object] | None
-) -> _Compiled:
+def _compile_text[Compiled](
+    compile_as: _Compile[Compiled], text: object, schema: pl.Schema, params: Mapping[str, object] | None
+) -> Compiled:
     if not isinstance(text, str):
         raise FormulaError(f"A formula is a string or a polars expression, not {short_repr(text)}.")
     require_readable(text)
-    return cast(_Compiled, _cached(compile_as, text, tuple(schema.items()), read_parameters(params, text)))
+    return cast(Compiled, _cached(compile_as, text, tuple(schema.items()), read_parameters(params, text)))
 
 
 @lru_cache(maxsize=_CACHE_ENTRIES)

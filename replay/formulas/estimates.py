@@ -95,7 +95,7 @@ def twins_of(node: pl.Expr, operands: list[pl.Expr], scope: Scope | None, schema
         estimate = _with_operands(node, floats if method.endswith("horizontal") else floats[:1])
     elif method == "dt.duration" and not all(each.meta.is_literal() for each in operands):
         ticks_per_unit = (duration_nanos(unit) / nanos_per_tick(stored[0]) for unit in _DURATION_UNITS)
-        estimate = sum(map(operator.mul, floats, ticks_per_unit))
+        estimate = sum(map(operator.mul, floats, ticks_per_unit, strict=True))
     elif re.fullmatch(r"dt\.(timestamp|total_[a-z]+seconds)", method):  # These give null for what does not fit.
         if all(
             dtype in (pl.Datetime, pl.Duration) and nanos_per_tick(dtype) == 1

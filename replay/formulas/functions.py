@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
 
 import polars as pl
 
@@ -17,7 +16,7 @@ from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
 from replay.times.ticks import nanos_per_tick
 from replay.times.zones import ZONE_ALIASES, known_zone
 
-_Function: TypeAlias = Callable[..., pl.Expr]
+type _Function = Callable[..., pl.Expr]
 
 _EPOCH_UNITS = {"Nanos": 1, "Micros": 10**3, "Millis": 10**6, "Seconds": NANOS_PER_SECOND}
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
 import polars as pl
 
@@ -20,8 +20,8 @@ from replay.formulas.estimates import Scope, Twins, arithmetic_of, can_wrap, dty
 from replay.formulas.expressions import is_row_wise
 from replay.times.ticks import nanos_per_tick
 
-_Range: TypeAlias = tuple[float, float]
-_Input: TypeAlias = Callable[[pl.DataFrame], pl.Series]
+type _Range = tuple[float, float]
+type _Input = Callable[[pl.DataFrame], pl.Series]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class _Operation:
 class _Branch:
     """A part of an expression that counts only in its parent's rows that pass `test`, and the arithmetic in it."""
 
-    parent: "_Branch | None"
+    parent: _Branch | None
     test: pl.Expr
     program: list[_Operation | _Input] = field(default_factory=list)
     """The arithmetic in postfix order, for a stack."""
@@ -167,7 +167,7 @@ def _check(branches: list[_Branch], frame: pl.DataFrame) -> None:
 def _surely_fits(branch: _Branch, frame: pl.DataFrame) -> bool:
     try:
         _evaluate(branch, frame, _range_of, _result_range)
-    except (ArithmeticError, pl.exceptions.PolarsError):  # a cast may fail in rows that the branch does not take
+    except ArithmeticError, pl.exceptions.PolarsError:  # a cast may fail in rows that the branch does not take
         return False
     return True
 

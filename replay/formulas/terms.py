@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from datetime import time
 from decimal import Decimal
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import polars as pl
 
@@ -12,8 +12,8 @@ from replay.errors import FormulaError, SettingError
 from replay.times.durations import MAX_NANOS, NANOS_PER_DAY
 from replay.times.instants import NANOS_PER_UNIT, unbounded_instant_nanos
 
-TimeUnit: TypeAlias = Literal["ms", "us", "ns"]
-Kind: TypeAlias = Literal["null", "boolean", "number", "text", "time", "time of day", "duration", "other"]
+type TimeUnit = Literal["ms", "us", "ns"]
+type Kind = Literal["null", "boolean", "number", "text", "time", "time of day", "duration", "other"]
 
 UNITS_COARSE_TO_FINE: tuple[TimeUnit, ...] = ("ms", "us", "ns")
 DECIMAL_DIGITS = 38
@@ -48,7 +48,7 @@ class Moment:
         return bool(re.fullmatch(r"[0-9-]{10}", self.text)) and self.shift_ns % NANOS_PER_DAY == 0
 
 
-Scalar: TypeAlias = bool | int | float | Decimal | str | time | FixedDuration | Moment | None
+type Scalar = bool | int | float | Decimal | str | time | FixedDuration | Moment | None
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Computed:
     dtype: pl.DataType
 
 
-Term: TypeAlias = Constant | Computed
+type Term = Constant | Computed
 
 _PLAIN_DTYPES: dict[type, pl.DataType] = {
     type(None): pl.Null(),

@@ -29,7 +29,7 @@ class Arrivals:
     """How long after an entry's time its last row may come."""
 
     @classmethod
-    def sampled(cls, log: StatisticsLog, feeds: Sequence[Feed], through: int) -> "Arrivals":
+    def sampled(cls, log: StatisticsLog, feeds: Sequence[Feed], through: int) -> Arrivals:
         """From the times that the feeds noted as a run read them."""
         times = [log.replayed_times(feed.arrivals()) for feed in feeds]
         times = [each[: each.searchsorted(through, "right")] for each in times]
@@ -39,7 +39,7 @@ class Arrivals:
     @classmethod
     def read(
         cls, log: StatisticsLog, feeds: Sequence[Feed], end: int, period_ns: int, check: Callable[[], object]
-    ) -> "Arrivals":
+    ) -> Arrivals:
         """Counted before any run, by reading the recordings. `check` is called after each frame."""
         bucket_ns = max(period_ns // _BUCKETS_PER_PERIOD, 1)
         if sum(feed.recording.rows for feed in feeds) > _MOST_BUCKETS:
@@ -60,7 +60,7 @@ class Arrivals:
         return cls._merged(log.origin, times, rows, blur_ns)
 
     @classmethod
-    def _merged(cls, origin: int, times: Sequence[Array], rows: Sequence[Array], blur_ns: int) -> "Arrivals":
+    def _merged(cls, origin: int, times: Sequence[Array], rows: Sequence[Array], blur_ns: int) -> Arrivals:
         merged = np.concatenate([NO_INTS, *times])
         order = merged.argsort(kind="stable")
         return cls(

@@ -76,7 +76,7 @@ class QueueCosts:
     """How long its confirmation may take after that. No trial can skip this time."""
 
     @classmethod
-    def fitted(cls, rows: Array, nanos: Array, scaled_to: Array, idle_wait: float = 0.0) -> "QueueCosts":
+    def fitted(cls, rows: Array, nanos: Array, scaled_to: Array, idle_wait: float = 0.0) -> QueueCosts:
         """From cycles × tables. A backlog adds up mean times, so the total over the cycles `scaled_to` is exact."""
         if not (totals := rows.sum(axis=1)).any():
             return cls(idle_wait=idle_wait)
@@ -107,11 +107,11 @@ class Costs:
     queue: QueueCosts = field(default_factory=QueueCosts)
 
     @classmethod
-    def none(cls, tables: int) -> "Costs":
+    def none(cls, tables: int) -> Costs:
         return cls(0.0, np.zeros(tables), np.zeros(tables), np.zeros(tables))
 
     @classmethod
-    def fitted(cls, rows: Array, nanos: Array, *, in_detail: bool) -> "Costs":
+    def fitted(cls, rows: Array, nanos: Array, *, in_detail: bool) -> Costs:
         """From cycles × tables. Only many cycles of many sizes can tell apart the parts that `in_detail` adds."""
         # Each size has the same say, though there are few large cycles: they are the ones that set a limit.
         evenly = (np.arange(_OF_EACH_SIZE) + 0.5) / _OF_EACH_SIZE
@@ -120,7 +120,7 @@ class Costs:
         rows, nanos = rows[chosen].astype(np.float64), nanos[chosen]
         terms = np.column_stack([np.ones(len(rows)), rows, rows > 0, rows**2])
 
-        def fit(kinds: int) -> "Costs":
+        def fit(kinds: int) -> Costs:
             parts = np.zeros(terms.shape[1])
             parts[: 1 + kinds * tables] = fit_terms(terms[:, : 1 + kinds * tables], nanos)
             per_row, per_batch, per_row_squared = parts[1:].reshape(3, tables)
@@ -139,6 +139,6 @@ class Costs:
         nanos: Array = self.fixed + (rows > 0) @ self.per_batch + rows @ self.per_row + rows**2 @ self.per_row_squared
         return nanos
 
-    def times(self, factor: float) -> "Costs":
+    def times(self, factor: float) -> Costs:
         parts = ("fixed", "per_batch", "per_row", "per_row_squared")
         return replace(self, **{name: factor * getattr(self, name) for name in parts})

@@ -18,7 +18,7 @@ class RowLags:
     rows: Array
 
     @classmethod
-    def of(cls, log: StatisticsLog, feeds: Sequence[Feed], volumes: Sequence[float]) -> "RowLags":
+    def of(cls, log: StatisticsLog, feeds: Sequence[Feed], volumes: Sequence[float]) -> RowLags:
         """Of the rows that paced cycles released. Each lags less than its cycle's oldest, by coming later."""
         clocks, lags, oldest = (log.field(name, log.cycles) for name in ("clock", "lag", "oldest"))
         speeds = log.cycle_speeds(len(lags))

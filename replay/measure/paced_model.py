@@ -142,7 +142,7 @@ class PacedModel:
     def volumes(self, volume: float) -> Array:
         return np.array([volume if own is None else own for own in self.own_volumes], np.float64)
 
-    def without_costs(self) -> "PacedModel":
+    def without_costs(self) -> PacedModel:
         """Its cycles all keep their schedule, and show the batches that the feed alone makes."""
         return replace(self, costs=Costs.none(len(self.own_volumes)))
 

@@ -189,7 +189,7 @@ class StatisticsSource(Node):
             path="one row after each cycle",
         )
 
-    def in_zone(self, zone: str | None, running: list[Node]) -> "StatisticsSource":
+    def in_zone(self, zone: str | None, running: list[Node]) -> StatisticsSource:
         """A source whose data times have this zone. Queries built before it was known keep their plain times."""
         if zone != self._zone and not self.has_readers:
             self._zone, self.schema = zone, dict(_schema(zone))
@@ -218,7 +218,7 @@ class _Cycles:
     def frame(self) -> pl.DataFrame:
         return self._source.frame(self._start, self._start + self.length)
 
-    def tail(self, rows: int) -> "_Cycles":
+    def tail(self, rows: int) -> _Cycles:
         return _Cycles(self._source, self._start + self.length - rows, self._start + self.length)
 
 

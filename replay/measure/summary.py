@@ -50,7 +50,7 @@ class Summary:
 
     def with_mishaps(
         self, missed_rows: Mapping[str, int], ran_beside_another: bool, outlet_notes: Sequence[str]
-    ) -> "Summary":
+    ) -> Summary:
         notes = [
             f"{label} failed, and missed {count:,} row{'s' * (count > 1)}." for label, count in missed_rows.items()
         ]

@@ -30,7 +30,7 @@ class Page(Protocol):
 
     def frame(self) -> pl.DataFrame: ...
 
-    def tail(self, rows: int) -> "Page": ...
+    def tail(self, rows: int) -> Page: ...
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Contents:
         frame = shown.frame(like)
         return frame.head(rows) if like.order.keys or like.order.ids_descend else frame.tail(rows)
 
-    def _latest(self, rows: int) -> "Contents":
+    def _latest(self, rows: int) -> Contents:
         wanted = min(self.length, rows if self.open_ids is None else max(rows, ARRANGED_FOR_PREVIEW))
         pages: list[Page] = []
         for page in reversed(self.pages):
@@ -76,7 +76,7 @@ class Contents:
         ids = None if self.open_ids is None else self.open_ids[len(self.open_ids) - pages[-1].length :]
         return Contents(self.node, pages, ids, sum(page.length for page in pages))
 
-    def _leaders(self, like: Node, rows: int) -> "Contents":
+    def _leaders(self, like: Node, rows: int) -> Contents:
         """The rows that come first within each of the pages, which are read one at a time."""
         # `keep_rows` hides some rows, but then the table is small enough to read whole.
         if self.length < sum(page.length for page in self.pages):

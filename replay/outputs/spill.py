@@ -18,7 +18,7 @@ class Spilled:
     length: int
     frame: Callable[[], pl.DataFrame]
 
-    def tail(self, rows: int) -> "Spilled":
+    def tail(self, rows: int) -> Spilled:
         return Spilled(rows, lambda: self.frame().tail(rows))
 
 

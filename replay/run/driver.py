@@ -96,7 +96,7 @@ class Driver:
             self._conclude()
             return has_stepped
 
-    def cycles(self, body: Profiled) -> Generator[None, None, None]:
+    def cycles(self, body: Profiled) -> Generator[None]:
         """Yield inside each cycle, so that the caller's work is measured with it."""
         loop, is_stopped = self.loop, False
         try:

@@ -175,7 +175,7 @@ class InFlight:
         return [note for outlet in self.outlets for note in outlet.sender.notes()]
 
 
-def _set(by_cycle: "array[int]", cycle: int, value: int) -> None:
+def _set(by_cycle: array[int], cycle: int, value: int) -> None:
     """An outlet may have been added during the run."""
     by_cycle.extend([0] * (cycle - len(by_cycle)))
     by_cycle.append(value)
@@ -187,5 +187,5 @@ def _busy_ns(outlet: SendingOutlet, cycles: int) -> Array:
     return _padded(outlet.service_ns, cycles) - outlet.sender.delay_ns
 
 
-def _padded(by_cycle: "array[int]", cycles: int) -> Array:
+def _padded(by_cycle: array[int], cycles: int) -> Array:
     return np.pad(np.array(by_cycle[:cycles], np.int64), (0, max(cycles - len(by_cycle), 0)))

@@ -2,12 +2,10 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-class Opened(Generic[T]):
+class Opened[T]:
     def __init__(self) -> None:
         self._known: dict[int, tuple[object, str, T]] = {}
         """For each table by its position: the source, the other arguments of `add_table`, and what they opened."""

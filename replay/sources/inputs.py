@@ -97,7 +97,7 @@ def stamp(path: Path) -> tuple[int, ...] | None:
     """Differs once the file is written to or replaced. None if there is no such file."""
     try:
         status = path.stat()
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     return status.st_size, status.st_mtime_ns, status.st_ino
 

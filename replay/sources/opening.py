@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol
 
 import polars as pl
 
@@ -38,7 +38,7 @@ class ArrowDataset(Protocol):
     def scanner(self) -> Any: ...
 
 
-Source: TypeAlias = PathName | Sequence[PathName] | pl.DataFrame | pl.LazyFrame | ArrowStream | ArrowDataset
+type Source = PathName | Sequence[PathName] | pl.DataFrame | pl.LazyFrame | ArrowStream | ArrowDataset
 OnNull = Literal["raise", "drop"]
 Window = Callable[[str | None], tuple[int | None, int | None]]
 

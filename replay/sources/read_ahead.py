@@ -4,12 +4,9 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
-class ReadAhead(Generic[T]):
+class ReadAhead[T]:
     """The thread is idle unless an item is wanted, and ends with the items or when this object is dropped."""
 
     def __init__(self, items: Iterator[T], most: int = 2) -> None:
@@ -18,7 +15,7 @@ class ReadAhead(Generic[T]):
         self._close = weakref.finalize(self, self._executor.shutdown, wait=False, cancel_futures=True)
         self._coming = deque(self._request() for _ in range(most))
 
-    def _request(self) -> "Future[T | None]":
+    def _request(self) -> Future[T | None]:
         return self._executor.submit(next, self._items, None)
 
     def next(self) -> T | None:

@@ -4,7 +4,7 @@ Importing an operator compiles its kernels, so a method imports its operator onl
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Self, TypeAlias
+from typing import Self
 
 from replay.engine.node import Node
 from replay.errors import QueryError
@@ -12,13 +12,13 @@ from replay.formulas import Call, Formula, compile_call, parse_names
 from replay.table.labels import flattened
 from replay.table.outputs import Outputs
 
-Formulas: TypeAlias = Formula | Iterable[Formula]
-Names: TypeAlias = str | Sequence[str]
-Params: TypeAlias = Mapping[str, object] | None
+type Formulas = Formula | Iterable[Formula]
+type Names = str | Sequence[str]
+type Params = Mapping[str, object] | None
 
 
 class Building(Outputs):
-    def _derived(self, build: Callable[[], Node], *others: "Building") -> Self:
+    def _derived(self, build: Callable[[], Node], *others: Building) -> Self:
         for other in others:
             if not isinstance(other, Building):
                 raise QueryError(f"Expected a live table, but got {type(other).__name__}. Add it with add_table first.")

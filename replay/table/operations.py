@@ -35,7 +35,7 @@ class Table(Joins, Groups):
         2
     """
 
-    def where(self, *conditions: Formulas, params: Params = None) -> "Table":
+    def where(self, *conditions: Formulas, params: Params = None) -> Table:
         """The rows for which every condition is true. A null condition is not true.
 
         Args:
@@ -54,7 +54,7 @@ class Table(Joins, Groups):
         compiled = [compile_condition(each, self._node.visible, params) for each in flattened(conditions)]
         return self._derived(lambda: Where(label_of("where", *conditions), self._node, compiled))
 
-    def update(self, *formulas: Formulas, params: Params = None) -> "Table":
+    def update(self, *formulas: Formulas, params: Params = None) -> Table:
         """Add or replace columns. A formula sees the columns of those before it.
 
         Args:
@@ -74,7 +74,7 @@ class Table(Joins, Groups):
         label, flat = label_of("update", *formulas), flattened(formulas)
         return self._derived(lambda: Update(label, self._node, flat, params, keep_others=True))
 
-    def view(self, *columns: Formulas, params: Params = None) -> "Table":
+    def view(self, *columns: Formulas, params: Params = None) -> Table:
         """Only the given columns, which may be renamed or computed as in `update`.
 
         Args:
@@ -93,7 +93,7 @@ class Table(Joins, Groups):
         label, flat = label_of("view", *columns), flattened(columns)
         return self._derived(lambda: Update(label, self._node, flat, params, keep_others=False))
 
-    def final(self, *, past_clock: bool = True) -> "Table":
+    def final(self, *, past_clock: bool = True) -> Table:
         """Only the rows that can no longer change: closed bars and sessions, or joins whose match is certain.
 
         The rows of a table such as `last_by` can change until the data ends, and appear only then.
@@ -115,7 +115,7 @@ class Table(Joins, Groups):
         label = "final()" if past_clock else "final(past_clock=False)"
         return self._derived(lambda: Final(label, self._node, past_clock=past_clock))
 
-    def reverse(self) -> "Table":
+    def reverse(self) -> Table:
         """The same rows, last first.
 
         Example:
@@ -129,7 +129,7 @@ class Table(Joins, Groups):
         """
         return Table(self._query, Reverse("reverse()", self._node), self._history)
 
-    def sort(self, by: Names, descending: bool | Sequence[bool] = False) -> "Table":
+    def sort(self, by: Names, descending: bool | Sequence[bool] = False) -> Table:
         """The rows in a stable order of the given columns, with nulls first.
 
         Args:
@@ -149,7 +149,7 @@ class Table(Joins, Groups):
         flags = list(map(bool, descending)) if isinstance(descending, Iterable) else [bool(descending)] * len(names)
         return self._derived(lambda: Sort(label_of("sort", by), self._node, names, flags))
 
-    def head(self, n: int) -> "Table":
+    def head(self, n: int) -> Table:
         """The first rows, in the table's order.
 
         Args:
@@ -168,7 +168,7 @@ class Table(Joins, Groups):
 
         return self._derived(lambda: limit(label_of("head", n), self._node, n, from_end=False))
 
-    def tail(self, n: int) -> "Table":
+    def tail(self, n: int) -> Table:
         """The last rows, in the table's order.
 
         Args:
@@ -194,7 +194,7 @@ class Table(Joins, Groups):
         format: Format = "polars",
         schema: Mapping[str, Any] | None = None,
         keeps_time: bool = True,
-    ) -> "Table":
+    ) -> Table:
         """Pass each cycle's rows through your own function.
 
         From a table that settles, such as bars, it gets each row when that is final. Its result should not depend on

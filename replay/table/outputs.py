@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import polars as pl
 
@@ -24,7 +24,7 @@ from replay.table.labels import label_of
 from replay.table.snapshots import Snapshots
 from replay.times.durations import Duration
 
-PathName: TypeAlias = str | os.PathLike[str]
+type PathName = str | os.PathLike[str]
 
 
 class Outputs(Snapshots):

@@ -4,13 +4,12 @@ import math
 import re
 from datetime import timedelta
 from fractions import Fraction
-from typing import TypeAlias
 
 import numpy as np
 
 from replay.times.faults import using
 
-Duration: TypeAlias = str | timedelta | np.timedelta64
+type Duration = str | timedelta | np.timedelta64
 
 NANOS_PER_SECOND = 10**9
 NANOS_PER_MINUTE = 60 * NANOS_PER_SECOND

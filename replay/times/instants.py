@@ -3,7 +3,6 @@
 import re
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
-from typing import TypeAlias
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
 from replay.times.faults import using
 from replay.times.zones import ZONE_ALIASES, ZoneRules, known_zone
 
-Instant: TypeAlias = str | date | datetime | np.datetime64
+type Instant = str | date | datetime | np.datetime64
 
 NANOS_PER_UNIT = {"ns": 1, "us": 1000, "ms": 1000000}
 

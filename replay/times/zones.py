@@ -43,7 +43,7 @@ def known_zone(name: str) -> str | None:
     """The name that polars gives this zone, or None if it has no such zone."""
     try:
         return cast(pl.Datetime, pl.Series(dtype=pl.Datetime("ms")).dt.replace_time_zone(name).dtype).time_zone
-    except (TypeError, ValueError, pl.exceptions.PolarsError):
+    except TypeError, ValueError, pl.exceptions.PolarsError:
         return None
 
 

@@ -94,8 +94,8 @@ def _followed_table(samples: Samples, step: int) -> tuple[int, float, float]:
     step_rows = samples.step_rows[:, step]
     has_rows, is_called = samples.rows[samples.is_paced] > 0, step_rows[samples.is_paced] > 0
     table = int((has_rows == is_called[:, None]).sum(axis=0).argmax())
-    calls_per_batch = max(is_called.sum(), 1) / max(has_rows[:, table].sum(), 1)
-    return table, float(calls_per_batch), float(step_rows.sum() / max(samples.rows[:, table].sum(), 1))
+    calls_per_batch = max(int(is_called.sum()), 1) / max(int(has_rows[:, table].sum()), 1)
+    return table, calls_per_batch, float(step_rows.sum() / max(samples.rows[:, table].sum(), 1))
 
 
 @dataclass(frozen=True)

@@ -233,7 +233,7 @@ class Trial:
         except Exception as error:
             self.query_error = error
             raise
-        pacer, rows = clock.pacer, list(map(sub, rows_left, [table.rows_left for table in tables]))
+        pacer, rows = clock.pacer, list(map(sub, rows_left, [table.rows_left for table in tables], strict=True))
         if unplayed and pacer and any(rows) and (missing := round(unplayed.nanos(self.now, calls, rows_in))):
             pacer.let_pass(missing)
             self._is_projected |= missing > SLOW_SHARE * self._max_lag_ns
@@ -243,7 +243,7 @@ class Trial:
         self._between_ns = began - ended
         (nanos, lag), step_nanos = loop.log.last_nanos_and_lag(), [step.last_nanos for step in steps]
         self.cycles, self.rows, self._last_nanos = self.cycles + 1, self.rows + sum(rows), nanos
-        step_rows = list(map(sub, [step.rows_in for step in steps], rows_in))
+        step_rows = list(map(sub, [step.rows_in for step in steps], rows_in, strict=True))
         cycle = (loop.log.cycles - 1, start, self.now, pacer is not None, nanos, self._between_ns, self.history_volume)
         self._unconfirmed.append(_Cycle(*cycle, rows, step_nanos, step_rows, calls, rows_in))
         if self.senders:

@@ -14,7 +14,7 @@ class WorkerFailure(Exception):
     """Its arguments are the worker's number and, for the error and each of its causes, a pickle and the frames."""
 
     @classmethod
-    def of(cls, error: BaseException, worker: int, dumps: Callable[[object], bytes]) -> "WorkerFailure":
+    def of(cls, error: BaseException, worker: int, dumps: Callable[[object], bytes]) -> WorkerFailure:
         chain: list[BaseException] = []
         cause: BaseException | None = error
         while cause is not None and cause not in chain:

@@ -4,7 +4,7 @@ Each worker reports what caused its rows. The driver puts all the causes in orde
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -19,7 +19,7 @@ from replay.times.ticks import nanos_per_tick
 from replay.workers.logs import Log
 from replay.workers.ordering import ordering, places
 
-RanksOf: TypeAlias = Callable[[Node, Array], list[Array]]
+type RanksOf = Callable[[Node, Array], list[Array]]
 _PLACE, _FIRST_TIME, _FIRST_PLACE = HIDDEN + "place", HIDDEN + "first time", HIDDEN + "first place"
 _TIMER = 2**31
 """Stands for a timer's table. It is after every real one, as timers fire after the rows of their time."""

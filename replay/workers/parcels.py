@@ -19,7 +19,7 @@ class Parcel:
     frames: list[object]
 
     @classmethod
-    def of(cls, value: object) -> "Parcel":
+    def of(cls, value: object) -> Parcel:
         frames: list[object] = []
         places: dict[int, tuple[int, object]] = {}  # holds each frame, so that no other gets its id
 

@@ -1,15 +1,14 @@
 """Follows the key through a query, and refuses the operations whose rows would have to meet across workers."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import TypeAlias
 
 from replay.engine.lineage import Ids
 from replay.engine.node import Node
 from replay.errors import QueryError
 
-Claim: TypeAlias = tuple[Node, str]
+type Claim = tuple[Node, str]
 """That a column which user code makes holds only the keys of its worker."""
-Keys: TypeAlias = dict[str, frozenset[Claim]]
+type Keys = dict[str, frozenset[Claim]]
 """The columns of a table that hold the key, and the claims on which each rests."""
 
 

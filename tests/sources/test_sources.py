@@ -105,8 +105,6 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_source_keeps_every_type(kind, tmp_path):
     frame = every_type()
-    if kind == "parquet" and int(pa.__version__.split(".")[0]) < 26:  # which refuses a null among arrays
-        frame = frame.drop(pl.selectors.array())
     assert_frame_equal(replayed(KINDS[kind](frame, tmp_path)), stably_sorted(frame))
     assert_frame_equal(read_whole(KINDS[kind](frame, tmp_path)), frame)
     narrow = replayed(KINDS[kind](frame, tmp_path), columns=["Money", "Row"])

@@ -82,11 +82,11 @@ class FlatColumn:
         self.values = values
         self.valid = valid
 
-    def slice(self, start: int, stop: int) -> "FlatColumn":
+    def slice(self, start: int, stop: int) -> FlatColumn:
         valid = self.valid
         return FlatColumn(self.arrow_type, self.values[start:stop], valid[start:stop] if len(valid) else valid)
 
-    def take(self, rows: Array) -> "FlatColumn":
+    def take(self, rows: Array) -> FlatColumn:
         valid = take(self.valid, rows) if len(self.valid) else ALL_VALID
         return FlatColumn(self.arrow_type, take(self.values, rows), valid)
 
@@ -114,10 +114,10 @@ class BoxedColumn:
     def valid(self) -> Array:
         return self.mask() if self.boxed.has_nulls() else ALL_VALID
 
-    def slice(self, start: int, stop: int) -> "BoxedColumn":
+    def slice(self, start: int, stop: int) -> BoxedColumn:
         return BoxedColumn(self.boxed.slice(start, stop - start))
 
-    def take(self, rows: Array) -> "BoxedColumn":
+    def take(self, rows: Array) -> BoxedColumn:
         return BoxedColumn(gather(self.boxed, rows))
 
     def series(self, name: str = "") -> pl.Series:

@@ -44,7 +44,7 @@ class Order:
     def is_by_arrival(self) -> bool:
         return not self.keys and not self.ids_descend
 
-    def reversed(self) -> "Order":
+    def reversed(self) -> Order:
         keys = (replace(key, descending=not key.descending, nulls_last=not key.nulls_last) for key in self.keys)
         return Order(tuple(keys), not self.ids_descend)
 

@@ -1,14 +1,14 @@
 """What an aggregate or a running function remembers of each group's rows."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from replay.engine.jit import POSITIONS, Array, grown, kernel
 from replay.engine.rows.numbers import INT_STATE
 
-Undo: TypeAlias = Callable[[], None]
+type Undo = Callable[[], None]
 
 
 @kernel((INT_STATE, POSITIONS))

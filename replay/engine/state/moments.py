@@ -4,7 +4,7 @@ That is their count, one of the pairs, the means' distances from that pair, and 
 about the means. Measuring from one of the pairs means that a large level, such as a price's, costs no digits.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -14,7 +14,7 @@ from replay.engine.rows.numbers import real_type
 from replay.errors import QueryError
 from replay.formulas import Call
 
-Moments: TypeAlias = tuple[Any, ...]
+type Moments = tuple[Any, ...]
 MOMENTS = 8
 
 

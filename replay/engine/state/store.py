@@ -134,7 +134,7 @@ class ColumnStore:
         elif self._tracks_nulls:
             _mark(slots, self._valid)
 
-    def _boxed(self) -> "_Heap":
+    def _boxed(self) -> _Heap:
         if self._heap is None:
             self._heap = _Heap(FlatColumn(self._arrow_type, self._values, self._valid).series())
         return self._heap

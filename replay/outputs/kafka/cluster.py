@@ -83,7 +83,7 @@ class Cluster:
         return f"The client's last error was: {self.words_of(telling[-1])}" if telling else ""
 
     def _answer(
-        self, ask: Callable[..., Mapping[Any, "Future[Any]"]], *arguments: Any, passing: Set[int] = _PASSING
+        self, ask: Callable[..., Mapping[Any, Future[Any]]], *arguments: Any, passing: Set[int] = _PASSING
     ) -> list[Any]:
         """It asks again after a broker's errors that are `passing`, and after the client's own, which are negative."""
         deadline = time.monotonic_ns() + self._timeout_ns
@@ -158,7 +158,7 @@ class Cluster:
             else math.inf
         )
 
-    def ask_offsets(self, **options: float) -> Mapping[str, "Future[Any]"]:
+    def ask_offsets(self, **options: float) -> Mapping[str, Future[Any]]:
         request = [ConsumerGroupTopicPartitions(self._settings.group)]  # type: ignore[arg-type]
         return self._admin.list_consumer_group_offsets(request, **options)  # type: ignore[no-any-return]
 
@@ -170,7 +170,7 @@ class Cluster:
     def _committed(self) -> dict[int, int]:
         return self.offsets_in(self._answer(self.ask_offsets)[0])
 
-    def ask_members(self, **options: float) -> Mapping[str, "Future[Any]"]:
+    def ask_members(self, **options: float) -> Mapping[str, Future[Any]]:
         return self._admin.describe_consumer_groups([self._settings.group], **options)  # type: ignore[no-any-return]
 
     def assignments_in(self, group: Any) -> list[frozenset[int]]:

@@ -58,7 +58,7 @@ class Tally:
     examples: dict[str, tuple[str, int, Path | None]] = field(default_factory=dict)
     """The first value with each trait, its row and its file. `examine` names the traits."""
 
-    def add(self, other: "Tally", path: Path, first_row: int) -> None:
+    def add(self, other: Tally, path: Path, first_row: int) -> None:
         self.counts += other.counts
         self.casts |= other.casts
         for trait, (value, row, _) in other.examples.items():

@@ -62,7 +62,7 @@ def _parse(block: bytearray, types: pl.Schema, request: Request) -> tuple[pl.Dat
             request.columns is not None and {*request.columns} <= {*types} and any(map(request.is_time, types))
         )
         table = _read(block, types, request, is_complete and not any(dtype.is_nested() for dtype in types.dtypes()))
-    except (pa.ArrowInvalid, pl.exceptions.PolarsError):
+    except pa.ArrowInvalid, pl.exceptions.PolarsError:
         text = bytes(block).replace(b"\r", b"\n")  # polars does not take it for a line end.
         if b"NaN" in text:  # Not JSON, but what Python writes for a missing number.
             text = _STRING_OR_NAN.sub(lambda found: found[1] or b"null", text)

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
@@ -17,8 +17,7 @@ from replay.sources.inputs import Request, locating, reading
 from replay.sources.read_ahead import ReadAhead
 from replay.sources.spool import Spool, SpooledSegment
 
-T = TypeVar("T")
-Job = Callable[[], tuple[pl.DataFrame, T]]
+type Job[T] = Callable[[], tuple[pl.DataFrame, T]]
 """Parses a block, and gives its rows and whatever else it showed."""
 
 _BLOCK_BYTES = 8 * 2**20
@@ -66,7 +65,7 @@ def blocks(path: Path, encoding: object, row_end: Callable[[bytearray], int]) ->
             ) from error
 
 
-def parse_blocks(
+def parse_blocks[T](
     paths: Sequence[Path],
     jobs_of: Callable[[Path], Iterable[Job[T]]],
     note: Callable[[T, Path, int], None],

@@ -109,7 +109,7 @@ def _forget(bars: Array, pairs: Array, ids: Array, has_later_rows: Array, latest
             latest[code, _BUCKET] = 0
 
 
-def closing_bars_behind(table: Node, time: str) -> "Bars | None":
+def closing_bars_behind(table: Node, time: str) -> Bars | None:
     """The bars whose ends this column holds, if they close by `lateness` and only row-wise steps lie between."""
     while not isinstance(table, Bars):
         lineage, parent = table.lineage, table.parents[0] if len(table.parents) == 1 else None

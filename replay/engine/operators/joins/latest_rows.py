@@ -141,7 +141,7 @@ class LatestRows:
         if not len(keys):
             return keys
         times = self._latest_time[keys]
-        return keys[(times.max() - times).view(np.uint64) <= self._tolerance]  # type: ignore[no-any-return]
+        return keys[(times.max() - times).view(np.uint64) <= self._tolerance]
 
     def _reserve(self, size: int) -> None:
         self._latest, self._latest_time = grown(self._latest, size, NOTHING), grown(self._latest_time, size)

@@ -29,9 +29,7 @@ class Timer:
 
     __slots__ = ("_timers", "arguments", "function", "time")
 
-    def __init__(
-        self, timers: "Timers", time: int, function: Callable[..., object], arguments: tuple[Any, ...]
-    ) -> None:
+    def __init__(self, timers: Timers, time: int, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
         self._timers, self.time, self.arguments = timers, time, arguments
         self.function: Callable[..., object] | None = function
         """None once it has fired or been cancelled."""
@@ -118,7 +116,7 @@ class Context:
             raise _outside_error()
         try:
             emits = self._outputs[output]
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             raise QueryError(
                 f"There is no output {short_repr(output)}.{suggestion(str(output), self._outputs)}"
                 f" Those declared in outputs= are: {', '.join(self._outputs) or 'none'}."

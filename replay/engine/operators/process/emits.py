@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from numbers import Real
 from operator import index
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -23,7 +23,7 @@ from replay.times.ticks import nanos_per_tick
 _CHUNK_ROWS = 8192
 """Emitted values are packed into columns after so many rows, as Python objects are many times larger."""
 
-Converter: TypeAlias = Callable[[Any], Any]
+type Converter = Callable[[Any], Any]
 """Gives what a column stores for a value. It raises TypeError or ValueError, with the reason, if there is none."""
 
 

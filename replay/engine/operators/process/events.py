@@ -4,7 +4,7 @@ from collections import namedtuple
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -17,7 +17,7 @@ from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column
 from replay.times.ticks import nanos_per_tick
 
-Turn: TypeAlias = tuple[int, int]
+type Turn = tuple[int, int]
 """A row's time in nanoseconds, and the number of its table."""
 
 _CHUNK_ROWS = 2048

@@ -50,7 +50,7 @@ class Sort(Node):
         for name in by:
             if parent.schema[name] == pl.Object:
                 raise QueryError(f"{name!r} holds Python objects, which have no order. Sort by another column.")
-        keys = tuple(map(SortKey, self._copies, descending))
+        keys = tuple(map(SortKey, self._copies, descending, strict=True))
         self.declare(
             schema=parent.schema | hidden,
             kind=parent.kind,
