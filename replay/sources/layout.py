@@ -8,6 +8,7 @@ import polars as pl
 from replay.errors import SourceError, require_column
 from replay.sources.formats.frames import UNNAMED_INDEX
 from replay.sources.inputs import Input, Request, frame_rows, place
+from replay.sources.long_integers import first_rounded
 from replay.times.ticks import common_datetime
 
 DEFAULT_TIME_COLUMN = "Timestamp"
@@ -43,12 +44,8 @@ class Layout:
     def read(self, file: Input, span: range, columns: list[str] | None = None) -> pl.DataFrame:
         frame = file.read(span, columns or self.schema.names())
         for name, dtype in frame.schema.items():
-            if dtype.is_integer() and self.schema[name].is_float():
-                _require_exact_as_floats(frame[name], file)
-            if dtype != self.schema[name]:  # Only nulls can be cast to any type.
-                frame = frame.with_columns(
-                    (pl.col(name) if frame[name].count() else pl.lit(None).alias(name)).cast(self.schema[name])
-                )
+            if dtype != self.schema[name]:
+                frame = frame.with_columns(_widened(frame[name], self.schema[name], file))
         return frame
 
     def with_times(self, frame: pl.DataFrame, times: pl.Series) -> pl.DataFrame:
@@ -80,12 +77,15 @@ class Layout:
         )
 
 
-def _require_exact_as_floats(integers: pl.Series, file: Input) -> None:
-    if len(too_long := integers.filter(integers.cast(pl.Float64).abs() >= 2**53)):
+def _widened(values: pl.Series, dtype: pl.DataType, file: Input) -> pl.Series:
+    if not values.count():  # An empty column's type is made up, and may have no cast to the others'.
+        return pl.Series(values.name, dtype=dtype).clear(len(values))
+    if integer := first_rounded(values, dtype):
         raise SourceError(
-            f"Column {integers.name!r}{place(file.path)} holds {too_long[0]}, which the floats of the other files would"
+            f"Column {values.name!r}{place(file.path)} holds {integer}, which the floats of the other files would"
             " round. Write the files with one type, or leave the column out with columns=."
         )
+    return values.cast(dtype)
 
 
 def _has_values(file: Input, column: str) -> bool:

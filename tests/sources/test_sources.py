@@ -386,7 +386,7 @@ def test_json_lines_in_several_files_read_as_one(tmp_path):
 
     assert replayed(saved([{"X": 1}, {"X": "a"}], [{"A": 1}]), columns=["A"])["A"].to_list() == [None, None, 1]
     assert replayed(saved([{}], [{"A": 1}]), on_null="drop")["A"].to_list() == [1]
-    assert replayed(saved([{"A": 2**63 + 1}], [{"A": 1.0}]))["A"].dtype == pl.Float64
+    assert replayed(saved([{"A": 2**53}], [{"A": 1.0}]))["A"].to_list() == [2.0**53, 1.0]
     try:  # some versions of Arrow have no limit
         assert len(replayed(saved([{"A": "x" * 1_100_000}], []))["A"][0]) == 1_100_000
     except SourceError as error:
@@ -510,9 +510,52 @@ def test_statistics_may_be_wider_than_the_values(tmp_path, small_frames):
     assert not opened(path, window=lambda _: (None, START_NS + 500)).passes_end
 
 
-def test_long_integers_are_not_rounded_to_another_files_floats(tmp_path):
-    ticks([1]).with_columns(Id=2**53 + 1).write_parquet(tmp_path / "a.parquet")
-    ticks([2]).with_columns(Id=0.5).write_parquet(tmp_path / "b.parquet")
+@pytest.mark.parametrize(("integer", "fraction"), [(2**53 + 1, 0.5), ([2**53 + 1], [0.5]), (Decimal(2**53 + 1), 0.5)])
+def test_long_integers_are_not_rounded_to_another_files_floats(tmp_path, integer, fraction):
+    ticks([1]).with_columns(Id=pl.Series([integer])).write_parquet(tmp_path / "a.parquet")
+    ticks([2]).with_columns(Id=pl.Series([fraction])).write_parquet(tmp_path / "b.parquet")
     with pytest.raises(SourceError, match=r"'Id'.*a\.parquet holds 9007199254740993.*columns="):
         replayed(tmp_path)
     assert replayed(tmp_path, columns="Timestamp").height == 2
+
+
+@pytest.fixture(params=["one block", "a block each", "a file each"])
+def json_ids(request, tmp_path, monkeypatch):
+    """Saves a row for each value of the field Id, beside long integers that are no floats."""
+    if request.param == "a block each":
+        monkeypatch.setattr(text, "_BLOCK_BYTES", 1)
+
+    def saved(*ids):
+        lines = [json.dumps({"Timestamp": START_NS, "Id": each, "Other": 10**17}) + "\n" for each in ids]
+        for number, content in enumerate(lines if request.param == "a file each" else ["".join(lines)]):
+            (tmp_path / f"{number}.jsonl").write_text(content)
+        return tmp_path
+
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("integer", "shape"),
+    [(each, lambda value: value) for each in (2**53 + 1, -(2**53) - 1, 2**64 - 1)]
+    + [(2**53 + 1, lambda value: [value, value]), (2**53 + 1, lambda value: {"Legs": [{"Id": value}]})],
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_json_lines_do_not_round_long_integers_to_floats(json_ids, integer, shape, order):
+    values = [integer, 0.5][::order]
+    folder = json_ids(*map(shape, values))
+    with pytest.raises(SourceError, match=rf"\.jsonl.*'Id' holds floats.* {integer} .*as strings.*columns="):
+        opened(folder)
+    assert replayed(folder, columns="Other")["Other"].to_list() == [10**17] * 2
+    texts = [shape(str(value)) for value in values]
+    assert replayed(json_ids(*texts))["Id"].to_list() == texts
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [2**53, 0.5, 1e17, -1e300, 0.12345678901234568, None],
+        [{"Id": 2**53 + 1, "Price": 1}, {"Id": 10**17, "Price": 1e17}],
+    ],
+)
+def test_json_lines_keep_large_floats_and_integers_that_are_not_rounded(json_ids, ids):
+    assert replayed(json_ids(*ids))["Id"].to_list() == ids

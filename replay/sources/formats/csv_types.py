@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 from replay.errors import SourceError
 from replay.sources.formats.csv_options import CsvOptions
 from replay.sources.inputs import place
+from replay.sources.long_integers import EXACT_IN_FLOAT
 from replay.sources.timestamps.spellings import Spelling, as_text, iso_times, without_missing
 from replay.times.faults import refuse, refuse_lost
 from replay.times.zones import Zone
@@ -104,7 +105,11 @@ def examine(text: pa.Array, quoted: int, is_time: bool) -> tuple[Tally, pl.Serie
         values = values.fill_nan(None) if values.dtype.is_float() and pc.is_nan(cast).true_count else values
         tally.counts["numbers"] = tally.counts["present"] * values.dtype.is_numeric()
         examples = _traits_of_cast(present.drop_null() if present.null_count else present, values)
-        if tally.counts["numbers"] and not is_time and max(map(abs, pc.min_max(cast).as_py().values())) >= 2**53:
+        if (
+            tally.counts["numbers"]
+            and not is_time
+            and max(map(abs, pc.min_max(cast).as_py().values())) >= EXACT_IN_FLOAT
+        ):
             examples |= _past_float(pl.Series(present[:_HEAD_VALUES])) or _past_float(pl.Series(present))
     tally.casts.add(values.dtype)
     for trait, value in examples.items():
@@ -173,7 +178,7 @@ def _past_float(numbers: pl.Series) -> dict[str, str]:
     """The first integer above 2**53, where floats begin to skip some."""
     long = numbers.filter(numbers.str.contains(_LONG_INTEGER))
     sizes = long.str.replace_all("[^0-9]", "").cast(pl.UInt64, strict=False)
-    past = long.filter((sizes > 2**53).fill_null(True))
+    past = long.filter((sizes > EXACT_IN_FLOAT).fill_null(True))
     return {"past Float64": past[0]} if len(past) else {}
 
 

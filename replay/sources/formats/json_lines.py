@@ -15,14 +15,16 @@ import pyarrow.json
 from replay.errors import SettingError
 from replay.sources.formats.frames import from_arrow
 from replay.sources.formats.text import Job, blocks, last_line_end, parse_blocks
-from replay.sources.inputs import Input, Request
-from replay.sources.spool import spooled_input
+from replay.sources.inputs import Input, Request, locating
+from replay.sources.long_integers import EXACT_IN_FLOAT, first_rounded, float_parts, is_long
+from replay.sources.spool import SpooledSegment, spooled_input
 from replay.sources.timestamps.spellings import iso_times
 from replay.times.faults import ColumnFault
 
 _HEAD_BYTES = 2**16
 _HUGE_INTEGER = pl.Decimal(38, 0)
 _STRING_OR_NAN = re.compile(rb'("(?:[^"\\]|\\.)*")|NaN')
+_LONG_INTEGER = re.compile(rb"(?<![-+.\w])-?[0-9]{16,}+(?=\s*[,\]}])")
 _ONE_TYPE = "Write it as one type, with null for what is missing, or leave it out with columns=."
 
 
@@ -49,10 +51,14 @@ def open_json_lines(paths: Sequence[Path], request: Request) -> list[Input]:
             return open_json_lines(paths, replace(request, keeps_time_text=True))
     # The fields that were left unread are listed too, for the error about a misspelt name.
     schema = pl.Schema({**known, **_widest(schemas)})
+    for path, segments in kept.items():
+        with locating((), path):
+            for segment in segments:
+                _require_exact_when_widened(segment, schema)
     return [spooled_input(path, schema, kept[path]) for path in paths]
 
 
-def _parse(block: bytearray, types: pl.Schema, request: Request) -> tuple[pl.DataFrame, pl.Schema]:
+def _parse(block: bytes | bytearray, types: pl.Schema, request: Request) -> tuple[pl.DataFrame, pl.Schema]:
     """The block's rows, and the types that its fields are stored in."""
     try:
         types = types or _types(block[: block.find(b"\n", _HEAD_BYTES) + 1 or None], request)
@@ -63,19 +69,46 @@ def _parse(block: bytearray, types: pl.Schema, request: Request) -> tuple[pl.Dat
         )
         table = _read(block, types, request, is_complete and not any(dtype.is_nested() for dtype in types.dtypes()))
     except pa.ArrowInvalid, pl.exceptions.PolarsError:
-        text = bytes(block).replace(b"\r", b"\n")  # polars does not take it for a line end.
-        if b"NaN" in text:  # Not JSON, but what Python writes for a missing number.
-            text = _STRING_OR_NAN.sub(lambda found: found[1] or b"null", text)
+        block = bytes(block).replace(b"\r", b"\n")  # polars does not take it for a line end.
+        if b"NaN" in block:  # Not JSON, but what Python writes for a missing number.
+            block = _STRING_OR_NAN.sub(lambda found: found[1] or b"null", block)
         try:
-            table = _read(text, types := _types(text, request), request, ignores_others=True)
+            table = _read(block, types := _types(block, request), request, ignores_others=True)
         except (pa.ArrowInvalid, pl.exceptions.PolarsError) as error:
-            _explain(text, error)
+            _explain(block, error)
             raise
     for position, column in enumerate(table.column_names):
         is_text = request.is_time(column) and types[column] == pl.String and not request.keeps_time_text
         if is_text and (times := iso_times(table[column])) is not None:
             table = table.set_column(position, column, times)
-    return from_arrow(table, request) if table.num_columns else pl.DataFrame(height=table.num_rows), types
+    frame = from_arrow(table, request) if table.num_columns else pl.DataFrame(height=table.num_rows)
+    for values in frame:
+        if any(is_long(part).any() for part in float_parts(values, values.dtype)):
+            _refuse_rounded(values.name, _parsed_as_float(values, block, request))
+    return frame, types
+
+
+def _parsed_as_float(values: pl.Series, block: bytes | bytearray, request: Request) -> int | None:
+    """The first long integer that Arrow made a float of. Such floats change when those integers are set to 0."""
+    [zeroed] = pl.DataFrame(_read(_LONG_INTEGER.sub(b"0", block), values.to_frame().schema, request, True))
+    pairs = zip(float_parts(values, values.dtype), float_parts(zeroed, values.dtype), strict=True)
+    changed = {number for before, after in pairs for number in before.filter(before != after)}
+    written = _LONG_INTEGER.findall(block) if changed else []
+    return next((int(each) for each in written if float(each) in changed and abs(int(each)) > EXACT_IN_FLOAT), None)
+
+
+def _require_exact_when_widened(segment: SpooledSegment, schema: pl.Schema) -> None:
+    if widened := [name for name, dtype in segment.schema.items() if dtype not in (pl.Null, schema[name])]:
+        for values in segment.load()[widened]:
+            _refuse_rounded(values.name, first_rounded(values, schema[values.name]))
+
+
+def _refuse_rounded(field: str, integer: object) -> None:
+    if integer:
+        raise ColumnFault(
+            f"Field {field!r} holds floats, and integers such as {integer} that a float would round. "
+            "Write its values as strings, or leave it out with columns=."
+        )
 
 
 def _types(block: bytes | bytearray, request: Request) -> pl.Schema:
