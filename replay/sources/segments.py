@@ -15,6 +15,7 @@ from replay.sources.spool import Loader, Spool
 from replay.sources.timestamps.readers import TimeReader
 from replay.times.durations import MAX_NANOS
 from replay.times.faults import ColumnFault
+from replay.times.zones import require_ruled
 
 
 class TimedInput:
@@ -127,6 +128,7 @@ class TimedInput:
         with locating(stored, self.file.path, self._starts[span.start]):
             try:
                 times = self.reader.read(frame)
+                require_ruled(times)
             except ColumnFault as fault:
                 if fault.row is not None:  # Quote the row as it is stored, not as far as it was parsed.
                     fault.value = " ".join(str(frame[name][fault.row]) for name in stored)

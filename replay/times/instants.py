@@ -1,6 +1,7 @@
 """Points in time: from what users write to nanoseconds since 1970, and back to text."""
 
 import re
+from calendar import monthrange
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
 
@@ -9,7 +10,7 @@ import numpy as np
 from replay.errors import SettingError
 from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
 from replay.times.faults import using
-from replay.times.zones import ZONE_ALIASES, ZoneRules, known_zone
+from replay.times.zones import LAST_RULED_YEAR, ZONE_ALIASES, ZoneRules, keeps_changing, known_zone
 
 type Instant = str | date | datetime | np.datetime64
 
@@ -113,4 +114,10 @@ def _utc_offset(wall: datetime, zone: tzinfo) -> timedelta:
     if before > after:
         first, second = (wall.replace(tzinfo=timezone(offset)).isoformat(" ") for offset in (before, after))
         raise ValueError(f"that time came twice in {zone}. Write '{first}' or '{second}'.")
+    if wall.year > LAST_RULED_YEAR and isinstance(zone, ZoneRules) and keeps_changing(zone.name):
+        # A year with the same calendar tells the true offset. Where polars agrees, as on 9999-12-31, all is well.
+        twin = next(year for year in range(LAST_RULED_YEAR, 0, -1) if monthrange(year, 2) == monthrange(wall.year, 2))
+        if (offset := zone.utcoffset(wall.replace(year=twin)) or timedelta(0)) != before:
+            exact = wall.replace(tzinfo=timezone(offset))
+            raise ValueError(f"polars knows no daylight saving in {zone} after {LAST_RULED_YEAR}. Write '{exact}'.")
     return before

@@ -21,6 +21,9 @@ from replay.times.faults import refuse
 Ambiguous = Literal["raise", "earliest", "latest"]
 Nonexistent = Literal["raise", "shift", "null"]
 
+LAST_RULED_YEAR = 2099
+"""After this year polars stops the clock changes, and keeps each zone at its last offset."""
+
 _DAY = timedelta(days=1)
 _EPOCH = datetime(1970, 1, 1)
 _DAYS_SEARCHED = (-46_000, 50_000)  # From 1844 to 2106: all the clock changes that polars knows.
@@ -70,6 +73,25 @@ def offset_changes(zone: str) -> tuple[list[int], list[int]]:
         is_unchanged = offsets(middle) == daily[changed]
         before, after = np.where(is_unchanged, middle, before), np.where(is_unchanged, after, middle)
     return (after * NANOS_PER_SECOND).tolist(), (np.append(daily[changed], daily[-1]) * NANOS_PER_SECOND).tolist()
+
+
+def require_ruled(times: pl.Series) -> None:
+    """Refuse times whose wall clock polars may have wrong, because their zone has daylight saving for ever."""
+    zone = cast(pl.Datetime, times.dtype).time_zone or "UTC"
+    if zone == "UTC" or (latest := times.arg_max()) is None:
+        return
+    if times[latest : latest + 1].dt.year()[0] > LAST_RULED_YEAR and keeps_changing(zone):
+        refuse(
+            times.dt.year() > LAST_RULED_YEAR,
+            times,
+            f"lies after {LAST_RULED_YEAR}, where polars knows no daylight saving for {zone}. "
+            "Correct the row, or pass a zone with one offset, such as tz='UTC'.",
+        )
+
+
+def keeps_changing(zone: str) -> bool:
+    """Whether the zone's clocks still change in the last year that polars has rules for."""
+    return max(offset_changes(zone)[0], default=0) > _nanos_since_1970(datetime(LAST_RULED_YEAR, 1, 1))
 
 
 class ZoneRules(tzinfo):

@@ -22,7 +22,7 @@ from replay.sources.inputs import place
 from replay.sources.long_integers import EXACT_IN_FLOAT
 from replay.sources.timestamps.spellings import Spelling, as_text, iso_times, without_missing
 from replay.times.faults import refuse, refuse_lost
-from replay.times.zones import Zone
+from replay.times.zones import Zone, require_ruled
 
 _MINUS = "[+\u2212-]?"
 _SPACING = "'\u2019 \u00a0\u202f"
@@ -284,6 +284,7 @@ def read(text: pl.Series, reading: Reading, zone: Zone | None = None) -> pl.Seri
         if dtype.time_zone and values.dtype == pl.Datetime("ns"):
             refuse(text.is_not_null(), text, f"in {text.name!r} has no UTC offset. Name its zone, such as tz='UTC'.")
         values = values.cast(dtype)
+        require_ruled(values)
     elif dtype in (pl.Date, pl.Time):
         values = text.str.strptime(dtype, "%F" if dtype == pl.Date else None, strict=False)  # type: ignore[arg-type]
     elif dtype == pl.Boolean:
