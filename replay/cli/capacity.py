@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @query_argument
 @options.max_lag_option
 @options.time_limit_option
-@options.speed_option("--require-headroom", "Fail unless the query keeps up with N times the recorded volume.")
+@options.positive_option("--require-headroom", "Fail unless the query keeps up with N times the recorded volume.")
 @options.new_keys_option
 @options.workers_option
 @options.by_option

@@ -37,8 +37,8 @@ def _writable(ctx: click.Context, parameter: click.Parameter, path: Path | None)
     return path
 
 
-def speed_option(flag: str, help: str) -> Option:
-    return click.option(flag, type=float, metavar="N", callback=_positive, help=help)
+def positive_option(flag: str, help: str, **more: Any) -> Option:
+    return click.option(flag, type=float, metavar="N", callback=_positive, help=help, **more)
 
 
 def duration_option(flag: str, default: str | None, help: str) -> Option:
@@ -67,14 +67,7 @@ memory_budget_option = click.option(
 )
 max_lag_option = duration_option("--max-lag", "1s", "The lag that still counts as keeping up.")
 time_limit_option = duration_option("--time-limit", "60s", "How long the trials may take.")
-volume_option = click.option(
-    "--volume",
-    type=float,
-    default=1,
-    metavar="N",
-    callback=_positive,
-    help="Release every row N times, or a share of them.",
-)
+volume_option = positive_option("--volume", "Release every row N times, or a share of them.", default=1)
 new_keys_option = click.option(
     "--new-keys", metavar="A,B", help="Columns in which each copy of a row gets values of its own."
 )

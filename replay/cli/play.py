@@ -29,12 +29,12 @@ def _per_file(flag: str, help: str, **more: Any) -> options.Option:
 
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@options.speed_option("--speed", "Write at N times real time.  [default: as fast as the reader takes them]")
+@options.positive_option("--speed", "Write at N times real time.  [default: as fast as the reader takes them]")
 @options.start_option
 @options.end_option
 @options.skip_gaps_option
 @click.option("--loop", is_flag=True, help="Start again at the end, with times shifted so that they keep rising.")
-@options.speed_option("--volume", "Write every row N times, at its own time. A fraction takes a share of the rows.")
+@options.positive_option("--volume", "Write every row N times, at its own time. A fraction takes a share of the rows.")
 @click.option("--new-keys", metavar="A,B", help="Columns in which each copy gets its own values: IBM, IBM~2, IBM~3.")
 @click.option("--exec", "command", metavar="COMMAND", help="Feed this program, which answers each line with a line.")
 @click.option("--kafka", "servers", metavar="SERVERS", help="Publish to these brokers, such as host:9092.")

@@ -81,16 +81,11 @@ def to_kafka(
     def split(lines: Lines) -> Iterator[tuple[Sender, Lines, Messages]]:
         assert lines.beside is not None
         for number, sender in enumerate(senders):
-            share = (
-                lines if len(senders) == 1 else lines.take(np.flatnonzero(lines.beside["Sender"].to_numpy() == number))
-            )
+            share = lines.take(np.flatnonzero(lines.beside["Sender"].to_numpy() == number)) if senders[1:] else lines
             if len(share) and share.beside is not None:
                 millis = as_millis(share.times.view("datetime64[ns]")) if timestamp == "data" else None
-                yield (
-                    sender,
-                    share,
-                    Messages(bytes(share.joined()), share.beside.get_column("Key", default=None), millis),
-                )
+                keys = share.beside.get_column("Key", default=None)
+                yield sender, share, Messages(bytes(share.joined()), keys, millis)
 
     return Route(merged(pieces), senders, split)
 

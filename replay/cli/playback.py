@@ -147,10 +147,8 @@ def merged(pieces: Sequence[Iterator[Piece]]) -> Iterator[Lines]:
 
 
 def _interleaved(parts: list[Lines]) -> Lines:
-    times, beside = (
-        np.concatenate([part.times for part in parts]),
-        [part.beside for part in parts if part.beside is not None],
-    )
+    times = np.concatenate([part.times for part in parts])
+    beside = [part.beside for part in parts if part.beside is not None]
     lines = Lines(times, pa.concat_arrays([part.text for part in parts]), pl.concat(beside) if beside else None)
     return lines.take(times.argsort(kind="stable"))
 

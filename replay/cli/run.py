@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     show_default=True,
     help="The rule that picks each step.",
 )
-@options.speed_option("--speed", "Pace the clock at N times real time instead of tuning.")
+@options.positive_option("--speed", "Pace the clock at N times real time instead of tuning.")
 @options.start_option
 @options.end_option
 @options.volume_option
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 @options.memory_budget_option
 @options.progress_option
 @options.max_lag_option
-@options.speed_option("--require-speed", "Then fail unless a trial at N times real time keeps up.")
+@options.positive_option("--require-speed", "Then fail unless a trial at N times real time keeps up.")
 @options.time_limit_option
 @options.output_option("--stats", "Write one row per cycle: as CSV if FILE ends in .csv, otherwise as Parquet.")
 @options.report_option

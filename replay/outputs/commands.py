@@ -49,11 +49,11 @@ def program_name(arguments: Sequence[str]) -> str:
 class _Process:
     """One run of the program, with a thread for each pipe, so that neither side can block the other."""
 
-    def __init__(self, arguments: list[str], answered: int, now: Callable[[], int], news: threading.Event) -> None:
+    def __init__(self, arguments: list[str], answered: int, now: Callable[[], int], wakeup: threading.Event) -> None:
         self.answered, self.last_error_line, self.has_ended = answered, "", False
         self.input: SimpleQueue[memoryview | None] = SimpleQueue()
         self.unanswered: deque[Parcel] = deque()
-        self._now, self._news, self._parent, self._is_killed = now, news, os.getpid(), False
+        self._now, self._wakeup, self._parent, self._is_killed = now, wakeup, os.getpid(), False
         # In a session of its own it does not get the terminal's Ctrl-C, after which the run may go on.
         self.popen = popen = subprocess.Popen(
             arguments, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
@@ -76,9 +76,9 @@ class _Process:
                 waiting = self.unanswered
                 while waiting and waiting[0].rows_before + waiting[0].rows <= self.answered:
                     waiting.popleft().done_at = self._now()
-                    self._news.set()
+                    self._wakeup.set()
         self.has_ended = True
-        self._news.set()
+        self._wakeup.set()
 
     def _pass_on_errors(self, pipe: IO[bytes]) -> None:
         with pipe:
@@ -147,7 +147,7 @@ class CommandSender(Sender):
     def _connect(self, check: Callable[[], None]) -> None:
         self._kill()
         try:
-            self._process = _Process(self._arguments, self.confirmed, self.now, self.news)
+            self._process = _Process(self._arguments, self.confirmed, self.now, self.wakeup)
         except OSError as error:
             self.fail(f"Cannot run {self.name}: {error.strerror}.")
         self._kill = weakref.finalize(self, self._process.kill)
@@ -177,7 +177,7 @@ class CommandSender(Sender):
         how = "closed its output" if code is None else f"exited with code {code}"
         how = f"was killed by signal {-code}" if code is not None and code < 0 else how
         said = self._process.last_error_line
-        return f"{self.name} {how}{f', after saying: {said.rstrip(chr(46))}' if said else ''}."
+        return f"{self.name} {how}{f', after saying: {said.rstrip(".")}' if said else ''}."
 
     def _give_up(self, cause: str) -> None:
         self.close()

@@ -17,7 +17,10 @@ _TRANSIT_NS = 100_000_000
 """What a row may take to reach the consumer, and a commit to come to our notice."""
 _SPAN_NS = NANOS_PER_SECOND
 """A rate is measured over at least so long, since the time of a commit is known only roughly."""
-_FIRST_ROWS, _FIRST_ROWS_PER_SECOND, _GROWTH, _RESERVE = 100, 2000, 4, 1.25
+_FIRST_ROWS, _FIRST_ROWS_PER_SECOND, _GROWTH = 100, 2000, 4
+"""Until the rate is measured, the window grows with the wait, or to a multiple of the last commit's rows."""
+_RESERVE = 1.25
+"""The window holds this many times the work that lasts until the next commit."""
 
 
 class Commits:
@@ -39,6 +42,7 @@ class Commits:
         self._anchors: deque[tuple[int, int]] = deque()
         """Times before which the rows from a number on had not been begun: those of earlier commits."""
         self._standing: tuple[Parcel, int] | None = None
+        """The first parcel that the last commit left unfinished, and that commit's time, if there was a backlog."""
         self._free_at = self._done = self.last_rows = 0
         self._recent: deque[Parcel] = deque()
 

@@ -104,7 +104,7 @@ class CoroutineSender(Sender):
         if parcel.done_at is None and not is_cancelled:
             parcel.done_at = self.now() if failure is None else None
             self._ended.append((parcel, failure))
-            self.news.set()
+            self.wakeup.set()
 
     def _take_in_ended_calls(self) -> BaseException | None:
         first_failure = None

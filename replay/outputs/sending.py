@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 LONGEST_WAIT_NS = 20_000_000
 """Waits are cut into pieces this long, so that Ctrl-C and the controls get their turn."""
 _MOST_BYTES = 128 << 20
-_MEMORY = 0.75
+_COST_DECAY = 0.75
 """How much of the cost seen so far still counts after one more parcel."""
 _GROWTH = 4
-_OVERLAP, _WITNESSES = 0.75, 5
+"""A tuned run has at most this many rows outstanding for each one that is confirmed."""
+_OVERLAP, _OVERLAP_SAMPLES = 0.75, 5
+"""Parcels overlap if most of the last few ended within this share of the quickest one's time after the one before."""
 
 
 @dataclass(slots=True, eq=False)
@@ -55,7 +57,7 @@ class Sender:
         self.pending: deque[Parcel] = deque()
         self.sent = self.confirmed = self.pending_bytes = self.busy_ns = 0
         self.is_open = False
-        self.news = threading.Event()
+        self.wakeup = threading.Event()
         """Set by a subclass's threads, to end a `wait`."""
         self.delay_ns = 0
         """The part of each parcel's time that takes none of the other side's capacity, such as a round trip."""
@@ -63,7 +65,7 @@ class Sender:
         self._recent_ns = self._recent_rows = 0.0
         self._quickest = MAX_NANOS, 0
         """The shortest time from sending a parcel until it was done, and that parcel's rows."""
-        self._followers: deque[tuple[int, int]] = deque(maxlen=_WITNESSES)
+        self._followers: deque[tuple[int, int]] = deque(maxlen=_OVERLAP_SAMPLES)
         """Of parcels sent while the one before was in flight: the time from that one's end to theirs, and rows."""
 
     def _connect(self, check: Callable[[], None]) -> None:
@@ -83,8 +85,8 @@ class Sender:
         raise NotImplementedError
 
     def wait(self, nanos: int) -> None:
-        """Let so much time pass, or less if there is news."""
-        self.news.wait(nanos / NANOS_PER_SECOND)
+        """Let so much time pass, or less if `wakeup` is set."""
+        self.wakeup.wait(nanos / NANOS_PER_SECOND)
 
     def end_input(self) -> None:
         """No more rows will come."""
@@ -114,7 +116,7 @@ class Sender:
     def collect(self) -> list[Parcel]:
         """The parcels that have been confirmed since the last call, in the order sent."""
         confirmed, done = self.confirmed, []
-        self.news.clear()
+        self.wakeup.clear()
         self._poll()
         before, self._looked_at = self._looked_at, self.real_ns()
         # Time in which nobody looked, such as a pause, says little of the other side.
@@ -148,20 +150,21 @@ class Sender:
         return f"{self.confirmed:,} of the {self.sent:,} rows sent were confirmed." if self.sent else "No row was sent."
 
     def _learn(self, parcel: Parcel, done_at: int) -> None:
+        """Split a confirmed parcel's time into queueing, delay and work, and update the cost of a row."""
         took, gap = done_at - parcel.sent_at, done_at - self._free_at
         if took < self._quickest[0]:  # as when it catches up after a stall, which shows no overlap
             self._quickest, self.delay_ns = (took, parcel.rows), min(self.delay_ns, took)
         elif gap < took:
             self._followers.append((gap, parcel.rows))
-        if len(self._followers) > _WITNESSES // 2 and self.commits is None:
+        if len(self._followers) > _OVERLAP_SAMPLES // 2 and self.commits is None:
             # If parcels follow each other sooner than any can be done, the other side works on several at once.
             quickest_ns, its_rows = self._quickest
             overlaps = sum(gap < _OVERLAP * quickest_ns and 2 * rows >= its_rows for gap, rows in self._followers)
-            self.delay_ns = min(self.delay_ns or quickest_ns, quickest_ns) if overlaps > _WITNESSES // 2 else 0
+            self.delay_ns = min(self.delay_ns or quickest_ns, quickest_ns) if overlaps > _OVERLAP_SAMPLES // 2 else 0
         busy_ns = max(min(took - self.delay_ns, gap), 0)
         parcel.service_ns, self.busy_ns = busy_ns + self.delay_ns, self.busy_ns + busy_ns
-        self._free_at, self._recent_ns = max(self._free_at, done_at), _MEMORY * self._recent_ns + busy_ns
-        self._recent_rows = _MEMORY * self._recent_rows + parcel.rows
+        self._free_at, self._recent_ns = max(self._free_at, done_at), _COST_DECAY * self._recent_ns + busy_ns
+        self._recent_rows = _COST_DECAY * self._recent_rows + parcel.rows
 
     @property
     def row_ns(self) -> float:

@@ -151,12 +151,9 @@ class Cluster:
             return _DEFAULT_RETENTION_MS
         config = {name: entry.value for name, entry in entries.items()}
         retention_ms = int(config.get("retention.ms", _DEFAULT_RETENTION_MS))
-        is_ours = config.get("message.timestamp.type") != "LogAppendTime"
-        return (
-            retention_ms
-            if is_ours and retention_ms >= 0 and "delete" in config.get("cleanup.policy", "delete")
-            else math.inf
-        )
+        keeps_our_times = config.get("message.timestamp.type") != "LogAppendTime"
+        deletes = retention_ms >= 0 and "delete" in config.get("cleanup.policy", "delete")
+        return retention_ms if keeps_our_times and deletes else math.inf
 
     def ask_offsets(self, **options: float) -> Mapping[str, Future[Any]]:
         request = [ConsumerGroupTopicPartitions(self._settings.group)]  # type: ignore[arg-type]

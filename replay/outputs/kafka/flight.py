@@ -37,11 +37,8 @@ class Flight:
         messages: Messages = self.parcel.payload
         rows = self.parcel.rows
         keys = [None] * rows if messages.keys is None else messages.keys.to_list()
-        return (
-            messages.lines.split(b"\n")[:-1],
-            keys,
-            [0] * rows if messages.millis is None else messages.millis.tolist(),
-        )
+        millis = [0] * rows if messages.millis is None else messages.millis.tolist()
+        return messages.lines.split(b"\n")[:-1], keys, millis
 
     @property
     def is_handed_over(self) -> bool:
@@ -57,9 +54,8 @@ class Flight:
         any_partition, callback = repeat(-1), repeat(self._report)
         produce: Any = producer.produce
         try:
-            deque(
-                map(produce, repeat(topic), values, self._keys, any_partition, callback, repeat(None), self._millis), 0
-            )
+            calls = map(produce, repeat(topic), values, self._keys, any_partition, callback, repeat(None), self._millis)
+            deque(calls, maxlen=0)  # runs the loop in C
         except Exception:
             taken -= length_hint(values) + 1
             raise
