@@ -68,7 +68,7 @@ class Input:
     files_behind: Sequence[Path] = ()
     """The files that a query has read."""
     stamp: tuple[int, ...] | None = None
-    """That of the file when it was opened, if it is read from again."""
+    """The file's size, time and inode when it was opened. None if it is not read again."""
     constants: dict[str, pl.Series] = field(default_factory=dict)
     """The columns of `schema` whose one value comes from the path."""
     day: datetime.date | None = None

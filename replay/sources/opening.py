@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import polars as pl
 
@@ -24,8 +24,8 @@ from replay.sources.spool import Spool
 from replay.sources.timestamps.dates import only_day
 from replay.sources.timestamps.readers import PastMidnight, StoredTimes, TimeOptions, time_readers
 from replay.sources.timestamps.strptime import Format
-from replay.times.faults import ColumnFault
-from replay.times.zones import Ambiguous, Nonexistent, Zone, require_choice
+from replay.times.faults import ColumnFault, require_choice
+from replay.times.zones import Ambiguous, Nonexistent, Zone
 
 
 class ArrowStream(Protocol):
@@ -65,7 +65,7 @@ def open_recording(
 
     `window` is given the time column's zone and returns the inclusive bounds of the rows to keep.
     """
-    require_choice("on_null", on_null, ("raise", "drop"))
+    require_choice("on_null", on_null, get_args(OnNull))
     zone = None if tz is None else Zone(str(tz), ambiguous, nonexistent)
     unit, format = ("s", None) if format == "%s" else (unit, format)
     day = only_day(date)
@@ -148,7 +148,7 @@ def _frames(name: str, read: Callable[[], Iterable[pl.DataFrame]]) -> Iterator[p
 def read_whole(
     source: Source,
     columns: str | Sequence[str] | None = None,
-    note_paths: Callable[[tuple[Path, ...]], object] = len,
+    note_paths: Callable[[tuple[Path, ...]], object] = lambda paths: None,
 ) -> pl.DataFrame:
     """All the rows of a source, in its own order. `note_paths` is told which files they come from."""
     request = Request((), _columns(columns), {})

@@ -147,6 +147,7 @@ def _matches(given: PathName) -> list[tuple[Path, dict[str, str]]]:
             pattern += f"(?P={key})"
         else:
             # The shape of a date settles where it starts in a name such as BRK_B_20240301.
+            # "\0" matches nothing, and marks where any text is allowed if a path has no date of that shape.
             pattern += f"(?P<date>{_DATE}|\0)" if key == "date" else f"(?P<{key}>[^/]*?)"
             named.add(key)
     files = _expand(Path(re.sub(f"({_PLACEHOLDER.pattern})+", "*", str(entry))))

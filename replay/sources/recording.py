@@ -32,7 +32,7 @@ class Recording:
     """Rows left out for their null times."""
     skipped_rows: int = 0
     """Rows of text files that `ignore_errors` left out."""
-    backward_steps: Callable[[], int] = int
+    backward_steps: Callable[[], int] = lambda: 0
     """How many of the rows read so far were earlier than the row before them in their file or frame."""
     passes_end: bool = False
     """Whether the source goes on after the window's end."""

@@ -79,10 +79,10 @@ def spooled_input(path: Path | None, schema: pl.Schema, segments: Sequence[Spool
 
     def load(span: range, columns: list[str]) -> pl.DataFrame:
         parts = [segments[index] for index in span]
-        wide = [schema.to_frame()] if any(part.schema != schema for part in parts) else []
-        return pl.concat(wide + [part.load() for part in parts], how="diagonal_relaxed" if wide else "vertical")[
-            columns
-        ]
+        frames = [part.load() for part in parts]
+        if all(part.schema == schema for part in parts):
+            return pl.concat(frames)[columns]
+        return pl.concat([schema.to_frame(), *frames], how="diagonal_relaxed")[columns]
 
     rows = [segment.rows for segment in segments]
     row_bytes = sum(segment.bytes for segment in segments) // max(1, sum(rows))

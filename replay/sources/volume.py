@@ -49,7 +49,7 @@ class Volume:
         return row * self._whole + run + (self._chosen_row(run) < row)
 
     def rows_dropped_from(self, row: int) -> int:
-        """How many rows in a row, from this one on, get no copy."""
+        """How many consecutive rows, from this one on, get no copy."""
         return 0 if self._whole or not self._runs else self._chosen_row(self.copies_before(row)) - row
 
 
@@ -119,11 +119,8 @@ def original_keys(keys: pl.Series) -> pl.Series:
     if keys.dtype.is_numeric():
         wide = pl.lit(keys).cast(pl.Int128 if keys.dtype.is_integer() else pl.Float64, wrap_numerical=True)
         return pl.select(wide % _KEY_STRIDE).to_series()
-    return (
-        keys.cast(pl.String).str.replace(r"(~\d+)+$", "")
-        if keys.dtype in (pl.String, pl.Categorical, pl.Enum)
-        else keys
-    )
+    is_text = keys.dtype in (pl.String, pl.Categorical, pl.Enum)
+    return keys.cast(pl.String).str.replace(r"(~\d+)+$", "") if is_text else keys
 
 
 def with_new_keys(frame: pl.DataFrame, on: Sequence[str], new_keys: Sequence[str], volume: float) -> pl.DataFrame:

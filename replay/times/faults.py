@@ -27,6 +27,11 @@ def using(value: object, what: str) -> Iterator[None]:
         raise SettingError(f"Cannot use {short_repr(value)} as {what}: {str(reason).rstrip('.')}.") from None
 
 
+def require_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise SettingError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")
+
+
 def refuse(faulty: pl.Series, values: pl.Series, problem: str) -> None:
     """Raise for the first of `values` that `faulty` marks. `problem` continues a sentence about it."""
     if faulty.any():

@@ -10,13 +10,12 @@ import numpy as np
 from replay.errors import SettingError
 from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
 from replay.times.faults import using
-from replay.times.zones import LAST_RULED_YEAR, ZONE_ALIASES, ZoneRules, keeps_changing, known_zone
+from replay.times.zones import EPOCH, LAST_RULED_YEAR, ZONE_ALIASES, ZoneRules, keeps_changing, known_zone
 
 type Instant = str | date | datetime | np.datetime64
 
 NANOS_PER_UNIT = {"ns": 1, "us": 1000, "ms": 1000000}
 
-_EPOCH = datetime(1970, 1, 1)
 _OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3])(?::?([0-5][0-9]))?(?::([0-5][0-9]))?")
 _ISO = re.compile(
     r"(-[0-9]{3,30}|[0-9]{4,30})-([0-9]{2})-([0-9]{2})"
@@ -64,7 +63,7 @@ def unbounded_instant_nanos(value: object, zone: str | None, what: str = "time")
         rules = _find_zone(own_zone or zone or "UTC")
         if own_zone and zone is None:
             raise ValueError("it has a time zone and the data has none. Leave it out, or give the data one with tz=.")
-        seconds = (wall - _EPOCH - _utc_offset(wall, rules)) // timedelta(seconds=1)
+        seconds = (wall - EPOCH - _utc_offset(wall, rules)) // timedelta(seconds=1)
     return seconds * NANOS_PER_SECOND + int((match["fraction"] or "").ljust(9, "0"))
 
 
@@ -75,7 +74,7 @@ def format_instant(nanos: int, zone: str | None) -> str:
     '1970-01-01 01:00:01.500+01:00'
     """
     seconds, fraction_ns = divmod(int(nanos), NANOS_PER_SECOND)
-    moment = _EPOCH + timedelta(seconds=seconds)
+    moment = EPOCH + timedelta(seconds=seconds)
     if zone is not None:
         moment = moment.replace(tzinfo=UTC).astimezone(_find_zone(zone))
     text = moment.isoformat(" ")

@@ -16,16 +16,16 @@ from numpy.typing import NDArray
 
 from replay.errors import SettingError
 from replay.times.durations import NANOS_PER_DAY, NANOS_PER_SECOND, SECONDS_PER_DAY
-from replay.times.faults import refuse
+from replay.times.faults import refuse, require_choice
 
 Ambiguous = Literal["raise", "earliest", "latest"]
 Nonexistent = Literal["raise", "shift", "null"]
 
+EPOCH = datetime(1970, 1, 1)
 LAST_RULED_YEAR = 2099
 """After this year polars stops the clock changes, and keeps each zone at its last offset."""
 
 _DAY = timedelta(days=1)
-_EPOCH = datetime(1970, 1, 1)
 _DAYS_SEARCHED = (-46_000, 50_000)  # From 1844 to 2106: all the clock changes that polars knows.
 
 # Deephaven's short names, so that its formulas port unchanged.
@@ -131,7 +131,7 @@ class ZoneRules(tzinfo):
 
 
 def _nanos_since_1970(moment: datetime) -> int:
-    return (moment.replace(tzinfo=None) - _EPOCH) // timedelta(microseconds=1) * 1000
+    return (moment.replace(tzinfo=None) - EPOCH) // timedelta(microseconds=1) * 1000
 
 
 @dataclass(frozen=True)
@@ -187,9 +187,3 @@ class Zone:
 
     def _place(self, wall: pl.Series, ambiguous: Literal["earliest", "latest", "null"]) -> pl.Series:
         return wall.dt.replace_time_zone(self.name, ambiguous=ambiguous, non_existent="null")
-
-
-def require_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
-    """Raise unless `value` is one of `choices`."""
-    if value not in choices:
-        raise SettingError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")

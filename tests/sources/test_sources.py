@@ -387,10 +387,9 @@ def test_json_lines_in_several_files_read_as_one(tmp_path):
     assert replayed(saved([{"X": 1}, {"X": "a"}], [{"A": 1}]), columns=["A"])["A"].to_list() == [None, None, 1]
     assert replayed(saved([{}], [{"A": 1}]), on_null="drop")["A"].to_list() == [1]
     assert replayed(saved([{"A": 2**53}], [{"A": 1.0}]))["A"].to_list() == [2.0**53, 1.0]
-    try:  # some versions of Arrow have no limit
-        assert len(replayed(saved([{"A": "x" * 1_100_000}], []))["A"][0]) == 1_100_000
-    except SourceError as error:
-        assert "line of over 1 MB" in str(error)
+    with pytest.raises(SourceError, match=r"line of over 1 MB.*read_ndjson"):
+        opened(saved([{"A": "x" * 1_100_000}], []))
+    assert len(replayed(pl.read_ndjson(tmp_path / "0.jsonl"))["A"][0]) == 1_100_000
 
 
 def test_json_lines_with_old_line_ends_and_a_misspelt_column(tmp_path):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 
 import polars as pl
@@ -55,11 +54,14 @@ def spool_stream(
 ) -> Input:
     """Keep rows that can be read only once, or only in order."""
     schema = from_arrow(stored.empty_table(), request).schema
-    # The batches are joined up to the size of a frame.
-    rows, size = 0, frame_rows(schema)
-    numbered = ((((rows := rows + batch.num_rows) - 1) // size, batch) for batch in stream)
-    tables = (pa.Table.from_batches([batch for _, batch in pairs]) for _, pairs in groupby(numbered, itemgetter(0)))
-    frames = (from_arrow(table, request) for table in tables)
+    size, rows = frame_rows(schema), 0
+
+    def frame_number(batch: pa.RecordBatch) -> int:
+        nonlocal rows
+        rows += batch.num_rows
+        return int(rows - 1) // size
+
+    frames = (from_arrow(pa.Table.from_batches(batches), request) for _, batches in groupby(stream, frame_number))
     return spool_frames(path, schema, frames, request, spool)
 
 

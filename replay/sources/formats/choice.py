@@ -36,7 +36,8 @@ def open_inputs(source: object, files: list[File], request: Request) -> list[Inp
             file = opened[path] = opened.get(path) or _BINARY_READERS[formats[path]](path, request, spool)
         file.stamp, file.day = stamps[path], day
         file.require_unchanged()
-        file.stamp = file.stamp if formats[path] in _BINARY_READERS else None
+        if formats[path] in _TEXT_READERS:  # Its rows are spooled, so it may change from now on.
+            file.stamp = None
         file.constants = {value.name: value for value in values if file.schema and value.name not in file.schema}
         file.schema = pl.Schema({**file.schema, **{name: value.dtype for name, value in file.constants.items()}})
     if not any(file.schema for file in opened.values()):

@@ -9,7 +9,7 @@ import polars as pl
 from replay.errors import SettingError, suggestion
 from replay.sources.formats.frames import from_arrow
 from replay.sources.inputs import Request
-from replay.times.zones import require_choice
+from replay.times.faults import require_choice
 
 _KINDS: dict[str, Any] = {"types": Mapping, "names": list | tuple, "nullstr": str | list | tuple, "skip": int}
 _KINDS |= dict.fromkeys(("header", "null_padding", "ignore_errors"), bool | int)

@@ -119,11 +119,9 @@ class Rows:
         noise = f"[ \ufeff{re.escape(self._quote)}]"
         heading = re.sub(noise, "", self._delimiter.join(header))
         is_other = lines.str.replace_all(noise, "").str.strip_chars_end(self._delimiter) == heading
-        is_other |= lines.str.contains(self._not_data)
         is_comment = lines.str.starts_with(comment) & bool(comment)
-        is_long = reduce(or_, map(pl.Series, map(pc.is_valid, extras)), lines.is_null()) & ~(
-            is_other := is_other | is_comment
-        )
+        is_other |= lines.str.contains(self._not_data) | is_comment
+        is_long = reduce(or_, map(pl.Series, map(pc.is_valid, extras)), lines.is_null()) & ~is_other
         broken += zip(is_long.arg_true(), lines.filter(is_long), strict=True)
         self.left_out.update(comment=int(is_comment.sum()), ignore_errors=len(broken))
         self._table = self._table.filter((~is_other & ~is_long).to_arrow())

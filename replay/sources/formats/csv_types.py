@@ -57,7 +57,7 @@ class Tally:
     casts: set[pl.DataType] = field(default_factory=set)
     """The type that each block with values could be cast to; String if there was none."""
     examples: dict[str, tuple[str, int, Path | None]] = field(default_factory=dict)
-    """The first value with each trait, its row and its file. `examine` names the traits."""
+    """The first value with each trait, its row and its file. `_traits` names the traits."""
 
     def add(self, other: Tally, path: Path, first_row: int) -> None:
         self.counts += other.counts
@@ -129,7 +129,7 @@ def _cast(text: pa.Array, is_time: bool) -> pa.Array | None:
         return None
     if (is_zero := pc.starts_with(text, "0")).true_count and pc.max(text.filter(is_zero)).as_py() >= "00":  # 007, 0x1F
         return None
-    for dtype in [pa.int64(), pa.float64()][: 2 - is_time]:
+    for dtype in [pa.int64()] if is_time else [pa.int64(), pa.float64()]:
         with suppress(pa.ArrowInvalid):
             if len(head.cast(dtype)) and (dtype == pa.int64() or pc.match_substring(head, ".").true_count):
                 return text.cast(dtype)

@@ -64,9 +64,9 @@ def _parse(block: bytes | bytearray, types: pl.Schema, request: Request) -> tupl
         types = types or _types(block[: block.find(b"\n", _HEAD_BYTES) + 1 or None], request)
         if _HUGE_INTEGER in types.dtypes():  # Arrow would take text and fractions for such integers.
             raise pa.ArrowInvalid
-        is_complete = (
-            request.columns is not None and {*request.columns} <= {*types} and any(map(request.is_time, types))
-        )
+        # A new field must make the read fail, so that it is found, unless all that are wanted are known already.
+        is_complete = request.columns is not None and {*request.columns} <= {*types}
+        is_complete &= any(map(request.is_time, types))
         table = _read(block, types, request, is_complete and not any(dtype.is_nested() for dtype in types.dtypes()))
     except pa.ArrowInvalid, pl.exceptions.PolarsError:
         block = bytes(block).replace(b"\r", b"\n")  # polars does not take it for a line end.
@@ -158,13 +158,10 @@ def _with_plain_lists(dtype: pa.DataType) -> pa.DataType:
 
 
 def _read(block: bytes | bytearray, types: pl.Schema, request: Request, ignores_others: bool) -> pa.Table:
-    wanted = pl.DataFrame(schema={name: dtype for name, dtype in types.items() if request.wants(name)})
-    schema = pa.schema(_with_plain_lists(pa.struct(wanted.to_arrow().schema)))
-    table = pyarrow.json.read_json(
+    wanted = pl.Schema({name: dtype for name, dtype in types.items() if request.wants(name)})
+    schema = pa.schema(_with_plain_lists(pa.struct(wanted.to_arrow(compat_level=pl.CompatLevel.oldest()))))
+    return pyarrow.json.read_json(
         pa.BufferReader(block),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
         pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore" if ignores_others else "error"),
     )
-    if table.schema != schema:  # Arrow widens a field of nulls instead of refusing its first value.
-        raise pa.ArrowInvalid("A field is not of its type.")
-    return table

@@ -13,7 +13,7 @@ from replay.times.instants import NANOS_PER_UNIT, format_instant
 NANOS_PER_COUNT = {"s": NANOS_PER_SECOND, **NANOS_PER_UNIT, "µs": 1000, "μs": 1000}
 NUMBER = r"^[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]+)?$"
 
-_UNITS = ("s", "ms", "us", "ns")
+UNITS = ("s", "ms", "us", "ns")
 # The years 1980 to 2100. They span less than a factor of 1,000, so a number fits one unit at most.
 _PLAUSIBLE_NS = (315_532_800e9, 4_102_444_800e9)
 _CLOCK_FORMATS = ("%H", "%H.%M", "%H%M", "%H%M%S", "%H%M%S%f", "%H%M%S.%f")
@@ -39,7 +39,7 @@ def require_in_range(counts: pl.Series, per_count: int) -> None:
     """Raise unless the integer `counts` fit in 64 bits as nanoseconds."""
     limit = MAX_NANOS // per_count
     if any(isinstance(count, int) and abs(count) > limit for count in (counts.min(), counts.max())):
-        unit = next(unit for unit in _UNITS if NANOS_PER_COUNT[unit] == per_count)
+        unit = next(unit for unit in UNITS if NANOS_PER_COUNT[unit] == per_count)
         refuse(counts.cast(pl.Int128).abs() > limit, counts, f"{unit} since 1970 {OUT_OF_RANGE}")
 
 
@@ -53,7 +53,7 @@ def epoch_unit(first: str, survey: Iterable[pl.Series]) -> str | None:
         total += len(numbers)
         greatest = max([greatest, *numbers.abs().top_k(1)])
         all_spell_dates = all_spell_dates and as_text(values).str.contains(DIGITS_OF_DATE).all()
-        for unit in _UNITS:
+        for unit in UNITS:
             fits = (numbers * NANOS_PER_COUNT[unit]).is_between(*_PLAUSIBLE_NS)
             if count := int(fits.sum()):
                 plausible += count
@@ -68,7 +68,7 @@ def epoch_unit(first: str, survey: Iterable[pl.Series]) -> str | None:
         raise ColumnFault(f"{first} could be the digits of a date and time, or a count since 1970. {offer(offers)}")
     # A few strays, such as a zero for an unknown time, do not put the unit in doubt.
     if 2 * plausible < total:
-        fitting = [unit for unit in _UNITS if greatest * NANOS_PER_COUNT[unit] <= MAX_NANOS]
+        fitting = [unit for unit in UNITS if greatest * NANOS_PER_COUNT[unit] <= MAX_NANOS]
         raise ColumnFault(
             f"The unit of numbers such as {first} is not clear. {offer(_unit_offers(first, fitting))} "
             "For times after midnight pass date=, and for the digits of a date pass format=. "
@@ -80,7 +80,7 @@ def epoch_unit(first: str, survey: Iterable[pl.Series]) -> str | None:
 def is_epoch_count(number: str, unit: str | None) -> bool:
     """Whether a number is a time between 1980 and 2100, in `unit` or else in any."""
     (least, most), count = _PLAUSIBLE_NS, float(number.replace(",", "."))
-    return any(least <= count * NANOS_PER_COUNT[each] <= most for each in ([unit] if unit else _UNITS))
+    return any(least <= count * NANOS_PER_COUNT[each] <= most for each in ([unit] if unit else UNITS))
 
 
 def unit_after_midnight(values: pl.Series, unit: str | None, may_pass_midnight: bool) -> str:
@@ -102,7 +102,7 @@ def unit_after_midnight(values: pl.Series, unit: str | None, may_pass_midnight: 
         is_doubtful = least // 100 < greatest // 100 or (greatest >= 100 and is_whole)
     if not (is_late or is_early or (formats and is_doubtful)):
         return unit or "s"
-    units = [each for each in _UNITS if greatest * NANOS_PER_COUNT[each] <= NANOS_PER_DAY and each != unit]
+    units = [each for each in UNITS if greatest * NANOS_PER_COUNT[each] <= NANOS_PER_DAY and each != unit]
     offers = [*formats, *_unit_offers(values[0], units, len("1970-01-01 "))]
     if unit and NANOS_PER_DAY < greatest * per_count <= 2 * NANOS_PER_DAY:
         offers.append("past_midnight='next_day' for a count that runs on into the next day")
@@ -115,6 +115,7 @@ def unit_after_midnight(values: pl.Series, unit: str | None, may_pass_midnight: 
 
 
 def _unit_offers(first: str, units: Iterable[str], skipped: int = 0) -> Iterator[str]:
+    """Each unit with what it makes of `first`, less the `skipped` leading characters."""
     for unit in units:
         yield f"unit={unit!r} for {format_instant(count_nanos(pl.Series([first]), unit)[0], None)[skipped:]}"
 

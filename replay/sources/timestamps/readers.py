@@ -12,10 +12,10 @@ import polars as pl
 from replay.sources.timestamps import counts
 from replay.sources.timestamps.spellings import NEEDS_A_DAY, Spelling, as_text, sample
 from replay.sources.timestamps.strptime import Format
-from replay.times.durations import MAX_NANOS, NANOS_PER_DAY
-from replay.times.faults import ColumnFault, refuse
+from replay.times.durations import MAX_NANOS, NANOS_PER_DAY, NANOS_PER_HOUR
+from replay.times.faults import ColumnFault, refuse, require_choice
 from replay.times.instants import NANOS_PER_UNIT
-from replay.times.zones import Zone, require_choice
+from replay.times.zones import Zone
 
 PastMidnight = Literal["raise", "next_day", "same_day"]
 Survey = Callable[[str, bool], Iterable[pl.Series]]
@@ -24,7 +24,7 @@ OnDays = Callable[[pl.DataFrame, pl.Series], pl.Series]
 """Puts a frame's times of day on the given dates."""
 
 # A file in order of symbols steps back at each one, by up to the 16 hours of a long trading day.
-_MIDNIGHT_STEP_NS = -18 * 3600 * 10**9
+_MIDNIGHT_STEP_NS = -18 * NANOS_PER_HOUR
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class TimeOptions:
     def __post_init__(self) -> None:
         require_choice("past_midnight", self.past_midnight, get_args(PastMidnight))
         if self.unit is not None and self.unit not in counts.NANOS_PER_COUNT:
-            require_choice("unit", self.unit, ("s", "ms", "us", "ns"))
+            require_choice("unit", self.unit, counts.UNITS)
 
 
 @dataclass(frozen=True)

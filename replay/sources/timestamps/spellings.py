@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date
-from functools import cache, cached_property
+from functools import cached_property
 
 import polars as pl
 import pyarrow as pa
@@ -69,17 +69,8 @@ def iso_times(text: pa.Array) -> pa.Array | None:
     for zone in None, "UTC":
         with suppress(pa.ArrowInvalid):
             if len(head.cast(pa.timestamp("ns", zone))) and pc.min(pc.binary_length(text)).as_py() > len("2024-03-01"):
-                is_near = not _arrow_wraps_years() or "1678" <= pc.min(text).as_py() <= pc.max(text).as_py() < "2262"
-                return text.cast(pa.timestamp("ns", zone)) if is_near else None
+                return text.cast(pa.timestamp("ns", zone))
     return None
-
-
-@cache
-def _arrow_wraps_years() -> bool:
-    """Older versions turn a year that nanoseconds cannot reach into another."""
-    with suppress(pa.ArrowInvalid):
-        return bool(pa.array(["2300-01-01"]).cast(pa.timestamp("ns")))
-    return False
 
 
 class Spelling:
