@@ -98,7 +98,12 @@ def convert(type_name: str, term: Term) -> Term:
     dtype, term = _CASTS[type_name], resolve_quoted(term)
     if dtype == pl.String:
         return _as_text(term)
-    if dtype.is_numeric() and kind_of(term) in ("time", "duration"):
+    # polars refuses these casts only once there is a row, which would be in the middle of a run.
+    if dtype == pl.Boolean and kind_of(term) not in ("number", "boolean", "null"):
+        raise FormulaError(f"Cannot convert {describe(term)} to a boolean. Compare it instead, as in X == `yes`.")
+    if term.dtype == pl.Binary:
+        raise FormulaError("Cannot convert bytes to a number. Cast them to text first, as in (long) (String) X.")
+    if kind_of(term) in ("time", "duration"):
         term = in_unit(align_times([term])[0], "ns")
     elif kind_of(term) == "text":
         term = cast(term, pl.String())  # polars casts categories to nothing but text.
@@ -107,6 +112,8 @@ def convert(type_name: str, term: Term) -> Term:
 
 def widen(term: Term, *, signed: bool) -> Term:
     """Integers as 64 bits, so that `BidSize - AskSize` does not wrap on narrow or unsigned columns."""
+    if term.dtype == pl.UInt128:
+        return cast(term, pl.Int128())
     is_wide = term.dtype == pl.Int128 or (term.dtype == pl.UInt64 and not signed)
     return cast(term, pl.Int64()) if term.dtype.is_integer() and not is_wide else term
 
@@ -126,7 +133,8 @@ def _operands(symbol: str, left: Term, right: Term) -> list[Term]:
     if set(kinds) <= {"number", "null"}:
         return _numbers(symbol, left, right)
     if operation in _TIME_OPERATIONS:
-        return [left, right] if _adds_whole_days(left, right) else align_times([left, right])
+        keeps_date = _is_date_and_whole_days(left, right) or _is_date_and_whole_days(right, left)
+        return [left, right] if keeps_date else align_times([left, right])
     if operation in _SCALINGS:
         return [in_unit(term if term.dtype == pl.Duration else _decimal_as_float(term), "ns") for term in (left, right)]
     if operation == ("time of day", "-", "time of day"):
@@ -161,7 +169,7 @@ def _decimal_as_float(number: Term) -> Term:
     return cast(number, pl.Float64()) if number.dtype.is_decimal() else number
 
 
-def _adds_whole_days(left: Term, right: Term) -> bool:
+def _is_date_and_whole_days(left: Term, right: Term) -> bool:
     span = constant_value(right)
     return left.dtype == pl.Date and isinstance(span, FixedDuration) and span.nanos % NANOS_PER_DAY == 0
 

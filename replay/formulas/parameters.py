@@ -7,6 +7,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
 from replay.errors import FormulaError, short_repr
@@ -42,19 +43,39 @@ def read_parameters(params: Mapping[str, object] | None, text: str) -> Parameter
 def _read(name: str, value: object) -> Constant | tuple[Constant, ...]:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
+    if isinstance(value, pl.Series) and value.dtype.is_temporal():
+        value = value.to_arrow()  # its own items are Python's types, which stop at microseconds
     try:
         if is_list(value) and not isinstance(value, Mapping):
             if iter(value) is value:
                 raise FormulaError("an iterator can be read only once. Pass a list.")
-            return tuple(Constant(_scalar(item)) for item in value)
-        return Constant(_scalar(value))
+            return tuple(map(_constant, value))
+        return _constant(value)
     except (ValueError, OverflowError, NotImplementedError) as error:  # Ours, or from a value's own conversion.
         raise FormulaError(f"Cannot use the parameter {name!r}: {error}") from None
 
 
+def _constant(value: object) -> Constant:
+    constant = _from_arrow(value) if isinstance(value, pa.Scalar) else Constant(_scalar(value))
+    if isinstance(constant.value, Moment):
+        constant.value.nanos("UTC")  # refuses a missing or far-off time now, while the error can name the parameter
+    return constant
+
+
+def _from_arrow(scalar: pa.Scalar) -> Constant:
+    """Times are read from their ticks, since `as_py` can lose nanoseconds."""
+    dtype = scalar.type
+    match scalar:
+        case pa.TimestampScalar(is_valid=True):
+            return Constant(Moment(str(np.datetime64(scalar.value, dtype.unit)) + ("Z" if dtype.tz else "")))
+        case pa.DurationScalar(is_valid=True):
+            return Constant(_scalar(np.timedelta64(scalar.value, dtype.unit)))
+        case pa.Time64Scalar(is_valid=True):
+            return Constant(scalar.cast(pa.string()).as_py(), quoted=True)
+    return Constant(_scalar(scalar.as_py()))
+
+
 def _scalar(value: object) -> Scalar:
-    if isinstance(value, pa.Scalar):
-        value = value.as_py()
     if isinstance(value, timedelta | np.timedelta64):
         return FixedDuration(duration_nanos(value, "a duration"))
     if isinstance(value, date):
@@ -64,6 +85,11 @@ def _scalar(value: object) -> Scalar:
         return Moment(str(np.datetime_as_string(value, unit="D" if is_date else "ns")))
     if isinstance(value, np.bool_):
         return bool(value)
+    if isinstance(value, time) and value.tzinfo is not None:
+        raise FormulaError(
+            "a time of day is read in the column's zone. Leave out its tzinfo, and for another zone compare it with "
+            "toLocalTime(Timestamp, `Asia/Tokyo`)."
+        )
     if value is None or isinstance(value, bool | time):
         return value
     if isinstance(value, Decimal):

@@ -8,6 +8,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 from replay.errors import FormulaError
@@ -27,6 +28,7 @@ FRAME = pl.DataFrame(
         "Single": pl.Series([0.1, 0.2, None], dtype=pl.Float32),
         "Bid Size": pl.Series([100, 3, None], dtype=pl.UInt8),
         "Money": [Decimal("1.75"), Decimal("2.00"), None],
+        "Bytes": [b"1", b"20", None],
         "Flag": [True, False, None],
         "Date": [date(2020, 6, 1), date(2020, 6, 2), None],
         "Day": ["2020-06-01", "2020-06-02", None],
@@ -59,6 +61,8 @@ def holds(condition, **params):
         ("Money * Money", [Decimal("3.0625"), 4, None]),
         ("Money / 8", [0.21875, 0.25, None]),
         ("(int) X + (long) Money", [3, 1, None]),
+        ("(long) (String) Bytes", [1, 20, None]),
+        ("(boolean) (N - 7)", [False, True, None]),
         ("N > 0 ? `up` : N < 0 ? `down` : `flat`", ["up", "down", "flat"]),
         ("Flag ? X : null", [2.5, None, None]),
         ("Flag ? Enum : `other`", ["A", "other", "other"]),
@@ -83,6 +87,7 @@ def holds(condition, **params):
         ("toLocalTime(lowerBin(T, '1d'))", [time(0), time(0), None]),
         ("hourOfDay(Utc, `Asia/Tokyo`)", [23, 23, None]),
         ("Date + '1d'", [date(2020, 6, 2), date(2020, 6, 3), None]),
+        ("'1d' + Date", [date(2020, 6, 2), date(2020, 6, 3), None]),
         ("Date + '1h'", [datetime(2020, 6, 1, 1), datetime(2020, 6, 2, 1), None]),
         ("'2020-06-01'", [date(2020, 6, 1)] * 3),
         ("'2024-03-01T09:30 ET'", [datetime(2024, 3, 1, 14, 30, tzinfo=UTC)] * 3),
@@ -168,10 +173,31 @@ def test_conditions(condition, expected):
         ("T >= p", np.datetime64("2024-03-01T09:30:00.000000001"), SECOND),
         ("T + p > Utc", pd.Timedelta(2), BOTH),
         ("T + p > Utc", "1ns", SECOND),
+        ("T + p > Utc", pa.scalar(1, pa.duration("s")), BOTH),
+        ("T > p", pa.scalar(OPEN // 10**9, pa.timestamp("s", "UTC")), SECOND),
     ],
 )
 def test_parameters(condition, value, expected):
     assert holds(condition, p=value, unused=object()) == expected
+
+
+@pytest.mark.parametrize("convert", [pl.Series, pl.Series.to_arrow])
+@pytest.mark.parametrize("dtype", [pl.Datetime("ns", NEW_YORK), pl.Datetime("ns"), pl.Duration("ns"), pl.Time], ids=str)
+def test_a_list_of_times_keeps_its_nanoseconds(dtype, convert):
+    frame = pl.DataFrame({"X": pl.Series([1000, 1001, None]).cast(dtype)})
+    condition = compile_condition("X in p", frame.schema, {"p": convert(frame["X"][1:])})
+    assert frame.select(condition).to_series().to_list() == [False, True, True]
+
+
+def test_a_time_of_day_with_a_zone_is_refused():
+    with pytest.raises(FormulaError, match=r"'p'.*Leave out its tzinfo"):
+        holds("T > p", p=time(14, 30, tzinfo=UTC))
+    assert holds("toLocalTime(T, `UTC`) > p", p=time(14, 30)) == SECOND
+
+
+def test_unsigned_integers_of_128_bits_are_not_narrowed():
+    frame = pl.DataFrame({"X": pl.Series([1, 2**100], dtype=pl.UInt128)})
+    assert frame.select(compile_columns("X=abs(X) - 2", frame.schema))["X"].to_list() == [-1, 2**100 - 2]
 
 
 @pytest.mark.parametrize(
@@ -220,6 +246,9 @@ def test_names_that_polars_takes_for_patterns():
         ("Y=Sym in 1, 2", "Cannot compare text with a number"),
         ("Y=Flag ? 1 : `a`", "Cannot mix a number with text"),
         ("Y=sqrt(Sym)", "needs a number"),
+        ("Y=(boolean) Sym", "Compare it instead"),
+        ("Y=(boolean) T", "Compare it instead"),
+        ("Y=(long) Bytes", "to text first"),
         ("Y=N && Flag", "needs a boolean"),
         ("Y=T + 5", "bare number"),
         ("Y=T > Naive", "has a time zone and the other has none"),
