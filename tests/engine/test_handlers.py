@@ -3,6 +3,7 @@
 import datetime
 import traceback
 import tracemalloc
+from collections import namedtuple
 from decimal import Decimal
 
 import numpy as np
@@ -200,7 +201,9 @@ def test_a_mistake_in_the_call_is_refused_at_once(handler, outputs, message):
         (pl.Date, [datetime.date(2024, 3, 1)], [datetime.date(2024, 3, 1)]),
         (pl.Decimal(9, 2), [Decimal("1.25")], [Decimal("1.25")]),
         (pl.List(pl.Int64), [[1, 2], None, []], [[1, 2], None, []]),
-        (pl.Struct({"A": pl.Int64}), [{"A": 1}], [{"A": 1}]),
+        (pl.Struct({"A": pl.Int64}), [{"A": 1}, namedtuple("Row", "A")(2)], [{"A": 1}, {"A": 2}]),
+        (pl.Array(pl.Float64, 2), [np.arange(2.0), (1, None)], [[0, 1], [1, None]]),
+        (pl.List(pl.Time), [[datetime.time(0, 1), 60 * SECOND]], [[datetime.time(0, 1)] * 2]),
     ],
 )
 def test_values_that_fit_are_stored(dtype, given, stored):
@@ -225,6 +228,11 @@ def test_values_that_fit_are_stored(dtype, given, stored):
         (pl.Datetime("ns"), {"Price": 1e9}, "whole nanoseconds"),
         (pl.Date, {"Price": datetime.datetime(2024, 3, 1, 12)}, "of type datetime"),
         (pl.List(pl.Int64), {"Price": ["a"]}, "Cannot emit"),
+        (pl.List(pl.String), {"Price": "abc"}, "of type str"),
+        (pl.List(pl.Decimal(9, 2)), {"Price": [Decimal("1.239")]}, "It would become"),
+        (pl.Array(pl.Int64, 2), {"Price": [1]}, "Its length is 1"),
+        (pl.Struct({"A": pl.Int64}), {"Price": {"A": 1.5}}, "It holds 1.5, of type float"),
+        (pl.Struct({"A": pl.Int64}), {"Price": 1}, "of type int"),
     ],
 )
 def test_a_wrong_emit_fails_at_its_line(dtype, values, message):
@@ -262,6 +270,16 @@ def test_an_emit_that_would_lose_part_of_its_value_fails(value, dtype):
     replay.process({sim.add_table(at(0)): lambda row, ctx: ctx.emit("out", V=value)}, outputs={"out": {"V": dtype}})
     with pytest.raises(replay.QueryError, match="It would become"):
         sim.run()
+
+
+@pytest.mark.parametrize("dtype", [pl.Datetime("ns", "Asia/Tokyo"), pl.Duration("ns"), pl.Time], ids=str)
+def test_times_in_lists_and_structs_keep_their_nanoseconds(dtype):
+    def handler(row, ctx):
+        ctx.emit("out", List=[1001], Series=pl.Series([1001]).cast(dtype), Struct={"A": 1001})
+
+    columns = {"List": pl.List(dtype), "Series": pl.List(dtype), "Struct": pl.Struct({"A": dtype})}
+    out = run_once(handler, outputs={"out": columns})["out"]
+    assert [out[name].to_physical().to_list() for name in columns] == [[[1001]], [[1001]], [{"A": 1001}]]
 
 
 def test_ctx_is_of_no_use_outside_a_handler():

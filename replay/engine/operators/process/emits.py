@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from decimal import Decimal
 from numbers import Real
 from operator import index
@@ -16,6 +17,7 @@ from replay.engine.rows.batch import Batch, concat_batches
 from replay.engine.rows.column import Column, column_of, column_of_numbers
 from replay.engine.rows.numbers import fits_int64
 from replay.errors import QueryError, short_repr, suggestion
+from replay.formulas.names import is_list
 from replay.times.durations import MAX_NANOS, NANOS_PER_DAY, duration_nanos
 from replay.times.instants import instant_nanos
 from replay.times.ticks import nanos_per_tick
@@ -54,6 +56,8 @@ def _ticks(dtype: pl.DataType) -> Converter:
             value = instant_nanos(value, dtype.time_zone, "a time")
         elif dtype == pl.Duration and isinstance(value, datetime.timedelta | np.timedelta64):
             value = duration_nanos(value)
+        elif dtype == pl.Time and isinstance(value, datetime.time) and value.tzinfo is None:
+            value = duration_nanos(datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min)
         ticks, rest = divmod(index(value), scale)
         if rest or not low <= ticks <= high:
             raise ValueError("It is finer than the type's unit." if rest else "It is out of the type's range.")
@@ -62,7 +66,7 @@ def _ticks(dtype: pl.DataType) -> Converter:
     return checked
 
 
-def _labels(dtype: pl.Enum) -> Converter:
+def _categories(dtype: pl.Enum) -> Converter:
     known = frozenset(dtype.categories)
 
     def checked(value: Any) -> str:
@@ -73,15 +77,57 @@ def _labels(dtype: pl.Enum) -> Converter:
     return checked
 
 
+def _lists(dtype: pl.List | pl.Array) -> Converter:
+    convert = _item_converter(dtype.inner)
+
+    def checked(value: Any) -> list[Any]:
+        if not is_list(value) or isinstance(value, Mapping):
+            raise TypeError
+        if isinstance(value, pl.Series) and value.dtype in (pl.Datetime, pl.Duration, pl.Time):
+            # Its own items would stop at microseconds.
+            value = [ticks and ticks * nanos_per_tick(value.dtype) for ticks in value.to_physical()]
+        items = list(map(convert, value))
+        if isinstance(dtype, pl.Array) and len(items) != dtype.size:
+            raise ValueError(f"Its length is {len(items)}.")
+        return items
+
+    return checked
+
+
+def _structs(dtype: pl.Struct) -> Converter:
+    fields = {field.name: _item_converter(field.dtype) for field in dtype.fields}
+
+    def checked(value: Any) -> dict[str, Any]:
+        if not isinstance(value, Mapping):  # `asdict` raises TypeError for anything but a dataclass
+            value = value._asdict() if hasattr(value, "_asdict") else asdict(value)
+        stored = {name: convert(value.get(name)) for name, convert in fields.items()}
+        if stored.keys() != value.keys():
+            raise ValueError(f"It would become {short_repr(stored)}.")
+        return stored
+
+    return checked
+
+
+def _item_converter(dtype: Any) -> Converter:
+    """For the items of a list or struct, which polars would round or truncate without a word."""
+    fitting, convert = _conversion(pl.Series(dtype=dtype).dtype)  # which fills in a bare type's defaults
+
+    def checked(item: Any) -> Any:
+        try:
+            return item if type(item) is fitting or item is None else convert(item)
+        except TypeError:
+            raise ValueError(f"It holds {short_repr(item)}, of type {type(item).__name__}.") from None
+
+    return checked
+
+
 def _by_polars(dtype: pl.DataType) -> Converter:
     def checked(value: Any) -> Any:
         try:
-            stored = pl.Series([value], dtype=dtype, strict=True).to_list()[0]  # a copy, as the handler may change it
+            stored = pl.Series([value], dtype=dtype, strict=True).to_list()[0]
         except (pl.exceptions.PolarsError, AttributeError, RuntimeError, OverflowError) as error:
             raise TypeError from error
-        # Even when strict, polars rounds decimals, drops unknown fields and fills in missing ones.
-        has_other_fields = isinstance(value, dict) and isinstance(stored, dict) and stored.keys() != value.keys()
-        if stored is None or has_other_fields or (isinstance(value, Decimal) and stored != value):
+        if stored is None or (isinstance(value, Decimal) and stored != value):  # polars rounds, even when strict
             raise ValueError(f"It would become {short_repr(stored)}.")
         return stored
 
@@ -101,8 +147,12 @@ def _conversion(dtype: pl.DataType) -> tuple[type | None, Converter]:
     if dtype in (pl.Datetime, pl.Duration, pl.Time):
         return None, _ticks(dtype)
     if dtype == pl.Date:
-        return datetime.date, _instance_of((), str)
-    return None, _labels(dtype) if isinstance(dtype, pl.Enum) else _by_polars(dtype)
+        return datetime.date, _instance_of((), str)  # accepts no subclass, since datetime is one
+    if isinstance(dtype, pl.List | pl.Array):
+        return None, _lists(dtype)
+    if isinstance(dtype, pl.Struct):
+        return None, _structs(dtype)
+    return None, _categories(dtype) if isinstance(dtype, pl.Enum) else _by_polars(dtype)
 
 
 def _packer(dtype: pl.DataType) -> Callable[[list[Any]], Column]:
