@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from replay.errors import FormulaError, SettingError
+from replay.errors import FormulaError, QueryError, SettingError
 from replay.formulas.expressions import check_row_wise, polars_errors, show
 from replay.formulas.parameters import Parameters
 from replay.formulas.syntax import Syntax, error_at, parse, split_assignment
@@ -43,6 +43,13 @@ class Call:
     output: str
     function: str
     arguments: tuple[Argument, ...]
+
+    def type_error(self, *dtypes: pl.DataType) -> QueryError:
+        """The error for columns of types that the function does not take."""
+        return QueryError(
+            f"{self.function} in {self.output!r} cannot be taken of {' and '.join(map(str, dtypes))}."
+            f" Cast {'them to numbers' if len(dtypes) > 1 else 'the column to a number'} first."
+        )
 
 
 def call_from_text(text: str, schema: pl.Schema, parameters: Parameters) -> Call:

@@ -1,10 +1,9 @@
-"""Twins in floats of the polars functions that do integer arithmetic inside, where it could wrap unseen.
+"""Float estimates of the polars functions that do integer arithmetic inside, where it could wrap unseen.
 
 These are sums, products and differences across columns or along lists, and all arithmetic on or in lists and structs.
+A result that is far from its estimate has wrapped.
 """
 
-import io
-import json
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -14,11 +13,11 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from replay.errors import QueryError
-from replay.formulas.expressions import show
+from replay.formulas.expressions import from_json, show, to_json
 from replay.times.durations import duration_nanos
 from replay.times.ticks import nanos_per_tick
 
-Scope = Callable[[pl.Expr], pl.Expr]
+type Scope = Callable[[pl.Expr], pl.Expr]
 """Turns an expression on `pl.element()` or `pl.field()` into one on the table."""
 
 _UNARY: dict[str, Callable[..., Any]] = {"-({})": operator.neg, "abs({})": abs}
@@ -31,7 +30,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "{} ** {}": operator.pow,
 }
 _ACCUMULATING = re.compile(r"(list\.|arr\.|cum_|rolling_r?)?(sum|prod|product|diff)(_horizontal|_by)?")
-# Unlike `_with_operands`, these also take the result of a lambda.
+# These can be called again on floats even if an operand holds a Python function, which has no JSON form.
 _PLAIN_SUMS: dict[str, list[Callable[..., pl.Expr]]] = {
     "sum_horizontal": [pl.sum_horizontal, partial(pl.sum_horizontal, ignore_nulls=False)],
     "list.sum": [lambda lists: lists.list.sum()],
@@ -41,12 +40,17 @@ _DURATION_UNITS = ("1w", "1d", "1h", "1m", "1s", "1ms", "1us", "1ns")
 _FIELD = "the checked field"
 
 
-class Twins(NamedTuple):
+class Estimated(NamedTuple):
     """An expression that may wrap, and the same in floats."""
 
     shown: str
     result: pl.Expr
     estimate: pl.Expr
+
+
+def table_scope(expr: pl.Expr) -> pl.Expr:
+    """The scope outside all lists and structs."""
+    return expr
 
 
 def arithmetic_of(node: pl.Expr, operands: list[pl.Expr]) -> tuple[str, Callable[..., Any]] | None:
@@ -73,9 +77,9 @@ def inner_scope(node: pl.Expr, operands: list[pl.Expr], outer: Scope) -> Scope |
     return None
 
 
-def twins_of(node: pl.Expr, operands: list[pl.Expr], scope: Scope | None, schema: pl.Schema) -> Twins | None:
-    """None if the outermost step of `node` cannot wrap, or is an operator on plain columns."""
-    method, arithmetic, within = _method(node, operands), arithmetic_of(node, operands), scope or (lambda inner: inner)
+def with_estimate(node: pl.Expr, operands: list[pl.Expr], scope: Scope | None, schema: pl.Schema) -> Estimated | None:
+    """`node` beside its estimate. None if its outermost step cannot wrap, or is an operator on plain columns."""
+    method, arithmetic, within = _method(node, operands), arithmetic_of(node, operands), scope or table_scope
     if not (arithmetic or _ACCUMULATING.fullmatch(method) or method.startswith("dt.")):
         return None
     dtypes = dtypes_of(within(node), schema)
@@ -105,7 +109,7 @@ def twins_of(node: pl.Expr, operands: list[pl.Expr], scope: Scope | None, schema
         estimate = node.cast(pl.Float64).fill_null(floats[0])
     else:
         return None
-    return Twins(show(node), within(node), within(estimate))
+    return Estimated(show(node), within(node), within(estimate))
 
 
 def can_wrap(dtype: pl.DataType) -> bool:
@@ -132,7 +136,7 @@ def _method(node: pl.Expr, operands: list[pl.Expr]) -> str:
 def _with_operands(node: pl.Expr, firsts: list[pl.Expr]) -> pl.Expr:
     """The same call with the same options, on other first operands."""
     try:
-        tree, *inputs = (json.loads(each.meta.serialize(format="json")) for each in (node, *firsts))
+        tree, *inputs = map(to_json, (node, *firsts))
     except pl.exceptions.PolarsError:
         raise QueryError(
             f"{show(node)} cannot be checked for integer overflow, as it takes the result of a Python function. "
@@ -142,4 +146,4 @@ def _with_operands(node: pl.Expr, firsts: list[pl.Expr]) -> pl.Expr:
         tree["Agg"]["Sum"] = inputs[0]
     else:
         tree["Function"]["input"][: len(inputs)] = inputs
-    return pl.Expr.deserialize(io.StringIO(json.dumps(tree)), format="json")
+    return from_json(tree)

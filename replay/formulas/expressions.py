@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,7 +40,7 @@ _REMEDIES = {
 _GENERAL_REMEDY = "Use update_by for running values, agg_by for totals, or map_batches for your own code."
 
 
-def operator_for(function: str) -> str | None:
+def remedy_for(function: str) -> str | None:
     """The advice for a function that looks beyond its own row, if it is a known one."""
     for names, remedy in _REMEDIES.items():
         if re.fullmatch(names, function):
@@ -55,7 +55,7 @@ def check_row_wise(expr: pl.Expr, schema: pl.Schema) -> pl.Schema:
         if is_row_wise(expr, schema):
             return outputs
     called = re.findall(r"(\w+)\(", re.sub(r'"[^"]*"', "", str(expr)))
-    remedy = next(filter(None, map(operator_for, called)), _GENERAL_REMEDY)
+    remedy = next(filter(None, map(remedy_for, called)), _GENERAL_REMEDY)
     raise QueryError(
         f"{show(expr)} does not give one value per row from that row alone, so its result would depend on "
         f"how the rows fall into cycles. {remedy}"
@@ -82,6 +82,20 @@ def calls_user_function(expr: pl.Expr) -> bool:
     return text.count("python_udf") > text.count(OWN_FUNCTION)
 
 
+def operands_of(expr: pl.Expr, schema: pl.Schema) -> list[pl.Expr]:
+    """The inputs of the outermost step of `expr`, from left to right."""
+    return expr.meta.pop(schema=schema)[::-1]
+
+
+def to_json(expr: pl.Expr, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    """`expr` as nested dicts and lists, since polars has no other way to replace a part of an expression."""
+    return json.loads(expr.meta.serialize(format="json"), object_hook=object_hook)
+
+
+def from_json(tree: object) -> pl.Expr:
+    return pl.Expr.deserialize(io.StringIO(json.dumps(tree)), format="json")
+
+
 def show(expr: pl.Expr) -> str:
     text = str(expr)
     return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
@@ -98,18 +112,15 @@ def is_row_wise(expr: pl.Expr, schema: pl.Schema) -> bool:
 def _without_lookup_series(expr: pl.Expr, schema: pl.Schema) -> pl.Expr:
     """`expr` with every constant `is_in` set emptied, since polars mistakes a series for rows."""
 
-    def read(tree: object) -> pl.Expr:
-        return pl.Expr.deserialize(io.StringIO(json.dumps(tree)), format="json")
-
     def replace(node: dict[str, Any]) -> dict[str, Any]:
-        if "IsIn" in str(node.get("function")) and _is_constant(read(node["input"][1]), schema):
-            node["input"][1] = json.loads(pl.lit([]).meta.serialize(format="json"))
+        if "IsIn" in str(node.get("function")) and _is_constant(from_json(node["input"][1]), schema):
+            node["input"][1] = to_json(pl.lit([]))
         return node
 
     if "is_in" not in str(expr):
         return expr
     try:
-        return read(json.loads(expr.meta.serialize(format="json"), object_hook=replace))
+        return from_json(to_json(expr, replace))
     except pl.exceptions.PolarsError:
         return expr
 

@@ -10,7 +10,7 @@ from replay.formulas.arithmetic import widen
 from replay.formulas.buckets import bucket_end, bucket_start
 from replay.formulas.coercion import align_times, read_as_temporal, resolve_quoted, unify
 from replay.formulas.comparisons import compare
-from replay.formulas.expressions import operator_for
+from replay.formulas.expressions import remedy_for
 from replay.formulas.terms import FixedDuration, Term, cast, constant_value, kind_of, require_kind
 from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
 from replay.times.ticks import nanos_per_tick
@@ -22,7 +22,7 @@ _EPOCH_UNITS = {"Nanos": 1, "Micros": 10**3, "Millis": 10**6, "Seconds": NANOS_P
 
 
 def call_function(name: str, arguments: Sequence[Term]) -> pl.Expr:
-    if name not in _FUNCTIONS and (remedy := operator_for(name)):
+    if name not in _FUNCTIONS and (remedy := remedy_for(name)):
         raise FormulaError(f"{name}() looks at other rows, and a formula sees one row at a time. {remedy}")
     return _call(_FUNCTIONS, "function", name, arguments)
 

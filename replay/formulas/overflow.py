@@ -16,8 +16,18 @@ from typing import Any
 import polars as pl
 
 from replay.errors import QueryError
-from replay.formulas.estimates import Scope, Twins, arithmetic_of, can_wrap, dtypes_of, inner_scope, leaves, twins_of
-from replay.formulas.expressions import is_row_wise
+from replay.formulas.estimates import (
+    Estimated,
+    Scope,
+    arithmetic_of,
+    can_wrap,
+    dtypes_of,
+    inner_scope,
+    leaves,
+    table_scope,
+    with_estimate,
+)
+from replay.formulas.expressions import is_row_wise, operands_of
 from replay.times.ticks import nanos_per_tick
 
 type _Range = tuple[float, float]
@@ -44,14 +54,14 @@ class _Branch:
     test: pl.Expr
     program: list[_Operation | _Input] = field(default_factory=list)
     """The arithmetic in postfix order, for a stack."""
-    twins: list[Twins] = field(default_factory=list)
+    estimated: list[Estimated] = field(default_factory=list)
     """The functions that do arithmetic inside. No bounds are known for them, so their rows are always looked at."""
 
 
 def overflow_check(expr: pl.Expr, schema: pl.Schema) -> Callable[[pl.DataFrame], None] | None:
     """A function that raises if the arithmetic of `expr` does not fit its type in some row; None if it always does."""
     branches = _find_arithmetic(expr, schema)
-    return partial(_check, branches) if any(branch.program or branch.twins for branch in branches) else None
+    return partial(_check, branches) if any(branch.program or branch.estimated for branch in branches) else None
 
 
 def _find_arithmetic(expr: pl.Expr, schema: pl.Schema) -> list[_Branch]:
@@ -60,14 +70,14 @@ def _find_arithmetic(expr: pl.Expr, schema: pl.Schema) -> list[_Branch]:
     pending: list[tuple[pl.Expr, _Branch, Scope | None]] = [(expr, branches[0], None)]
     while pending:
         node, branch, scope = pending.pop()
-        operands = node.meta.pop(schema=schema)[::-1]
-        if twins := twins_of(node, operands, scope, schema):
-            branch.twins.append(twins)
-        if inner := inner_scope(node, operands, scope or (lambda each: each)):
+        operands = operands_of(node, schema)
+        if estimated := with_estimate(node, operands, scope, schema):
+            branch.estimated.append(estimated)
+        if inner := inner_scope(node, operands, scope or table_scope):
             pending += [(operands[0], branch, scope), *((each, branch, inner) for each in operands[1:])]
             continue
         if scope:
-            pending += [(each, branch, partial(_where, scope, test)) for each, test in _operands(node, schema)]
+            pending += [(each, branch, partial(_where, scope, test)) for each, test in _guarded_operands(node, schema)]
             continue
         # A selector stands for several columns, of which only some may be integers.
         outputs = len(dtypes_of(node, schema)) if node.meta.has_multiple_outputs() else 1
@@ -78,7 +88,7 @@ def _find_arithmetic(expr: pl.Expr, schema: pl.Schema) -> list[_Branch]:
                 branch.program += program
             pending += [(each, branch, None) for each in inputs]
             continue
-        for operand, test in _operands(node, schema):
+        for operand, test in _guarded_operands(node, schema):
             if test is not None:
                 branches.append(_Branch(branch, pl.any_horizontal(test)))
             pending.append((operand, branch if test is None else branches[-1], None))
@@ -89,9 +99,9 @@ def _where(scope: Scope, test: pl.Expr | None, inner: pl.Expr) -> pl.Expr:
     return scope(inner if test is None else pl.when(test).then(inner))
 
 
-def _operands(node: pl.Expr, schema: pl.Schema) -> list[tuple[pl.Expr, pl.Expr | None]]:
+def _guarded_operands(node: pl.Expr, schema: pl.Schema) -> list[tuple[pl.Expr, pl.Expr | None]]:
     """The inputs of `node`, each with any test that it depends on: `X < 9 ? X * X : 0` is safe for every X."""
-    inputs = node.meta.pop(schema=schema)[::-1]
+    inputs = operands_of(node, schema)
     match inputs:
         case [if_true, if_false, test] if node.meta.eq(pl.when(test).then(if_true).otherwise(if_false)):
             return [(test, None), (if_true, test), (if_false, test.ne_missing(True))]
@@ -110,7 +120,7 @@ def _flatten(root: pl.Expr, column: int, schema: pl.Schema) -> tuple[list[_Opera
         operation = _operation(node, column, schema)
         program.append(operation or _input(node, column))
         if operation:
-            pending += node.meta.pop(schema=schema)[::-1]
+            pending += operands_of(node, schema)
         else:
             inputs.append(node)
     return program[::-1], inputs
@@ -128,7 +138,7 @@ def _input(node: pl.Expr, column: int) -> _Input:
 
 def _operation(node: pl.Expr, column: int, schema: pl.Schema) -> _Operation | None:
     """The outermost step of `node`, if it can wrap in this one of its output columns."""
-    operands = node.meta.pop(schema=schema)[::-1]
+    operands = operands_of(node, schema)
     if (arithmetic := arithmetic_of(node, operands)) is None:
         return None
 
@@ -153,15 +163,15 @@ def _limits(dtype: pl.DataType) -> tuple[int, int]:
 
 
 def _check(branches: list[_Branch], frame: pl.DataFrame) -> None:
-    doubtful = [branch for branch in branches if branch.twins or not _surely_fits(branch, frame)]
+    doubtful = [branch for branch in branches if branch.estimated or not _surely_fits(branch, frame)]
     rows: dict[_Branch | None, pl.DataFrame] = {None: frame}
     for branch in branches[: branches.index(doubtful[-1]) + 1] if doubtful else ():
         rows[branch] = rows[branch.parent].filter(branch.test)
     for branch in doubtful:
         if rows[branch].height:
             _evaluate(branch, rows[branch], lambda values: values, _exact_result)
-            for twins in reversed(branch.twins):
-                _compare(twins, rows[branch])
+            for estimated in reversed(branch.estimated):
+                _check_estimate(estimated, rows[branch])
 
 
 def _surely_fits(branch: _Branch, frame: pl.DataFrame) -> bool:
@@ -210,11 +220,13 @@ def _exact_result(operation: _Operation, operands: list[pl.Series]) -> pl.Series
     return results
 
 
-def _compare(twins: Twins, frame: pl.DataFrame) -> None:
-    sides = ([leaf for column in frame.select(side) for leaf in leaves(column)] for side in twins[1:])
-    for results, estimates in zip(*sides, strict=True):
+def _check_estimate(estimated: Estimated, frame: pl.DataFrame) -> None:
+    def values(expr: pl.Expr) -> list[pl.Series]:
+        return [leaf for column in frame.select(expr) for leaf in leaves(column)]
+
+    for results, estimates in zip(values(estimated.result), values(estimated.estimate), strict=True):
         if can_wrap(results.dtype) and _first_wrapped(results, estimates) is not None:
-            raise _overflow(twins.shown, results.dtype)
+            raise _overflow(estimated.shown, results.dtype)
 
 
 def _first_wrapped(results: pl.Series, estimates: pl.Series) -> int | None:

@@ -79,7 +79,7 @@ class Syntax:
     kind: str
     token: str
     position: int
-    children: tuple["Syntax", ...]
+    children: tuple[Syntax, ...]
 
 
 def parse(text: str, start: int = 0) -> Syntax:

@@ -138,9 +138,7 @@ class QuantileOf:
             )
         self.share, self.is_real = float(share), dtype.is_numeric() or dtype == pl.Boolean
         if not self.is_real and dtype not in (pl.Datetime, pl.Duration, pl.Time):
-            raise QueryError(
-                f"{call.function} in {call.output!r} cannot be taken of {dtype}. Cast the column to a number first."
-            )
+            raise call.type_error(dtype)
         self.dtype = real_type(dtype) if self.is_real else dtype
 
     def bits(self, column: Column) -> Array:

@@ -11,7 +11,6 @@ import polars as pl
 
 from replay.engine.jit import Array, inlined
 from replay.engine.rows.numbers import real_type
-from replay.errors import QueryError
 from replay.formulas import Call
 
 type Moments = tuple[Any, ...]
@@ -55,7 +54,5 @@ def correlation(moments: Moments) -> Any:
 
 def correlation_type(call: Call, one: pl.DataType, other: pl.DataType) -> pl.DataType:
     if not all(each.is_numeric() or each == pl.Boolean for each in (one, other)):
-        raise QueryError(
-            f"{call.function} in {call.output!r} cannot be taken of {one} and {other}. Cast them to numbers first."
-        )
+        raise call.type_error(one, other)
     return real_type(one) if one == other else pl.Float64()

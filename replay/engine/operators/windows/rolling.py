@@ -26,13 +26,11 @@ from replay.engine.jit import (
     kernel,
     writes,
 )
-from replay.engine.operators.windows.running import MAX, MIN, SUM
+from replay.engine.operators.windows.running import AVG, COUNT, MAX, MIN, STD, SUM
 from replay.engine.operators.windows.windowed import Windowed
 from replay.engine.rows.column import Column, column_of_numbers
 from replay.engine.rows.numbers import FLOAT_STATE, INT_STATE, carry, divided, overflow_error
 from replay.engine.state.rings import BASE, HEAD, SIZE, TAIL, Rings, look_ahead, make_room, slide
-
-AVG, STD, COUNT = range(3, 6)
 
 # A key's state goes on to say where the newer stack starts, and what it sums up to.
 _MIDDLE, _NEWER_COUNT, _NEWER_FIRST, _NEWER_SECOND = range(4, 8)

@@ -27,7 +27,8 @@ from replay.engine.state.group_state import GroupState, Undo
 from replay.engine.state.store import NOTHING, ColumnStore
 from replay.errors import QueryError
 
-SUM, MIN, MAX = range(3)
+SUM, MIN, MAX, AVG, STD, COUNT = range(6)
+"""The statistics that a kernel can be asked for."""
 _MOST_LAGGED_VALUES = 500_000_000
 
 
