@@ -49,7 +49,7 @@ class Deadlines:
         return None
 
     def _sweep(self, find_waiting: Callable[[Array], Array]) -> None:
-        """One id that waits for ever would otherwise keep all the later ones."""
+        """Drop every id that no longer waits. `earliest` drops only those before the first that does."""
         deadlines, ids = (np.concatenate(arrays) for arrays in list(zip(*self._runs, strict=True))[2:])
         waits, self._runs = find_waiting(ids) > 0, []
         self.add(deadlines[waits], ids[waits])

@@ -4,19 +4,24 @@ import numpy as np
 
 from replay.engine.jit import POSITIONS, Array, allocate, grown, kernel, writes
 
+_CODE, _FIRST_ROW, _LAST_ROW = range(3)
+
 
 @kernel((POSITIONS, writes(np.int32), writes(np.int32, 2)))
 def _ends(codes: Array, seen_at: Array, found: Array) -> int:
-    """Fill `found` from the back, apart from one spare place, and return where the groups start."""
+    """Fill `found` from the back, and return where the groups start in it. `seen_at` is left all zero.
+
+    Every row is written to the next place, which is kept only for a new code. That avoids a branch, and needs a spare.
+    """
     start = stop = found.shape[1]
     for row in range(len(codes) - 1, -1, -1):
         code = np.uint32(codes[np.uint64(row)])
-        found[2, np.uint32(start - 1)] = row
+        found[_LAST_ROW, np.uint32(start - 1)] = row
         start -= seen_at[code] == 0
         seen_at[code] = row + 1
     for position in range(start, stop):
-        code = np.uint32(codes[found[2, position]])
-        found[0, position], found[1, position] = code, seen_at[code] - 1
+        code = np.uint32(codes[found[_LAST_ROW, position]])
+        found[_CODE, position], found[_FIRST_ROW, position] = code, seen_at[code] - 1
         seen_at[code] = 0
     return start  # type: ignore[no-any-return]
 
@@ -33,4 +38,4 @@ class GroupFinder:
         self._seen_at = grown(self._seen_at, size)
         found = allocate(3 * (min(len(codes), size) + 1), np.int32).reshape(3, -1)
         start = _ends(codes, self._seen_at, found)
-        return found[0, start:], found[1, start:], found[2, start:]
+        return found[_CODE, start:], found[_FIRST_ROW, start:], found[_LAST_ROW, start:]

@@ -4,8 +4,11 @@ The values up to the quantile are in one heap and the others in a second, so the
 the tops. Both heaps lie in the queue's ring: the upper one from the front, and the lower one from the back. That one
 holds its values with their bits flipped, which reverses their order, so one routine serves both.
 
-A place in a ring holds a value of a heap and the number of its entry in the queue. For the entry of the queue at that
-place, it also says where in the heaps its value is.
+Each place in a ring has three fields. `_VALUE` and `_NUMBER` are a heap's node: a value, and the number of its entry in
+the queue. `_WHERE` belongs to the queue's entry at that place, and says which node has its value. The last two take
+32 bits each, and are read through `links`, which is `entries` viewed as int32.
+
+A heap is named by 0 (upper) or -1 (lower), so `x ^ heap` flips the bits of a value or an index for the lower one alone.
 """
 
 from typing import Any
@@ -22,8 +25,7 @@ from replay.formulas import Call
 
 KEY_FIELDS, ENTRY_FIELDS = 6, 2
 HEAPS = (INT_STATE, INT_STATE, writes(np.int32, 2), writes(np.int64))
-"""The keys' state, the rings' entries, the same entries in halves, and the rings' top."""
-_UPPER, _LOWER = 0, -1
+"""The keys' state, the rings' entries, their `links`, and the rings' top."""
 _UPPER_COUNT, _LOWER_COUNT = 4, 5
 _VALUE, _NUMBER, _WHERE = 0, 2, 3
 _NOWHERE = 2**31 - 1
@@ -37,32 +39,32 @@ def _in_order(bits: int) -> int:
 
 
 @inlined
-def _place(entries: Array, links: Array, base: int, wrap: int, where: int, value: int, number: int) -> None:
-    place = np.uint64(base + (where & wrap))
+def _place(entries: Array, links: Array, base: int, mask: int, where: int, value: int, number: int) -> None:
+    place = np.uint64(base + (where & mask))
     entries[place, _VALUE], links[place, _NUMBER] = value, number
-    links[np.uint64(base + (number & wrap)), _WHERE] = where
+    links[np.uint64(base + (number & mask)), _WHERE] = where
 
 
 @inlined
-def _sift(entries: Array, links: Array, base: int, wrap: int, heap: int, count: int, hole: int, moved: Any) -> None:
+def _sift(entries: Array, links: Array, base: int, mask: int, heap: int, count: int, hole: int, moved: Any) -> None:
     """Put a value and its number into a hole in a heap of `count`, and move it up or down to where it belongs."""
     (value, number), start = moved, hole
     while hole:
-        parent = np.uint64(base + ((((hole - 1) >> 1) ^ heap) & wrap))
+        parent = np.uint64(base + ((((hole - 1) >> 1) ^ heap) & mask))
         if entries[parent, _VALUE] <= value:
             break
-        _place(entries, links, base, wrap, hole ^ heap, entries[parent, _VALUE], links[parent, _NUMBER])
+        _place(entries, links, base, mask, hole ^ heap, entries[parent, _VALUE], links[parent, _NUMBER])
         hole = (hole - 1) >> 1
     while hole >= start and 2 * hole + 1 < count:
         child, other = 2 * hole + 1, min(2 * hole + 2, count - 1)
-        first, second = np.uint64(base + ((child ^ heap) & wrap)), np.uint64(base + ((other ^ heap) & wrap))
+        first, second = np.uint64(base + ((child ^ heap) & mask)), np.uint64(base + ((other ^ heap) & mask))
         child += entries[second, _VALUE] < entries[first, _VALUE]
-        least = np.uint64(base + ((child ^ heap) & wrap))
+        least = np.uint64(base + ((child ^ heap) & mask))
         if entries[least, _VALUE] >= value:
             break
-        _place(entries, links, base, wrap, hole ^ heap, entries[least, _VALUE], links[least, _NUMBER])
+        _place(entries, links, base, mask, hole ^ heap, entries[least, _VALUE], links[least, _NUMBER])
         hole = child
-    _place(entries, links, base, wrap, hole ^ heap, value, number)
+    _place(entries, links, base, mask, hole ^ heap, value, number)
 
 
 @inlined
@@ -89,20 +91,20 @@ def add_null(keys: Array, links: Array, code: int, number: int) -> None:
 @inlined
 def remove(keys: Array, entries: Array, links: Array, code: int, number: int) -> None:
     """Take the value of the queue's entry `number` out of the heaps."""
-    base, wrap = keys[code, BASE], keys[code, SIZE] - 1
-    where = np.int64(links[np.uint64(base + (number & wrap)), _WHERE])
+    base, mask = keys[code, BASE], keys[code, SIZE] - 1
+    where = np.int64(links[np.uint64(base + (number & mask)), _WHERE])
     if where != _NOWHERE:
         heap = where >> 63
         count = keys[code, _UPPER_COUNT - heap] = keys[code, _UPPER_COUNT - heap] - 1
-        last = np.uint64(base + ((count ^ heap) & wrap))
+        last = np.uint64(base + ((count ^ heap) & mask))
         if where ^ heap < count:
-            _sift(entries, links, base, wrap, heap, count, where ^ heap, (entries[last, _VALUE], links[last, _NUMBER]))
+            _sift(entries, links, base, mask, heap, count, where ^ heap, (entries[last, _VALUE], links[last, _NUMBER]))
 
 
 @inlined
-def balance(keys: Array, entries: Array, links: Array, code: int, share: float) -> float:
+def balance(keys: Array, entries: Array, links: Array, code: int, q: float) -> float:
     """Move values between the heaps until the quantile lies between their tops. Returns how far along it lies."""
-    place = (keys[code, _LOWER_COUNT] + keys[code, _UPPER_COUNT] - 1) * share
+    place = (keys[code, _LOWER_COUNT] + keys[code, _UPPER_COUNT] - 1) * q
     rank = np.int64(place)
     while keys[code, _LOWER_COUNT] != rank + 1:
         heap = -np.int64(keys[code, _LOWER_COUNT] > rank + 1)
@@ -114,12 +116,12 @@ def balance(keys: Array, entries: Array, links: Array, code: int, share: float) 
 
 
 @inlined
-def quantile(keys: Array, entries: Array, links: Array, code: int, share: float, is_real: bool) -> tuple[Any, bool]:
+def quantile(keys: Array, entries: Array, links: Array, code: int, q: float, is_real: bool) -> tuple[Any, bool]:
     """The bits of the quantile, and whether there is one."""
     if keys[code, _LOWER_COUNT] + keys[code, _UPPER_COUNT] == 0:
         return 0, False
-    base, wrap, fraction = keys[code, BASE], keys[code, SIZE] - 1, balance(keys, entries, links, code, share)
-    lower = ~entries[np.uint64(base + wrap), _VALUE]
+    base, mask, fraction = keys[code, BASE], keys[code, SIZE] - 1, balance(keys, entries, links, code, q)
+    lower = ~entries[np.uint64(base + mask), _VALUE]
     upper = entries[np.uint64(base), _VALUE] if fraction > 0 else lower
     if not is_real:
         return lower + np.int64(np.uint64(fraction * np.uint64(upper - lower))), True
@@ -127,16 +129,16 @@ def quantile(keys: Array, entries: Array, links: Array, code: int, share: float,
     return np.float64(low if lower == upper else low + fraction * (high - low)).view(np.int64), True
 
 
-class QuantileOf:
+class QuantileSpec:
     """The arguments of a median or quantile, and how its values pass through the kernels: as times or as floats."""
 
     def __init__(self, call: Call, dtype: pl.DataType) -> None:
-        share = 0.5 if call.function.endswith("median") else call.arguments[1]
-        if not isinstance(share, int | float) or not 0 <= share <= 1:
+        q = 0.5 if call.function.endswith("median") else call.arguments[1]
+        if not isinstance(q, int | float) or not 0 <= q <= 1:
             raise QueryError(
                 f"The second argument of {call.function} in {call.output!r} must be a number from 0 to 1, such as 0.99."
             )
-        self.share, self.is_real = float(share), dtype.is_numeric() or dtype == pl.Boolean
+        self.q, self.is_real = float(q), dtype.is_numeric() or dtype == pl.Boolean
         if not self.is_real and dtype not in (pl.Datetime, pl.Duration, pl.Time):
             raise call.type_error(dtype)
         self.dtype = real_type(dtype) if self.is_real else dtype

@@ -85,7 +85,7 @@ class KeyLog:
         self.store = RowStore(schema)
         self._times, self._codes, self._earlier = np.zeros(1, np.int64), np.zeros(1, np.int32), np.zeros(1, np.int32)
         self._latest = self._latest_window = NO_POSITIONS
-        self._top, self._dropped_at = 1, _SPARE_ROWS
+        self._top, self._drop_at = 1, _SPARE_ROWS
 
     def reserve(self, keys: int) -> None:
         self._latest, self._latest_window = grown(self._latest, keys), grown(self._latest_window, keys)
@@ -123,7 +123,7 @@ class KeyLog:
     @property
     def is_due_to_drop(self) -> bool:
         """Dropping moves the other rows, so it waits until the log has doubled."""
-        return self._top > self._dropped_at
+        return self._top > self._drop_at
 
     def drop_through(self, time: int) -> None:
         top = self._top
@@ -133,7 +133,7 @@ class KeyLog:
             codes, self._top = self._codes[dropped + 1 : top].copy(), 1
             rows = self.store.take(np.arange(dropped + 1, top, dtype=np.int32))
             self.append(rows, codes, self._times[dropped + 1 : top].copy())
-        self._dropped_at = 2 * self._top + len(self._latest) // 16 + _SPARE_ROWS
+        self._drop_at = 2 * self._top + len(self._latest) // 16 + _SPARE_ROWS
 
     def keys_in_use(self) -> Array:
         return self._codes[1 : self._top]

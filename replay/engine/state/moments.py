@@ -36,19 +36,22 @@ def store(state: Array, row: int, first: int, moments: Moments) -> None:
 
 @inlined
 def combined(one: Moments, other: Moments) -> Moments:
+    """The moments of two sets of pairs together, by Chan's parallel formula."""
     count, x, y, mean_x, mean_y, xx, yy, xy = one
-    if count == 0 or other[0] == 0:
+    count2, x2, y2, mean_x2, mean_y2, xx2, yy2, xy2 = other
+    if count == 0 or count2 == 0:
         return other if count == 0 else one
-    share = other[0] / (count + other[0])
-    dx, dy, weight = (other[1] - x) + (other[3] - mean_x), (other[2] - y) + (other[4] - mean_y), count * share
-    xx, yy, xy = xx + other[5] + dx * dx * weight, yy + other[6] + dy * dy * weight, xy + other[7] + dx * dy * weight
-    return count + other[0], x, y, mean_x + dx * share, mean_y + dy * share, xx, yy, xy
+    share = count2 / (count + count2)
+    dx, dy, weight = (x2 - x) + (mean_x2 - mean_x), (y2 - y) + (mean_y2 - mean_y), count * share
+    xx, yy, xy = xx + xx2 + dx * dx * weight, yy + yy2 + dy * dy * weight, xy + xy2 + dx * dy * weight
+    return count + count2, x, y, mean_x + dx * share, mean_y + dy * share, xx, yy, xy
 
 
 @inlined
 def correlation(moments: Moments) -> Any:
     """NaN if either value is constant. Rounding never takes it past 1."""
-    result = moments[7] / (np.sqrt(moments[5]) * np.sqrt(moments[6]))
+    xx, yy, xy = moments[5], moments[6], moments[7]
+    result = xy / (np.sqrt(xx) * np.sqrt(yy))
     return np.sign(result) if abs(result) > 1 else result
 
 

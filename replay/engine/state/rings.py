@@ -17,66 +17,66 @@ _AHEAD = 6
 
 
 @inlined
-def _move(keys: Array, entries: Array, code: int, base: int, size: int, whole: bool) -> None:
-    """With `whole`, every place keeps its meaning, even those outside the queue or counted back from the ring's end."""
-    old_base, old_wrap = keys[code, BASE], keys[code, SIZE] - 1
-    first, stop = (0, size if old_wrap >= 0 else 0) if whole else (keys[code, HEAD], keys[code, TAIL])
+def _move(keys: Array, entries: Array, code: int, base: int, size: int, moves_all: bool) -> None:
+    """Copy a key's queue to a ring at `base`. With `moves_all`, copy every place in the ring, in the queue or not."""
+    old_base, old_mask = keys[code, BASE], keys[code, SIZE] - 1
+    first, stop = (0, size if old_mask >= 0 else 0) if moves_all else (keys[code, HEAD], keys[code, TAIL])
     for number in range(first, stop):
-        target, source = np.uint64(base + (number & (size - 1))), np.uint64(old_base + (number & old_wrap))
+        target, source = np.uint64(base + (number & (size - 1))), np.uint64(old_base + (number & old_mask))
         for field in range(entries.shape[1]):
             entries[target, field] = entries[source, field]
     keys[code, BASE], keys[code, SIZE] = base, size
 
 
 @inlined
-def make_room(keys: Array, entries: Array, top: Array, code: int, whole: bool) -> bool:
+def make_room(keys: Array, entries: Array, top: Array, code: int, moves_all: bool) -> bool:
     """Let a key's ring take one more entry. False if the array has no room for that."""
     if keys[code, TAIL] - keys[code, HEAD] == keys[code, SIZE]:
         size = max(2 * keys[code, SIZE], _FIRST_SIZE)
         if top[0] + size > len(entries):
             return False
-        _move(keys, entries, code, top[0], size, whole)
+        _move(keys, entries, code, top[0], size, moves_all)
         top[0] += size
     return True
 
 
 @inlined
-def look_ahead(keys: Array, entries: Array, codes: Array, row: int) -> None:
+def prefetch_rings(keys: Array, entries: Array, codes: Array, row: int) -> None:
     """Start loading what later rows will need, since the rings of many keys outgrow the cache."""
     if row + 2 * _AHEAD < len(codes):
         prefetch(keys, codes[row + 2 * _AHEAD])
         code = np.uint32(codes[row + _AHEAD])
-        base, wrap = keys[code, BASE], keys[code, SIZE] - 1
+        base, mask = keys[code, BASE], keys[code, SIZE] - 1
         for number in (keys[code, HEAD], keys[code, HEAD] + 2, keys[code, TAIL]):
-            prefetch(entries, base + (number & wrap))
+            prefetch(entries, base + (number & mask))
 
 
 @inlined
 def slide(keys: Array, entries: Array, code: int, times: Array, row: int, width: int) -> int:
-    """Add an entry for a row, and return it. The entries `width` or more before it, in time or in rows, leave."""
-    base, wrap, head, tail = keys[code, BASE], keys[code, SIZE] - 1, keys[code, HEAD], keys[code, TAIL]
-    entry, time = np.uint64(base + (tail & wrap)), times[row] if len(times) else tail
+    """Add an entry for a row, and return it. Drop those that are `width` or more before it, in time or rows."""
+    base, mask, head, tail = keys[code, BASE], keys[code, SIZE] - 1, keys[code, HEAD], keys[code, TAIL]
+    entry, time = np.uint64(base + (tail & mask)), times[row] if len(times) else tail
     entries[entry, TIME] = time
-    while np.uint64(time - entries[np.uint64(base + (head & wrap)), TIME]) >= np.uint64(width):
+    while np.uint64(time - entries[np.uint64(base + (head & mask)), TIME]) >= np.uint64(width):
         head += 1
     keys[code, HEAD], keys[code, TAIL] = head, tail + 1
     return entry  # type: ignore[return-value]
 
 
 @kernel((INT_STATE, INT_STATE, POSITIONS, INT, FLAG))
-def _line_up(keys: Array, entries: Array, codes: Array, top: int, whole: bool) -> None:
+def _line_up(keys: Array, entries: Array, codes: Array, top: int, moves_all: bool) -> None:
     for code in codes:
-        _move(keys, entries, code, top, keys[code, SIZE], whole)
+        _move(keys, entries, code, top, keys[code, SIZE], moves_all)
         top += keys[code, SIZE]
 
 
 class Rings:
-    def __init__(self, fields: int, *, whole: bool) -> None:
-        """`whole` if more is kept in a ring than its queue's entries."""
+    def __init__(self, fields: int, *, moves_all: bool) -> None:
+        """`moves_all` if the places outside a ring's queue hold data too, as they do for `heaps`."""
         self.entries = np.zeros((64, fields), np.int64)
         self.top = np.zeros(1, np.int64)
         """Where the unused end of `entries` begins."""
-        self._whole = whole
+        self._moves_all = moves_all
 
     def grow(self) -> None:
         self.entries = grown(self.entries, len(self.entries) + 1)
@@ -86,7 +86,7 @@ class Rings:
         top: int = self.top.item()
         self.top += keys[codes, SIZE].sum()
         self.entries = grown(self.entries, self.top.item())
-        _line_up(keys, self.entries, codes, top, self._whole)
+        _line_up(keys, self.entries, codes, top, self._moves_all)
         return top
 
     def compact(self, keys: Array) -> None:

@@ -5,7 +5,8 @@ import numpy as np
 from replay.engine.jit import FLAG, INT, INTS, POSITIONS, Array, grown, inlined, kernel, prefetch, reads, writes
 from replay.engine.rows.numbers import HIGHEST, LOWEST
 
-# Each group owns a stretch of one shared arena, and moves to a larger stretch when it outgrows it.
+# Each group owns the range from `_START` to `_LIMIT` of one shared array, filled up to `_STOP`. It moves to a larger
+# range when it outgrows that. `_PENDING` is scratch space for an insert or a removal, and is zero between them.
 _START, _STOP, _LIMIT, _PENDING = range(4)
 _VALUE, _TIE, _SLOT = range(3)
 _AHEAD = 8
@@ -51,7 +52,7 @@ def _move(entries: Array, place: int, target: int) -> None:
 
 @kernel((writes(np.int64, 2), POSITIONS))
 def _count_pending(groups: Array, codes: Array) -> int:
-    """Count each group's new entries, and return the arena rows needed by the groups that outgrow their stretch."""
+    """Count each group's new entries, and return the room needed by the groups that outgrow their range."""
     for code in codes:
         groups[code, _PENDING] -= 1
     needed = 0
@@ -191,7 +192,7 @@ def _list_slots(entries: Array, starts: Array, sizes: Array, slots: Array) -> No
 
 
 class SortedIndex:
-    """Slots by group code, sorted by (value, tie). A tie is unique within its group."""
+    """Slots by group code, sorted by (value, tie). `tie` breaks ties, so it must be unique within its group."""
 
     def __init__(self) -> None:
         self._groups = np.zeros((2, 4), np.int64)
@@ -217,7 +218,7 @@ class SortedIndex:
         self._top += needed
 
     def _compact(self) -> None:
-        """Give back the stretches that groups have moved out of."""
+        """Give back the ranges that groups have moved out of."""
         order = self._groups[:, _START].argsort().astype(np.int32)
         self._top = self._compacted_top = _close_up(self._groups, self._entries, order)
 
@@ -225,7 +226,10 @@ class SortedIndex:
         _remove(self._groups, self._entries, codes, values, ties, self._scratch)
 
     def remove_before(self, limit: int, last_kept_from: int) -> Array:
-        """Remove the entries below `limit`, and return their slots. Each group's last stays if it is high enough."""
+        """Remove the entries below `limit`, and return their slots.
+
+        The entries with a group's highest such value stay, if that is at least `last_kept_from`.
+        """
         starts, sizes = np.empty((2, len(self._groups)), np.int64)
         _cut_before(self._groups, self._entries, limit, last_kept_from, starts, sizes)
         return self._slots_in(starts, sizes)

@@ -102,9 +102,9 @@ def _fill_in(pairs: Array, found: Array, latest: Array, bars: Array) -> None:
 
 
 @kernel((POSITIONS, INTS, writes(np.int64), writes(np.bool_), writes(np.int32, 2)))
-def _forget(bars: Array, pairs: Array, ids: Array, has_later_rows: Array, latest: Array) -> None:
+def _forget(bars: Array, pairs: Array, ids: Array, has_rows_after_start: Array, latest: Array) -> None:
     for bar in bars:
-        ids[bar], has_later_rows[bar], code = NO_ID, False, np.uint32(pairs[bar])
+        ids[bar], has_rows_after_start[bar], code = NO_ID, False, np.uint32(pairs[bar])
         if latest[code, _BAR] == bar:  # an emptied bar may get rows again
             latest[code, _BUCKET] = 0
 
@@ -149,16 +149,17 @@ class Bars(Grouping):
         self._history = SpanHistory(parent.is_history)
         self._on_clock = parent.follows_clock(self._time)
         self._lateness: Lateness | None = None
-        self._finer: Bars | None = None if self._on_clock else closing_bars_behind(parent, self._time)
-        if lateness is not None and self._finer is None:
+        self._finer_bars: Bars | None = None if self._on_clock else closing_bars_behind(parent, self._time)
+        """The bars that these are made of, if those close by `lateness`. These then close with them."""
+        if lateness is not None and self._finer_bars is None:
             column = self._time, self._time_type
             self._lateness = Lateness(parent, AsOfMatch(column, column, False, False, None), lateness)
-        self.closes: bool = self._on_clock or self._lateness is not None or self._finer is not None
+        self.closes: bool = self._on_clock or self._lateness is not None or self._finer_bars is not None
         """Whether a bar can be final before the data ends."""
         self.delay_ns: int = 0 if self._on_clock or self._lateness is None else self._lateness.nanos
         """How long after its end a bar closes."""
-        if self._finer is not None:
-            self.delay_ns = self._finer.delay_ns
+        if self._finer_bars is not None:
+            self.delay_ns = self._finer_bars.delay_ns
         self.declare(
             schema=self._aggregates.schema,
             kind=Kind.SETTLES,
@@ -181,12 +182,15 @@ class Bars(Grouping):
         # Zones are offset by whole seconds, so every bucket edge is a multiple of this many ticks.
         self._grain = max(math.gcd(period_ns, offset_ns, NANOS_PER_SECOND) // self._nanos_per_tick, 1)
         self._known_bucket = (0, 0)
+        """A range of ticks within one bucket, up to its end. Most batches lie in it, and need no division."""
         self._bucket_codes = Dictionary()
         self._is_sorted = self._on_clock and self._held is None
         self._open = Pool() if self._is_sorted else Slots()  # in time order, no row returns to an earlier bar
+        """The open bars. The id of each is its bucket's code in the high 32 bits, and its key's in the low."""
         self._latest = np.zeros((0, 2), np.int32)
+        """By key: the bucket and the bar of its latest row."""
         self._end_of = NO_INTS
-        self._has_later_rows = np.zeros(0, np.bool_)
+        self._has_rows_after_start = np.zeros(0, np.bool_)
         self._earliest_end = NO_END
         self._keys.space.users.append(self)
 
@@ -194,7 +198,7 @@ class Bars(Grouping):
         ends = take(self._end_of, groups)
         return {self._time: column_of_numbers(self._time_type, ends, ends != NO_END)}
 
-    def of_no_rows(self) -> Batch:
+    def empty_bar(self) -> Batch:
         """One row with the aggregates of an empty bar, and nulls for the rest."""
         self._reserve(1)
         unused = np.zeros(1, np.int32)
@@ -203,10 +207,12 @@ class Bars(Grouping):
 
     def closed_through(self, tick: Tick) -> int:
         """The latest end of a bucket that can get no more rows, in the time column's unit."""
-        if tick.ends_data or not self.closes:
-            return NO_END if tick.ends_data else -HIGHEST
-        if self._finer is not None:
-            return self._finer.closed_through(tick)
+        if tick.ends_data:
+            return NO_END
+        if not self.closes:
+            return -HIGHEST
+        if self._finer_bars is not None:
+            return self._finer_bars.closed_through(tick)
         return max(self.frontier(tick) - self.delay_ns, -HIGHEST) // self._nanos_per_tick
 
     def compute(self, tick: Tick) -> Change | None:
@@ -219,7 +225,7 @@ class Bars(Grouping):
             bars = self._bars_of(change.rows)
             touched, lasts = self._take_in(change, self._aggregates.inputs.added_to(change.rows), bars)
             if tick.start is not None and not self._on_clock:
-                self._has_later_rows[bars[~self.parents[0].is_history(change.ids)]] = True
+                self._has_rows_after_start[bars[~self.parents[0].is_history(change.ids)]] = True
             if lasts is not None and self._aggregates.lasts:  # a bar may close in a cycle that brings it no row
                 self._aggregates.last_store.put(touched, lasts, first_positions(len(touched)))
         closed_through, closing = self.closed_through(tick), NO_POSITIONS
@@ -237,7 +243,7 @@ class Bars(Grouping):
             result = Change(rows, ids, take(self._end_of, groups) <= closed_through if len(closing) else False, removed)
             if tick.start is not None:
                 ends_later = self._end_of[groups] > tick.start // self._nanos_per_tick
-                self._history.note(ids, goes_on=ends_later | self._has_later_rows[groups])
+                self._history.note(ids, goes_on=ends_later | self._has_rows_after_start[groups])
             self._close(closing if self._held is None else np.union1d(closing, touched[self._ids[touched] == NO_ID]))
         return result
 
@@ -256,7 +262,7 @@ class Bars(Grouping):
             _fill_in(pairs[:count], found, self._latest, bars)
             self._reserve(self._open.capacity)
             self._end_of = grown(self._end_of, self._open.capacity)
-            self._has_later_rows = grown(self._has_later_rows, self._open.capacity)
+            self._has_rows_after_start = grown(self._has_rows_after_start, self._open.capacity)
             self._end_of[found] = ends[:count]
             self._earliest_end = int(run_ends.min(initial=self._earliest_end))
         return bars
@@ -288,7 +294,7 @@ class Bars(Grouping):
         if self._held is not None:
             self._held.drop(self._held.members(groups))
         self._aggregates.clear(groups)
-        _forget(groups, self._open.ids, self._ids, self._has_later_rows, self._latest)
+        _forget(groups, self._open.ids, self._ids, self._has_rows_after_start, self._latest)
         self._open.release(groups)
 
     def keys_in_use(self) -> Array:

@@ -1,7 +1,8 @@
 """Gives each key a bar in every bucket from its first on.
 
-The bars make a grid, with a line of keys for each bucket, and ids count along it. Keys stand in the order of their
-first bars, so a key has one place in every line. The open lines are laid out again when the grid changes shape.
+The result is laid out as a matrix of cells, with a row for each bucket and a column for each key. A bar's id counts the
+cells before it, row by row. Keys are ranked by their first bars, so a key keeps its column, and rows only get longer.
+A cycle that only updates cells passes them on. One that changes the shape lays out all the open buckets again.
 """
 
 from collections.abc import Sequence
@@ -46,7 +47,7 @@ def _find_cells(
     ends: Array,
     valid: Array,
     rank_of: Array,
-    line_ends: Array,
+    bucket_ends: Array,
     starts: Array,
     code_of: Array,
     end_of: Array,
@@ -59,11 +60,11 @@ def _find_cells(
         if code_of[slot]:
             fit &= code_of[slot] == code and end_of[slot] == end
         elif fit:
-            line = len(line_ends) - 1
-            while line >= 0 and line_ends[line] != end:
-                line -= 1
-            cell_of[slot] = starts[max(line, 0)] + rank_of[code]
-            fit = line >= 0 and cell_of[slot] < starts[line + 1]
+            bucket = len(bucket_ends) - 1
+            while bucket >= 0 and bucket_ends[bucket] != end:
+                bucket -= 1
+            cell_of[slot] = starts[max(bucket, 0)] + rank_of[code]
+            fit = bucket >= 0 and cell_of[slot] < starts[bucket + 1]
         code_of[slot], end_of[slot] = code, end
     return fit
 
@@ -95,13 +96,13 @@ class Fill(Node):
         self._key_store = RowStore({name: bars.schema[name] for name in by})
         self._values = [name for name in self.schema if name != self._time and name not in by]
         self._held = RowsById({name: bars.schema[name] for name in (*by, *self._values, *bars.hidden)})
-        self._empty = self._held.put(_EMPTY_ID, bars.of_no_rows()).item()
+        self._empty = self._held.put(_EMPTY_ID, bars.empty_bar()).item()
         self._code_of, self._end_of, self._cell_of = NO_POSITIONS, NO_INTS, NO_INTS
         """By held bar. A cell is a place among the open bars."""
         self._ranked, self._rank_of, self._settled_keys = NO_POSITIONS, NO_POSITIONS, 0
         """The keys in their order, the place of each in it, and how many have a first bar that has closed."""
         self._ends, self._starts = NO_INTS, np.zeros(1, np.int64)
-        """The end of each open bucket, and its first cell. The last start is that of the bars beyond the grid."""
+        """The end of each open bucket, and its first cell. The last start is that of the bars beyond the matrix."""
         self._closed_bars = self._open_bars = self._history_bars = 0
         self._closed_end = self._next_bucket_at = LOWEST
 
@@ -114,11 +115,11 @@ class Fill(Node):
         is_new_bucket = self._bars.closes and tick.clock // self._nanos_per_tick >= self._next_bucket_at
         is_closing = tick.ends_data or (len(self._ends) and self._ends[0] <= closed_through)
         if (change is not None and result is None) or is_closing or (is_new_bucket and self._open_bars):
-            return self._laid_out(closed_through, tick)
+            return self._lay_out(closed_through, tick)
         return result
 
     def _take_in(self, change: Change) -> Change | None:
-        """Hold these bars. Returns them under their cells' ids, or None if they change the shape of the grid."""
+        """Hold these bars. Returns them under their cells' ids, or None if they change the shape of the matrix."""
         held, rows = self._held, change.rows
         codes, ids = rows.codes(self._keys), change.ids
         self._rank_of = grown(self._rank_of, self._keys.space.size, _UNRANKED)
@@ -134,7 +135,8 @@ class Fill(Node):
             return Change(rows, take(self._cell_of, slots) + self._closed_bars, False)
         return None
 
-    def _laid_out(self, closed_through: int, tick: Tick) -> Change | None:
+    def _lay_out(self, closed_through: int, tick: Tick) -> Change | None:
+        """Put every cell of the open buckets, and forget the buckets that have closed."""
         held = self._held
         slots = held.slots.in_use()
         slots = slots[slots != self._empty]
@@ -142,32 +144,41 @@ class Fill(Node):
         slots = slots[take(self._end_of, slots).argsort(kind="stable")]
         codes, ends = take(self._code_of, slots), take(self._end_of, slots)
         through = self._last_end(ends, tick)
-        within = int(ends.searchsorted(through, "right"))  # a later bar, or one with no time, follows the grid
+        within = int(ends.searchsorted(through, "right"))  # a later bar, or one with no time, follows the matrix
 
+        # Each bucket has a cell for every key whose first bar is no later. A cell with no bar shows the empty one.
         first_ends = self._rank_keys(slots, within)
         after = self._closed_end if self._settled_keys else int(first_ends.min(initial=through + 1)) - 1
-        line_ends = self._line_ends(after, through)
-        lengths = self._settled_keys + first_ends.searchsorted(line_ends, "right")
+        bucket_ends = self._bucket_ends(after, through)
+        lengths = self._settled_keys + first_ends.searchsorted(bucket_ends, "right")
         starts = np.concatenate([[0], lengths.cumsum()])
         self._require_few(starts[-1])
-        cells = starts[line_ends.searchsorted(ends[:within])] + take(self._rank_of, codes[:within])
+        cells = starts[bucket_ends.searchsorted(ends[:within])] + take(self._rank_of, codes[:within])
         cells = np.concatenate([cells, starts[-1] + np.arange(len(slots) - within)])
-        cell_ends = np.concatenate([line_ends.repeat(lengths), ends[within:]])
+        cell_ends = np.concatenate([bucket_ends.repeat(lengths), ends[within:]])
         ranks = np.arange(starts[-1]) - starts[:-1].repeat(lengths)
         shown = np.full(len(cell_ends), self._empty, np.int32)
         shown[cells] = slots
         rows = self._rows(shown, np.concatenate([self._ranked[ranks], codes[within:]]), cell_ends)
 
+        # Cells are counted from the first open one, so the numbering moves on by those that have closed.
         first, closed = self._closed_bars, int(cell_ends.searchsorted(closed_through, "right"))
         removed = np.arange(first + rows.length, first + self._open_bars)
         if tick.start is not None and self._history_bars >= first:
             is_later = ~self._bars.is_history(held.slots.ids[slots])
             last_end = min(tick.start // self._nanos_per_tick, ends[is_later].min(initial=NO_END) - 1)
             self._history_bars = first + int(cell_ends.searchsorted(last_end, "right"))
-        lines = line_ends.searchsorted(closed_through, "right")
-        if lines:
-            self._closed_end, self._settled_keys = int(line_ends[lines - 1]), int(lengths[lines - 1])
-        self._ends, self._starts, self._cell_of[slots] = line_ends[lines:], starts[lines:] - closed, cells - closed
+        closed_buckets = bucket_ends.searchsorted(closed_through, "right")
+        if closed_buckets:
+            self._closed_end, self._settled_keys = (
+                int(bucket_ends[closed_buckets - 1]),
+                int(lengths[closed_buckets - 1]),
+            )
+        self._ends, self._starts, self._cell_of[slots] = (
+            bucket_ends[closed_buckets:],
+            starts[closed_buckets:] - closed,
+            cells - closed,
+        )
         self._closed_bars, self._open_bars = first + closed, rows.length - closed
         self._release(slots[cells < closed])
         return Change(rows, first, np.arange(rows.length) < closed, removed) if rows.length or len(removed) else None
@@ -198,7 +209,7 @@ class Fill(Node):
         self._rank_of[self._code_of[slots]] = np.arange(self._settled_keys, len(self._ranked))
         return take(self._end_of, slots)
 
-    def _line_ends(self, after: int, through: int) -> Array:
+    def _bucket_ends(self, after: int, through: int) -> Array:
         """The bucket ends in `(after, through]`."""
         grid, parts = self._bars.grid, [NO_INTS]
         while after < through:

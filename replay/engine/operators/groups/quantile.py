@@ -12,14 +12,14 @@ from replay.engine.state.heaps import (
     ENTRY_FIELDS,
     HEAPS,
     KEY_FIELDS,
-    QuantileOf,
+    QuantileSpec,
     add,
     add_null,
     balance,
     quantile,
     remove,
 )
-from replay.engine.state.rings import HEAD, SIZE, TAIL, Rings, look_ahead, make_room
+from replay.engine.state.rings import HEAD, SIZE, TAIL, Rings, make_room, prefetch_rings
 from replay.formulas import Call
 
 
@@ -33,12 +33,12 @@ def _add_rows(
     groups: Array,
     values: Array,
     valid: Array,
-    share: float,
+    q: float,
     is_real: bool,
 ) -> int:
     """Returns the row at which it stopped for lack of room, or else the number of rows."""
     for row in range(first_row, len(groups)):
-        look_ahead(keys, entries, groups, row)
+        prefetch_rings(keys, entries, groups, row)
         if is_valid(valid, row):
             group = np.uint32(groups[row])
             if not make_room(keys, entries, top, group, True):
@@ -46,7 +46,7 @@ def _add_rows(
             add(keys, entries, links, group, keys[group, TAIL], values[row], is_real)
             count = keys[group, TAIL] = keys[group, TAIL] + 1
             if count & (count - 1) == 0:  # heaps that are roughly in balance send most values to the right one
-                balance(keys, entries, links, group, share)
+                balance(keys, entries, links, group, q)
     return len(groups)
 
 
@@ -60,10 +60,10 @@ def _take_back(keys: Array, entries: Array, links: Array, groups: Array, counts:
 
 @kernel((*HEAPS[:3], POSITIONS, FLOAT, FLAG, writes(np.int64), writes(np.bool_)))
 def _read(
-    keys: Array, entries: Array, links: Array, groups: Array, share: float, is_real: bool, out: Array, valid: Array
+    keys: Array, entries: Array, links: Array, groups: Array, q: float, is_real: bool, out: Array, valid: Array
 ) -> None:
     for position, group in enumerate(groups):
-        out[position], valid[position] = quantile(keys, entries, links, group, share, is_real)
+        out[position], valid[position] = quantile(keys, entries, links, group, q, is_real)
 
 
 @kernel((*HEAPS[:3], INTS, MASK, POSITIONS, POSITIONS, FLOAT, FLAG, writes(np.int64), writes(np.bool_)))
@@ -75,7 +75,7 @@ def _slide(
     valid: Array,
     starts: Array,
     stops: Array,
-    share: float,
+    q: float,
     is_real: bool,
     out: Array,
     out_valid: Array,
@@ -94,28 +94,28 @@ def _slide(
             else:
                 add_null(keys, links, 0, row)
         start, stop = starts[window], stops[window]
-        out[window], out_valid[window] = quantile(keys, entries, links, 0, share, is_real)
+        out[window], out_valid[window] = quantile(keys, entries, links, 0, q, is_real)
 
 
 class Quantile(Accumulator):
     def __init__(self, call: Call, name: str, dtype: pl.DataType) -> None:
-        self._of = QuantileOf(call, dtype)
-        super().__init__(call, self._of.dtype, np.int64, KEY_FIELDS, name)
-        self._rings = Rings(ENTRY_FIELDS, whole=True)
+        self._spec = QuantileSpec(call, dtype)
+        super().__init__(call, self._spec.dtype, np.int64, KEY_FIELDS, name)
+        self._rings = Rings(ENTRY_FIELDS, moves_all=True)
 
     def _heaps(self) -> tuple[Array, Array, Array]:
         return self.state, self._rings.entries, self._rings.entries.view(np.int32)
 
     def fold(self, groups: Array, rows: Batch) -> None:
         column, row = rows.column(self.inputs[0]), 0
-        given = groups, self._of.bits(column), column.valid, self._of.share, self._of.is_real
+        given = groups, self._spec.bits(column), column.valid, self._spec.q, self._spec.is_real
         while (row := _add_rows(*self._heaps(), self._rings.top, row, *given)) < len(groups):
             self._rings.compact(self.state)
 
     def finish(self, groups: Array) -> Column:
         out, valid = allocate(len(groups), np.int64), allocate(len(groups), np.bool_)
-        _read(*self._heaps(), groups, self._of.share, self._of.is_real, out, valid)
-        return self._of.column(out, valid)
+        _read(*self._heaps(), groups, self._spec.q, self._spec.is_real, out, valid)
+        return self._spec.column(out, valid)
 
     def of_windows(self, rows: Batch, starts: Array, stops: Array) -> Column:
         """The quantile of each range of the rows. Neither `starts` nor `stops` may fall."""
@@ -123,9 +123,9 @@ class Quantile(Accumulator):
         size = keys[0, SIZE] = 1 << int((stops - starts).max()).bit_length()
         entries = np.empty((size, ENTRY_FIELDS), np.int64)
         out, valid = allocate(len(starts), np.int64), allocate(len(starts), np.bool_)
-        given = self._of.bits(column), column.valid, starts, stops, self._of.share, self._of.is_real
+        given = self._spec.bits(column), column.valid, starts, stops, self._spec.q, self._spec.is_real
         _slide(keys, entries, entries.view(np.int32), *given, out, valid)
-        return self._of.column(out, valid)
+        return self._spec.column(out, valid)
 
     def checkpoint(self, groups: Array) -> Undo:
         counts = self.state[groups, TAIL]

@@ -75,10 +75,10 @@ class Sessions(Node):
         keys = [parent.require(name) for name in by]
         # The ids of the last rows are in order of time only if the parent's rows are.
         is_in_order = parent.follows_clock(self._time) and parent.order.is_by_arrival
-        self._ends = [self._time] if is_in_order else [self._time, hidden_name()]
-        order = Order((SortKey(self._ends[-1]), *parent.order.keys), parent.order.ids_descend)
+        self._end_columns = [self._time] if is_in_order else [self._time, hidden_name()]
+        order = Order((SortKey(self._end_columns[-1]), *parent.order.keys), parent.order.ids_descend)
 
-        self._aggregates = aggregates = Aggregates(parent, [(name, self._time_type) for name in self._ends])
+        self._aggregates = aggregates = Aggregates(parent, [(name, self._time_type) for name in self._end_columns])
         for name in by:
             aggregates.add_first(name, name)
         aggregates.add_first("Start", self._time)
@@ -114,7 +114,8 @@ class Sessions(Node):
         """By key: its latest session, or 0 if that has closed, and the last time at which a row would extend it."""
         self._id_of, self._end_of = NO_INTS, NO_INTS
         """By session, as of its settled rows."""
-        self._has_later_rows = np.zeros(0, np.bool_)
+        self._has_rows_after_start = np.zeros(0, np.bool_)
+        """By session: whether any of its rows is not history."""
         self._keys = readers.for_groups(keys, self)
 
     def compute(self, tick: Tick) -> Change | None:
@@ -157,8 +158,8 @@ class Sessions(Node):
         if count:
             new = self._open.assign(take(codes, starts))
             if (capacity := self._open.capacity) > len(self._id_of):
-                self._id_of, self._end_of, self._has_later_rows = (
-                    grown(each, capacity) for each in (self._id_of, self._end_of, self._has_later_rows)
+                self._id_of, self._end_of, self._has_rows_after_start = (
+                    grown(each, capacity) for each in (self._id_of, self._end_of, self._has_rows_after_start)
                 )
                 aggregates.reserve(capacity)
             self._id_of[new] = -1
@@ -166,8 +167,8 @@ class Sessions(Node):
         _assign(codes, starts, new, self._latest, of_rows)
         aggregates.fold(of_rows, change.rows)
         if tick.start is not None and not self._timeline.on_clock:
-            self._has_later_rows[new] = False
-            self._has_later_rows[of_rows[~self.parents[0].is_history(change.ids)]] = True
+            self._has_rows_after_start[new] = False
+            self._has_rows_after_start[of_rows[~self.parents[0].is_history(change.ids)]] = True
         sessions, _, last = self._finder.ends(of_rows, len(self._id_of))
         return sessions, last, new
 
@@ -212,8 +213,8 @@ class Sessions(Node):
     def _rows(self, sessions: Array, ids: Array, ends: Array, tick: Tick, lasts: Batch | None = None) -> Batch:
         if tick.start is not None:
             ends_later = ends > (tick.start - 1) // self._nanos_per_tick
-            self._history.note(ids, goes_on=ends_later | self._has_later_rows[sessions])
-        leading = dict.fromkeys(self._ends, column_of_numbers(self._time_type, ends))
+            self._history.note(ids, goes_on=ends_later | self._has_rows_after_start[sessions])
+        leading = dict.fromkeys(self._end_columns, column_of_numbers(self._time_type, ends))
         return self._aggregates.rows(sessions, leading, lasts=lasts)
 
     def _closing(self, closed_through: int) -> Array:

@@ -11,7 +11,7 @@ class SpanHistory:
 
     def __init__(self, of_rows: IdTest) -> None:
         self._across_start = NO_INTS
-        # Bars of bars ask all levels in one loop, which no length of chain can overflow.
+        # For bars of bars, keep a flat list of the levels, since recursion would overflow the stack on a long chain.
         self._of_rows: IdTest = of_rows._of_rows if isinstance(of_rows, SpanHistory) else of_rows
         self._levels: list[SpanHistory] = [*of_rows._levels, self] if isinstance(of_rows, SpanHistory) else [self]
 

@@ -20,22 +20,25 @@ class TracedContext(Context):
     def __init__(self, outputs: Mapping[str, Emits], timers: Timers, zone: str | None) -> None:
         super().__init__(outputs, timers, zone)
         self.calls: list[int] = []
-        """Two numbers for each: its time, and its turn in the cycle or, for a timer, `~` the call that set it."""
+        """The time and then the cause of each call. A handler's cause is its turn in the cycle, and a timer's is `~n`,
+        where `n` is the call that set it."""
         self.emitters: dict[str, list[int]] = {name: [] for name in outputs}
         """For each output, the call behind each of its rows."""
         self.given: Mapping[int, tuple[Change, Array]] = {}
         """By table, the cycle's rows and their times."""
         self.setter = 0
+        """The call that set the timer which is firing."""
         self.latest: int | None = None
-        """The turn or the timer of the call numbered last, while that call may still be going on."""
+        """The cause of the call that was numbered last, so that its further emits get the same number."""
         self._numbered, self._turns_left = 0, iter(range(0))
 
     def counted(self, turns: Iterator[Turn], given: Mapping[int, tuple[Change, Array]]) -> Iterator[Turn]:
-        """The same turns, beside a range whose length tells whose turn it is. That spares each row a Python call."""
+        """The same turns, each of which uses up one item of a range. That counts them with no Python call per row."""
         self.given, self.latest, self._turns_left = given, None, iter(range(1, _MOST_TURNS + 2))
         return compress(turns, self._turns_left)
 
     def _call(self) -> int:
+        """The number of the call that is running."""
         cause = ~self.setter if self._caller == "timer" else _MOST_TURNS - length_hint(self._turns_left)
         if cause != self.latest:
             self.calls += (self.now, cause)

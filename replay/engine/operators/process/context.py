@@ -16,7 +16,7 @@ from replay.times.instants import Instant, format_instant, instant_nanos
 
 NEVER = MAX_NANOS
 _MOST_REPEATS, _REPEATS_PER_TIMER = 100_000, 10
-"""How many timers may be set by timers for their own instant: so many, and so many more for each that waits."""
+"""The limit on timers that timers set for the current instant: a base, plus an allowance per pending timer."""
 _FEWEST_SWEPT = 64
 _LONGEST_OVERDUE_NS = 365 * NANOS_PER_DAY
 """A time that is further in the past is a mistake, such as a delay or a count of seconds."""
@@ -148,7 +148,7 @@ class Context:
                 raise QueryError(f"A time of day is read in the data's zone. Leave out the tzinfo of {time!r}.")
             time = f"{format_instant(self.now, self._zone)[:10]} {time}"
         nanos = int(time) if _is_whole(time) else instant_nanos(time, self._zone, "a timer's time")
-        # A strategy that starts late, as in a trial that skips the morning, must still flatten.
+        # An overdue timer fires at once, so that a run which starts late still does things like closing its positions.
         return self._set(self.now if 0 < self.now - nanos < _LONGEST_OVERDUE_NS else nanos, fn, args)
 
     def _set(self, time: int, function: Callable[..., object], arguments: tuple[Any, ...]) -> Timer:

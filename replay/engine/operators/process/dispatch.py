@@ -84,8 +84,8 @@ class Process(Node):
         """The rest of the cycle's turns, from which a retry carries on."""
         self._rows: list[Iterator[Any]] = [iter(())] * len(tables)
         """For each table, the rows of those turns."""
-        self._horizon: int | None = None
-        """The end of the clock, in the last cycle."""
+        self._final_clock: int | None = None
+        """The time at which the clock stops, which is None until the last cycle."""
         self._calls, self._nanos = [0] * len(self.parts), [0] * len(self.parts)
 
     def new_outputs(self) -> list[Output]:
@@ -121,7 +121,7 @@ class Process(Node):
         return context
 
     def _take_in(self, tick: Tick) -> None:
-        self._calls, self._horizon, given = [0] * len(self.parts), tick.clock if tick.is_last else None, {}
+        self._calls, self._final_clock, given = [0] * len(self.parts), tick.clock if tick.is_last else None, {}
         for number, producer in enumerate(self.inputs):
             table = self._inputs[number]
             if producer.change is not None and (rows := (due := table.due(producer.change, tick)).rows).length:
@@ -148,7 +148,9 @@ class Process(Node):
             if time > timers.next_time:
                 try:
                     # The bars that the end of the data closes are later than the clock, which no timer may be.
-                    since += self._fire_through(time - 1 if self._horizon is None else min(time - 1, self._horizon))
+                    since += self._fire_through(
+                        time - 1 if self._final_clock is None else min(time - 1, self._final_clock)
+                    )
                 except UserCodeError:
                     self._unhandled = chain([(time, number)], unhandled)
                     raise
@@ -160,7 +162,7 @@ class Process(Node):
             except BaseException as error:
                 interrupts.in_user_code = False
                 self.missed_rows[self.parts[number].label] += 1
-                raise self._located(error, f"{_name_of(handler)}, given {self._spelt(row, number)}") from None
+                raise self._located(error, f"{_name_of(handler)}, given {self._describe_row(row, number)}") from None
         nanos[current] += now() - since
         self._rows = [iter(())] * len(handlers)  # or the last chunk would stay in memory
 
@@ -183,7 +185,7 @@ class Process(Node):
         self._nanos[_TIMERS] += spent
         return spent
 
-    def _spelt(self, row: tuple[Any, ...], number: int) -> str:
+    def _describe_row(self, row: tuple[Any, ...], number: int) -> str:
         table = self.parents[number]
         values = ", ".join(f"{name}={short_repr(value)}" for name, value in zip(table.visible, row, strict=True))
         return f"Row({values}) of {table.label}"

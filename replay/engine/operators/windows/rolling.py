@@ -30,45 +30,48 @@ from replay.engine.operators.windows.running import AVG, COUNT, MAX, MIN, STD, S
 from replay.engine.operators.windows.windowed import Windowed
 from replay.engine.rows.column import Column, column_of_numbers
 from replay.engine.rows.numbers import FLOAT_STATE, INT_STATE, carry, divided, overflow_error
-from replay.engine.state.rings import BASE, HEAD, SIZE, TAIL, Rings, look_ahead, make_room, slide
+from replay.engine.state.rings import BASE, HEAD, SIZE, TAIL, Rings, make_room, prefetch_rings, slide
 
-# A key's state goes on to say where the newer stack starts, and what it sums up to.
-_MIDDLE, _NEWER_COUNT, _NEWER_FIRST, _NEWER_SECOND = range(4, 8)
-_COUNT, _FIRST, _SECOND = range(3)
+# A partial aggregate is a count, a value and an extra. The value is a sum, an extreme or a mean. The extra is the sum
+# of squared deviations for STD, and for an exact sum the number of times that it has wrapped.
+_COUNT, _VALUE, _EXTRA = range(3)
+# After its ring's fields, a key has the number of the newer stack's first entry, and that stack's aggregate.
+_MIDDLE, _NEWER_COUNT, _NEWER_VALUE, _NEWER_EXTRA = range(4, 8)
+_KEY_FIELDS, _ENTRY_FIELDS = 8, 4
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def _like(_typing_context: Any, model: Any, value: Any) -> Any:
-    """`value` in the type of `model`, so that no branch turns the integer kernel's sums into floats."""
-    return model(model, value), lambda context, builder, _, given: context.cast(builder, given[1], value, model)
+def _like(_typing_context: Any, model: Any, given: Any) -> Any:
+    """`given` in the type of `model`, so that no branch turns the integer kernel's sums into floats."""
+    return model(model, given), lambda context, builder, _, arguments: context.cast(builder, arguments[1], given, model)
 
 
 @inlined
-def _combined(how: int, count: int, first: Any, second: Any, more: int, third: Any, fourth: Any) -> Any:
-    """Two aggregates as one: a count with a sum, an extreme, or a mean and its squared spread."""
-    if count == 0 or more == 0:
-        return (count, first, second) if more == 0 else (more, third, fourth)
-    if how in (MIN, MAX):
-        takes_other = (third > first if how == MAX else third < first) or third != third
-        return count + more, third if takes_other else first, second
-    if how == STD:
-        share, distance = more / (count + more), third - first
-        squares = second + fourth + distance * distance * count * share
-        return count + more, _like(first, first + distance * share), _like(first, squares)
-    return count + more, first + third, second
+def _combined(statistic: int, count: int, value: Any, extra: Any, count2: int, value2: Any, extra2: Any) -> Any:
+    """Two partial aggregates as one."""
+    if count == 0 or count2 == 0:
+        return (count, value, extra) if count2 == 0 else (count2, value2, extra2)
+    if statistic in (MIN, MAX):
+        takes_other = (value2 > value if statistic == MAX else value2 < value) or value2 != value2
+        return count + count2, value2 if takes_other else value, extra
+    if statistic == STD:
+        share, distance = count2 / (count + count2), value2 - value
+        squares = extra + extra2 + distance * distance * count * share
+        return count + count2, _like(value, value + distance * share), _like(value, squares)
+    return count + count2, value + value2, extra
 
 
 @inlined
-def _running_total(keys: Array, arena: Array, code: int, entry: int, old_head: int) -> tuple[Any, Any, Any]:
+def _running_total(keys: Array, entries: Array, code: int, entry: int, old_head: int) -> tuple[Any, Any, Any]:
     """Add a new entry to a key's count, wrapped sum and carry, and subtract the entries that have left."""
-    total, value = keys[code, _NEWER_FIRST], arena[entry, _FIRST]
-    count, carried = keys[code, _NEWER_COUNT] + arena[entry, _COUNT], keys[code, _NEWER_SECOND] + carry(total, value)
-    total = np.int64(np.uint64(total) + np.uint64(value))
+    total, added = keys[code, _NEWER_VALUE], entries[entry, _VALUE]
+    count, carried = keys[code, _NEWER_COUNT] + entries[entry, _COUNT], keys[code, _NEWER_EXTRA] + carry(total, added)
+    total = np.int64(np.uint64(total) + np.uint64(added))
     for number in range(old_head, keys[code, HEAD]):
-        left = np.uint64(keys[code, BASE] + (number & (keys[code, SIZE] - 1)))
-        total = np.int64(np.uint64(total) - np.uint64(arena[left, _FIRST]))
-        count, carried = count - arena[left, _COUNT], carried - carry(total, arena[left, _FIRST])
-    keys[code, _NEWER_COUNT], keys[code, _NEWER_FIRST], keys[code, _NEWER_SECOND] = count, total, carried
+        leaving = np.uint64(keys[code, BASE] + (number & (keys[code, SIZE] - 1)))
+        total = np.int64(np.uint64(total) - np.uint64(entries[leaving, _VALUE]))
+        count, carried = count - entries[leaving, _COUNT], carried - carry(total, entries[leaving, _VALUE])
+    keys[code, _NEWER_COUNT], keys[code, _NEWER_VALUE], keys[code, _NEWER_EXTRA] = count, total, carried
     return count, total, carried
 
 
@@ -81,18 +84,18 @@ _WINDOWS = (INT_STATE, INT_STATE, writes(np.int64), writes(np.bool_), INT, INT, 
 )
 def _roll(
     keys: Array,
-    arena: Array,
+    entries: Array,
     top: Array,
     overflow: Array,
     first_row: int,
     width: int,
-    how: int,
+    statistic: int,
     exact: bool,
     codes: Array,
     times: Array,
     valid: Array,
-    key_values: Array,
-    arena_values: Array,
+    typed_keys: Array,
+    typed_entries: Array,
     values: Array,
     out: Array,
     means: Array,
@@ -100,64 +103,68 @@ def _roll(
 ) -> int:
     """Returns the row at which it stopped for lack of room, or else the number of rows.
 
-    `key_values` and `arena_values` view `keys` and `arena` in the values' type, and `means` views `out` as floats.
+    `typed_keys` and `typed_entries` are `keys` and `entries` viewed in the values' type. `means` is `out` as floats.
     """
-    zero = _like(key_values[0, 0], 0)
+    zero = _like(typed_keys[0, 0], 0)
     for row in range(first_row, len(codes)):
-        look_ahead(keys, arena, codes, row)
+        prefetch_rings(keys, entries, codes, row)
         code = np.uint32(codes[row])
-        if not make_room(keys, arena, top, code, False):
+        if not make_room(keys, entries, top, code, False):
             return row
         old_head, present = keys[code, HEAD], np.int64(is_valid(valid, row))
-        entry = slide(keys, arena, code, times, row, width)
-        arena[entry, _COUNT], arena_values[entry, _FIRST] = present, values[row] if present else zero
-        base, wrap, head, tail = keys[code, BASE], keys[code, SIZE] - 1, keys[code, HEAD], keys[code, TAIL] - 1
+        entry = slide(keys, entries, code, times, row, width)
+        entries[entry, _COUNT], typed_entries[entry, _VALUE] = present, values[row] if present else zero
+        base, mask, head, tail = keys[code, BASE], keys[code, SIZE] - 1, keys[code, HEAD], keys[code, TAIL] - 1
 
-        if exact and how != MIN and how != MAX:
-            count, total, carried = _running_total(keys, arena, code, entry, old_head)
-            first, second = _like(zero, total), _like(zero, carried)
-        elif head > keys[code, _MIDDLE]:
-            count, first, second = 0, zero, zero
+        if exact and statistic != MIN and statistic != MAX:
+            count, total, carried = _running_total(keys, entries, code, entry, old_head)
+            value, extra = _like(zero, total), _like(zero, carried)
+        elif head > keys[code, _MIDDLE]:  # the older stack has run out, so the whole window becomes it
+            count, value, extra = 0, zero, zero
             for position in range(tail, head - 1, -1):
-                entry = np.uint64(base + (position & wrap))
-                more, third = arena[entry, _COUNT], arena_values[entry, _FIRST]
-                count, first, second = _combined(how, count, first, second, more, third, zero)
-                arena[entry, _COUNT], arena_values[entry, _FIRST], arena_values[entry, _SECOND] = (count, first, second)
+                entry = np.uint64(base + (position & mask))
+                count2, value2 = entries[entry, _COUNT], typed_entries[entry, _VALUE]
+                count, value, extra = _combined(statistic, count, value, extra, count2, value2, zero)
+                entries[entry, _COUNT] = count
+                typed_entries[entry, _VALUE], typed_entries[entry, _EXTRA] = value, extra
             keys[code, _MIDDLE], keys[code, _NEWER_COUNT] = tail + 1, 0
         else:
             count = keys[code, _NEWER_COUNT]
-            first, second = key_values[code, _NEWER_FIRST], key_values[code, _NEWER_SECOND]
-            count, first, second = _combined(how, count, first, second, present, values[row], zero)
+            value, extra = typed_keys[code, _NEWER_VALUE], typed_keys[code, _NEWER_EXTRA]
+            count, value, extra = _combined(statistic, count, value, extra, present, values[row], zero)
             keys[code, _NEWER_COUNT] = count
-            key_values[code, _NEWER_FIRST], key_values[code, _NEWER_SECOND] = first, second
+            typed_keys[code, _NEWER_VALUE], typed_keys[code, _NEWER_EXTRA] = value, extra
             if head < keys[code, _MIDDLE]:
-                entry = np.uint64(base + (head & wrap))
-                more, third, fourth = (arena[entry, _COUNT], arena_values[entry, _FIRST], arena_values[entry, _SECOND])
-                count, first, second = _combined(how, count, first, second, more, third, fourth)
+                entry = np.uint64(base + (head & mask))
+                count2 = entries[entry, _COUNT]
+                value2, extra2 = typed_entries[entry, _VALUE], typed_entries[entry, _EXTRA]
+                count, value, extra = _combined(statistic, count, value, extra, count2, value2, extra2)
 
-        out_valid[row] = count > (how == STD)
-        if how == STD:
-            out[row] = np.sqrt(second / (count - 1))
-        elif how == AVG:
-            means[row] = divided(np.int64(first), np.int64(second), count)[1] if exact and count else first / count
+        out_valid[row] = count > (statistic == STD)
+        if statistic == STD:
+            out[row] = np.sqrt(extra / (count - 1))
+        elif statistic == AVG:
+            means[row] = divided(np.int64(value), np.int64(extra), count)[1] if exact and count else value / count
         else:
-            out[row] = count if how == COUNT else (first if count else zero)
-            if exact and how == SUM and count and second != 0:
+            out[row] = count if statistic == COUNT else (value if count else zero)
+            if exact and statistic == SUM and count and extra != 0:
                 overflow[0] = True
     return len(codes)
 
 
 class Rolling(Windowed):
-    def __init__(self, output: str, dtype: pl.DataType, how: int, width: int, *, uses_time: bool, exact: bool) -> None:
-        super().__init__(output, dtype, 8, Rings(4, whole=False), width, uses_time=uses_time)
+    def __init__(
+        self, output: str, dtype: pl.DataType, statistic: int, width: int, *, uses_time: bool, exact: bool
+    ) -> None:
+        super().__init__(output, dtype, _KEY_FIELDS, Rings(_ENTRY_FIELDS, moves_all=False), width, uses_time=uses_time)
         self.number = np.int64 if exact else np.float64
-        self._how, self._overflow = how, np.zeros(1, np.bool_)
+        self._statistic, self._overflow = statistic, np.zeros(1, np.bool_)
 
     def advance(self, codes: Array, times: Array, column: Column, *others: Column) -> Column:
         out, out_valid = allocate(len(codes), self.number), allocate(len(codes), np.bool_)
-        values = out if self._how == COUNT else column.numbers(self.number)  # a count reads no values
+        values = out if self._statistic == COUNT else column.numbers(self.number)  # a count reads no values
         means, rings = out.view(np.float64), self._rings
-        given = self._width, self._how, self.number is np.int64, codes, times, column.valid
+        given = self._width, self._statistic, self.number is np.int64, codes, times, column.valid
 
         def roll(row: int) -> int:
             state = self.state, rings.entries, rings.top, self._overflow
@@ -167,5 +174,5 @@ class Rolling(Windowed):
         self._run(roll, codes, times, out, out_valid)
         if self._overflow[0]:
             raise overflow_error(self.output, self.dtype)
-        results = means if self._how == AVG else out
-        return column_of_numbers(self.dtype, results, ALL_VALID if self._how in (SUM, COUNT) else out_valid)
+        results = means if self._statistic == AVG else out
+        return column_of_numbers(self.dtype, results, ALL_VALID if self._statistic in (SUM, COUNT) else out_valid)

@@ -8,8 +8,9 @@ from replay.engine.operators.windows.windowed import Windowed
 from replay.engine.rows.column import Column, column_of_numbers
 from replay.engine.rows.numbers import FLOAT_STATE, INT_STATE
 from replay.engine.state.moments import MOMENTS, combined, correlation, loaded, of_pair, store
-from replay.engine.state.rings import BASE, HEAD, SIZE, TAIL, Rings, look_ahead, make_room, slide
+from replay.engine.state.rings import BASE, HEAD, SIZE, TAIL, Rings, make_room, prefetch_rings, slide
 
+# After its ring's fields, a key has the number of the newer stack's first entry, and that stack's moments.
 _MIDDLE, _NEWER = 4, 5
 _RINGS = (INT_STATE, INT_STATE, FLOAT_STATE, FLOAT_STATE, writes(np.int64))
 
@@ -18,8 +19,8 @@ _RINGS = (INT_STATE, INT_STATE, FLOAT_STATE, FLOAT_STATE, writes(np.int64))
 def _roll(
     keys: Array,
     entries: Array,
-    key_values: Array,
-    entry_values: Array,
+    typed_keys: Array,
+    typed_entries: Array,
     top: Array,
     first_row: int,
     width: int,
@@ -34,32 +35,34 @@ def _roll(
 ) -> int:
     """Returns the row at which it stopped for lack of room, or else the number of rows."""
     for row in range(first_row, len(codes)):
-        look_ahead(keys, entries, codes, row)
+        prefetch_rings(keys, entries, codes, row)
         code = np.uint32(codes[row])
         if not make_room(keys, entries, top, code, False):
             return row
         pair = of_pair(xs[row], ys[row], is_valid(x_valid, row) and is_valid(y_valid, row))
-        store(entry_values, slide(keys, entries, code, times, row, width), 0, pair)
-        base, wrap, head, tail = keys[code, BASE], keys[code, SIZE] - 1, keys[code, HEAD], keys[code, TAIL]
+        store(typed_entries, slide(keys, entries, code, times, row, width), 0, pair)
+        base, mask, head, tail = keys[code, BASE], keys[code, SIZE] - 1, keys[code, HEAD], keys[code, TAIL]
         if head > keys[code, _MIDDLE]:
             total = pair
             for number in range(tail - 2, head - 1, -1):
-                entry = np.uint64(base + (number & wrap))
-                total = combined(total, loaded(entry_values, entry, 0))
-                store(entry_values, entry, 0, total)
-            keys[code, _MIDDLE], key_values[code, _NEWER] = tail, 0
+                entry = np.uint64(base + (number & mask))
+                total = combined(total, loaded(typed_entries, entry, 0))
+                store(typed_entries, entry, 0, total)
+            keys[code, _MIDDLE], typed_keys[code, _NEWER] = tail, 0
         else:
-            total = combined(loaded(key_values, code, _NEWER), pair)
-            store(key_values, code, _NEWER, total)
+            total = combined(loaded(typed_keys, code, _NEWER), pair)
+            store(typed_keys, code, _NEWER, total)
             if head < keys[code, _MIDDLE]:
-                total = combined(total, loaded(entry_values, np.uint64(base + (head & wrap)), 0))
+                total = combined(total, loaded(typed_entries, np.uint64(base + (head & mask)), 0))
         out[row], out_valid[row] = correlation(total), total[0] > 1
     return len(codes)
 
 
 class RollingCorrelation(Windowed):
     def __init__(self, output: str, dtype: pl.DataType, width: int, *, uses_time: bool) -> None:
-        super().__init__(output, dtype, _NEWER + MOMENTS, Rings(MOMENTS + 1, whole=False), width, uses_time=uses_time)
+        super().__init__(
+            output, dtype, _NEWER + MOMENTS, Rings(MOMENTS + 1, moves_all=False), width, uses_time=uses_time
+        )
 
     def advance(self, codes: Array, times: Array, column: Column, *others: Column) -> Column:
         out, out_valid, rings = allocate(len(codes), np.float64), allocate(len(codes), np.bool_), self._rings

@@ -53,36 +53,39 @@ class Running(GroupState):
     (INT_STATE, POSITIONS, INTS, MASK, INT, FLAG, writes(np.int64)),
     (FLOAT_STATE, POSITIONS, FLOATS, MASK, INT, FLAG, writes(np.float64)),
 )
-def _cumulate(state: Array, codes: Array, values: Array, valid: Array, how: int, exact: bool, out: Array) -> int:
+def _cumulate(state: Array, codes: Array, values: Array, valid: Array, statistic: int, exact: bool, out: Array) -> int:
+    """A key's state is whether it has had a value, and its result so far. Returns non-zero if a sum has wrapped."""
     overflow = 0
     for row in range(len(codes)):
         code, value = np.uint32(codes[row]), values[row]
         if is_valid(valid, row):
-            if how == SUM:
+            if statistic == SUM:
                 if exact:
                     overflow |= carry(np.int64(state[code, 1]), np.int64(value))
                 state[code, 1] += value
-            elif beats(value, state[code, 1], how == MAX) or state[code, 0] == 0:
+            elif beats(value, state[code, 1], statistic == MAX) or state[code, 0] == 0:
                 state[code, 0], state[code, 1] = 1, value
         out[row] = state[code, 1]
     return overflow
 
 
 class Cumulative(Running):
-    def __init__(self, output: str, dtype: pl.DataType, how: int) -> None:
+    def __init__(self, output: str, dtype: pl.DataType, statistic: int) -> None:
         super().__init__(output, dtype, np.float64 if dtype.is_float() else np.int64, 2)
-        self._how = how
+        self._statistic = statistic
 
     def advance(self, codes: Array, times: Array, column: Column, *others: Column) -> Column:
         out, valid = allocate(len(codes), self.number), column.valid
-        if _cumulate(self.state, codes, column.numbers(self.number), valid, self._how, self.number is np.int64, out):
+        if _cumulate(
+            self.state, codes, column.numbers(self.number), valid, self._statistic, self.number is np.int64, out
+        ):
             raise overflow_error(self.output, self.dtype)
         return column_of_numbers(self.dtype, out, valid)
 
 
 @kernel((FLOAT_STATE, INT_STATE, POSITIONS, INTS, FLOATS, MASK, FLOAT, writes(np.float64)))
 def _smooth(
-    state: Array, same_state: Array, codes: Array, times: Array, values: Array, valid: Array, rate: float, out: Array
+    state: Array, int_state: Array, codes: Array, times: Array, values: Array, valid: Array, rate: float, out: Array
 ) -> None:
     """A key's state is whether it has begun, its average, and (in the int64 view) the time of its last value.
 
@@ -91,13 +94,13 @@ def _smooth(
     for row in range(len(codes)):
         code = np.uint32(codes[row])
         if is_valid(valid, row) and values[row] == values[row]:
-            elapsed = np.uint64(times[row] - same_state[code, 2]) if len(times) else np.uint64(1)
+            elapsed = np.uint64(times[row] - int_state[code, 2]) if len(times) else np.uint64(1)
             if state[code, 0] == 0:
                 state[code, 0], state[code, 1] = 1, values[row]
             else:
                 kept = np.exp(-rate * elapsed)
                 state[code, 1] = kept * state[code, 1] + (1 - kept) * values[row]
-            same_state[code, 2] = times[row] if len(times) else 0
+            int_state[code, 2] = times[row] if len(times) else 0
         out[row] = state[code, 1] if state[code, 0] else np.nan
 
 
@@ -172,6 +175,7 @@ class LookBack(Running):
         self._store.reserve(codes * self._rows_back)
 
     def checkpoint(self, groups: Array) -> Undo:
+        """Until the undo, no value is written to the store, so there is none to take back."""
         restore_state, self._is_on_trial = super().checkpoint(groups), True
 
         def undo() -> None:
@@ -204,7 +208,7 @@ class Delta(LookBack):
     def __init__(self, output: str, dtype: pl.DataType, rows_back: int) -> None:
         super().__init__(output, dtype, rows_back)
         # A difference can be negative, or too large for a narrow type.
-        self._wide = (
+        self._integer_type = (
             (pl.Int64() if dtype != pl.UInt64 and flat_layout(dtype) else pl.Int128()) if dtype.is_integer() else None
         )
         empty = column_of(pl.Series(dtype=dtype))
@@ -212,7 +216,7 @@ class Delta(LookBack):
 
     def advance(self, codes: Array, times: Array, column: Column, *others: Column) -> Column:
         before = super().advance(codes, times, column)
-        if self._wide != pl.Int64:
+        if self._integer_type != pl.Int64:
             return column_of(self._difference(column, before))
         one, other, valid = column.numbers(np.int64), before.numbers(np.int64), column.mask() & before.mask()
         change = one - other
@@ -222,6 +226,6 @@ class Delta(LookBack):
 
     def _difference(self, now: Column, before: Column) -> pl.Series:
         one, other = now.series(), before.series()
-        if self._wide is None or one.dtype == self._wide:
+        if self._integer_type is None or one.dtype == self._integer_type:
             return one - other
-        return one.cast(self._wide) - other.cast(self._wide)
+        return one.cast(self._integer_type) - other.cast(self._integer_type)

@@ -28,7 +28,7 @@ from replay.engine.state.key_log import Windows
 from replay.engine.state.store import RowStore
 
 _PAIRS_AT_ONCE = 1 << 20
-MERGES = reads(np.int32, 2)
+_MERGES = reads(np.int32, 2)
 """Pairs of groups. In turn, the second of each is merged into the first."""
 
 
@@ -60,7 +60,7 @@ def _plan(slots: Array, starts: Array, stops: Array, folded: Array, groups: Arra
     return rows, merged
 
 
-@kernel((INT_STATE, MERGES, FLAG), (FLOAT_STATE, MERGES, FLAG))
+@kernel((INT_STATE, _MERGES, FLAG), (FLOAT_STATE, _MERGES, FLAG))
 def _merge_sums(state: Array, merges: Array, carries: bool) -> None:
     for merge in range(len(merges)):
         into, other = np.uint32(merges[merge, 0]), np.uint32(merges[merge, 1])
@@ -70,7 +70,7 @@ def _merge_sums(state: Array, merges: Array, carries: bool) -> None:
             state[into, field] += state[other, field]
 
 
-@kernel((INT_STATE, MERGES, FLAG), (FLOAT_STATE, MERGES, FLAG))
+@kernel((INT_STATE, _MERGES, FLAG), (FLOAT_STATE, _MERGES, FLAG))
 def _merge_extremes(state: Array, merges: Array, largest: bool) -> None:
     for merge in range(len(merges)):
         into, other = np.uint32(merges[merge, 0]), np.uint32(merges[merge, 1])
@@ -78,7 +78,7 @@ def _merge_extremes(state: Array, merges: Array, largest: bool) -> None:
             state[into, 0], state[into, 1] = 1, state[other, 1]
 
 
-@kernel((FLOAT_STATE, MERGES))
+@kernel((FLOAT_STATE, _MERGES))
 def _merge_spreads(state: Array, merges: Array) -> None:
     for merge in range(len(merges)):
         into, other = np.uint32(merges[merge, 0]), np.uint32(merges[merge, 1])
@@ -106,7 +106,7 @@ def _count_distinct(codes: Array, starts: Array, stops: Array, seen: Array, coun
         start, stop, counts[window] = starts[window], stops[window], count
 
 
-class _Batch:
+class _CycleWindows:
     """The windows of one cycle, and what is worked out once for all of their aggregates."""
 
     def __init__(self, windows: Windows, store: RowStore, names: list[str]) -> None:
@@ -127,42 +127,43 @@ class _Batch:
         return groups[:rows], self._store.take(folded[:rows], self._names), merges[:merged], used
 
 
-def _by_merging(accumulator: Accumulator, merge: Callable[[Array, Array], None], batch: _Batch) -> Column:
-    groups, rows, merges, used = batch.plan
+def _by_merging(accumulator: Accumulator, merge: Callable[[Array, Array], None], cycle: _CycleWindows) -> Column:
+    groups, rows, merges, used = cycle.plan
     accumulator.reserve(len(used))
     accumulator.fold(groups, rows)
     merge(accumulator.state, merges)
-    result = accumulator.finish(batch.windows.places)
+    result = accumulator.finish(cycle.windows.places)
     accumulator.state[: len(used)] = 0
     return result
 
 
-def _distinct(accumulator: CountDistinct, batch: _Batch) -> Column:
-    _, starts, stops, places = batch.windows
-    counts, (codes, size) = allocate(len(starts), np.int64), accumulator.codes_of(batch.rows)
+def _distinct(accumulator: CountDistinct, cycle: _CycleWindows) -> Column:
+    _, starts, stops, places = cycle.windows
+    counts, (codes, size) = allocate(len(starts), np.int64), accumulator.codes_of(cycle.rows)
     _count_distinct(codes, starts, stops, np.zeros(size, np.int32), counts)
     return column_of_numbers(accumulator.dtype, take(counts, places))
 
 
-def _one_by_one(accumulator: Accumulator, batch: _Batch) -> Column:
+def _one_by_one(accumulator: Accumulator, cycle: _CycleWindows) -> Column:
     """For the types that only polars can combine: every window folds all of its rows."""
-    _, starts, stops, places = batch.windows
+    _, starts, stops, places = cycle.windows
     lengths, parts = stops - starts, []
     cuts = np.diff(lengths.cumsum(dtype=np.int64) // _PAIRS_AT_ONCE).nonzero()[0] + 1
     for firsts, sizes in zip(np.split(starts, cuts), np.split(lengths, cuts), strict=True):
         groups = first_positions(len(sizes)) + 1
         rows = np.arange(sizes.sum()) + (firsts + sizes - sizes.cumsum()).repeat(sizes)
         accumulator.reserve(len(sizes) + 1)
-        accumulator.fold(groups.repeat(sizes), batch.rows.take(rows.astype(np.int32), accumulator.inputs))
+        accumulator.fold(groups.repeat(sizes), cycle.rows.take(rows.astype(np.int32), accumulator.inputs))
         parts.append(accumulator.finish(groups))
         accumulator.clear(groups)
     return concat_columns(parts).take(places)
 
 
-def _method(accumulator: Any) -> Callable[[_Batch], Column]:
+def _method(accumulator: Any) -> Callable[[_CycleWindows], Column]:
+    """How to work out an aggregate. Quantiles and correlations go by name, as importing them would compile them."""
     function = accumulator.call.function
     if function in ("median", "quantile"):
-        return lambda batch: accumulator.of_windows(batch.rows, *batch.windows[1:3]).take(batch.windows.places)
+        return lambda cycle: accumulator.of_windows(cycle.rows, *cycle.windows[1:3]).take(cycle.windows.places)
     if isinstance(accumulator, CountDistinct):
         return partial(_distinct, accumulator)
     if isinstance(accumulator, Combined):
@@ -183,8 +184,8 @@ class Sliding:
     def columns(self, windows: Windows, store: RowStore) -> Mapping[str, Column]:
         """The aggregates of each window, of which there is at least one."""
         aggregates, (slots, starts, stops, places) = self._aggregates, windows
-        batch = _Batch(windows, store, list(aggregates.accumulated))
-        columns = {name: method(batch) for name, method in self._methods.items()}
+        cycle = _CycleWindows(windows, store, list(aggregates.accumulated))
+        columns = {name: method(cycle) for name, method in self._methods.items()}
         for copies, rows in ((aggregates.firsts, stops - 1), (aggregates.lasts, starts)) if aggregates.copies else ():
             ends = take(np.append(slots, np.int32(0)), np.where(starts < stops, rows, len(slots))[places])
             values = store.take(ends, copies.values(), or_null=True)

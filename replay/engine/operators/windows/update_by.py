@@ -41,6 +41,7 @@ class UpdateBy(Node):
         self._time = next((output.time for output in self._outputs.values() if output.time), None)
         is_in_order = parent.order.is_by_arrival and (self._time is None or parent.follows_clock(self._time))
         self._clock = self._time or min(parent.clocks, default="")
+        """The column by which rows become final, if the parent settles."""
         self._held: OpenRows | None = None
         self._by_time = Deadlines()
         functions = [output.function for output in self._outputs.values()]
@@ -87,7 +88,7 @@ class UpdateBy(Node):
             output.function.reserve(space.size)
         if held is None:
             assert change is not None
-            return change.with_rows(self._joined(change.rows, self._inputs.added_to(change.rows), codes))
+            return change.with_rows(self._with_outputs(change.rows, self._inputs.added_to(change.rows), codes))
 
         touched = codes if change is None else held.apply(change, self._inputs.added_to(change.rows), codes, space.size)
         final = self._behind_frontier(held, change, tick) if self.kind is Kind.SETTLES else held.newly_final(touched)
@@ -121,13 +122,13 @@ class UpdateBy(Node):
     def _folded(self, held: OpenRows, slots: Array, *, is_final: bool) -> Change:
         rows = held.rows.store.take(slots)
         own = Batch.of_columns({name: rows.column(name) for name in self.parents[0].schema}, rows.length)
-        return Change(self._joined(own, rows, held.group_of[slots]), held.rows.slots.ids[slots], is_final)
+        return Change(self._with_outputs(own, rows, held.group_of[slots]), held.rows.slots.ids[slots], is_final)
 
     def keys_in_use(self) -> Array:
         held = NO_POSITIONS if self._held is None else self._held.group_of[self._held.rows.slots.in_use()]
         return np.concatenate([held, *(window.drop_expired() for window in self._time_windows)])
 
-    def _joined(self, rows: Batch, inputs: Batch, codes: Array) -> Batch:
+    def _with_outputs(self, rows: Batch, inputs: Batch, codes: Array) -> Batch:
         in_order = self._held is None
         return rows.beside(
             {name: each.of(inputs, codes, is_in_time_order=in_order) for name, each in self._outputs.items()}

@@ -26,7 +26,7 @@ from replay.engine.operators.windows.running import (
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import BoxedColumn, Column
 from replay.engine.rows.numbers import HIGHEST, as_int64, fits_int64, real_type
-from replay.engine.state.heaps import QuantileOf
+from replay.engine.state.heaps import QuantileSpec
 from replay.engine.state.moments import correlation_type
 from replay.engine.state.store import NOTHING, ColumnStore
 from replay.errors import QueryError
@@ -126,7 +126,7 @@ class Window:
             return RollingCorrelation(call.output, dtype, width, uses_time=self.time is not None)
         from replay.engine.operators.windows.rolling_quantile import RollingQuantile
 
-        return RollingQuantile(call.output, QuantileOf(call, dtype), width, uses_time=self.time is not None)
+        return RollingQuantile(call.output, QuantileSpec(call, dtype), width, uses_time=self.time is not None)
 
     def of(self, rows: Batch, codes: Array, *, is_in_time_order: bool) -> Column:
         run = self.function.advance

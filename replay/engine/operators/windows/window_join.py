@@ -69,6 +69,7 @@ def window_spec(left: Node, right: Node, on: Names, readers: KeyReaders) -> Join
 
 
 def _shifted(times: Array, distance: int) -> Array:
+    """`times + distance`, saturating at the limits of int64."""
     if not distance:
         return times
     return (np.minimum(times, HIGHEST - distance) if distance > 0 else np.maximum(times, LOWEST - distance)) + distance
@@ -210,7 +211,7 @@ class WindowJoin(Node):
         if self.kind is not Kind.APPENDS:
             order = times.argsort(kind="stable").astype(np.int32)
             times = take(times, order)
-            codes = take(codes, order) * (times > LOWEST)
+            codes = take(codes, order) * (times > LOWEST)  # a null time gets code 0, which has no rows
         windows = log.windows(codes, _shifted(times, self._from), _shifted(times, self._to))
         if order is not None:
             windows.places[order] = windows.places.copy()

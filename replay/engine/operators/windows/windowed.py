@@ -12,7 +12,7 @@ from replay.engine.state.rings import BASE, SIZE, TAIL, TIME, Rings
 
 
 @kernel((POSITIONS, INTS, writes(np.int32), writes(np.int64), writes(np.bool_)))
-def _share_ties(codes: Array, times: Array, later: Array, out: Array, out_valid: Array) -> None:
+def _share_ties(codes: Array, times: Array, last_row: Array, out: Array, out_valid: Array) -> None:
     """Rows of one key at one time have one window, which is complete at the last of them."""
     stop = len(codes)
     while stop:
@@ -21,9 +21,9 @@ def _share_ties(codes: Array, times: Array, later: Array, out: Array, out_valid:
             start -= 1
         if stop - start > 1:
             for row in range(start, stop):
-                later[codes[row]] = row
+                last_row[codes[row]] = row
             for row in range(start, stop):
-                out[row], out_valid[row] = out[later[codes[row]]], out_valid[later[codes[row]]]
+                out[row], out_valid[row] = out[last_row[codes[row]]], out_valid[last_row[codes[row]]]
         stop = start
 
 
@@ -35,7 +35,7 @@ class Windowed(Running):
     ) -> None:
         super().__init__(output, dtype, np.int64, key_fields)
         self.uses_time, self._rings, self._width = uses_time, rings, width
-        self._later = NO_POSITIONS
+        self._last_row = NO_POSITIONS
 
     def _run(self, roll: Callable[[int], int], codes: Array, times: Array, out: Array, out_valid: Array) -> None:
         """`roll` fills in the results from a row on, and returns the row at which the rings ran out of room."""
@@ -43,11 +43,11 @@ class Windowed(Running):
         while (row := roll(row)) < len(codes):
             self._rings.grow()
         if self.uses_time:
-            self._later = grown(self._later, len(self.state))
-            _share_ties(codes, times, self._later, out.view(np.int64), out_valid)
+            self._last_row = grown(self._last_row, len(self.state))
+            _share_ties(codes, times, self._last_row, out.view(np.int64), out_valid)
 
     def checkpoint(self, groups: Array) -> Undo:
-        """The trial works on copies of the rings."""
+        """Until the undo, these keys use copies of their rings, so that the originals stay as they are."""
         restore_state = super().checkpoint(groups)
         top = self._rings.copy_to_top(self.state, groups)
 
