@@ -20,6 +20,7 @@ from replay.measure.wording import format_factor
 from replay.outputs.commits import Commits
 from replay.run.opened import Opened
 from replay.run.process import is_any_simulation_running
+from replay.sources.volume import MOST_VOLUME
 from replay.trials.bridge import Bridge
 from replay.trials.budget import Budget
 from replay.trials.result import Result, Samples
@@ -34,6 +35,8 @@ _MOST_STEPS_FITTED, _FEWEST_ROWS = 8, 3
 _COLLECTED_FROM_ROWS = 200_000
 _SLEPT_CYCLES, _SLEPT_SHARE = 10, 0.03
 _SATURATING_SHARE, _FIRST_MARGIN = 0.2, 1.5
+_SMALL_SHARE = 0.01
+"""A table is small if it has at most this share of the rows, and they take at most this share of the time limit."""
 
 
 class Bench:
@@ -51,11 +54,13 @@ class Bench:
         """By step: what all trials have learnt of each consumer that commits."""
         self._idle_waits: dict[int, int] = {}
         """By step, for each that sends rows to another system."""
+        self.needed_tables: set[int] = set()
+        """Those whose earlier rows have been seen to decide how much work later rows make."""
         self.model: PacedModel
         """From the first trial on."""
 
     @contextmanager
-    def trial(self, load: Load) -> Iterator[Trial]:
+    def trial(self, load: Load, *, history_volume: float = 1) -> Iterator[Trial]:
         """Its result is the last of `results` once the block ends, also by Ctrl-C."""
         self.budget.check()
         self.ran_beside_another |= is_any_simulation_running()
@@ -66,7 +71,9 @@ class Bench:
         self.budget.activity = f"trial {len(self.judged) + 1}: " + (
             f"{format_factor(load.volume)} the volume" if load.volume != 1 else f"{format_factor(load.speed)} real time"
         )
-        trial = Trial(sim, load, self.budget, self.max_lag_ns, self.cold_ns)
+        self.table_rows = np.array([feed.recording.rows for feed in sim.loop.feeds])
+        """With the history before `start`."""
+        trial = Trial(sim, load, self.budget, self.max_lag_ns, self.cold_ns, self.kept_tables, history_volume)
         if not self.results:
             self._get_to_know(sim, trial)
         elif len(trial.steps) != len(self.steps):
@@ -118,12 +125,15 @@ class Bench:
         loop, period_ns = sim.loop, sim.settings.target_cycle_ns
         self.origin, self.zone, self.end = loop.log.origin, loop.log.zone, trial.end
         self.steps = [(step.label, step.origin.place) for step in trial.steps]
+        self.has_operators = len(loop.query.data.graph.nodes) > len(loop.feeds)
         self.has_new_keys = bool(sim.settings.new_keys)
         self._may_grow = [not step.cost_follows_batch for step in trial.steps]
         self.most_rows = self.budget.most_batch_bytes / max(feed.row_bytes for feed in loop.feeds)
         arrivals = Arrivals.read(loop.log, loop.feeds, self.origin + self.end, period_ns, self.budget.check)
         if not len(arrivals.times):
             raise QueryError("The tables have no rows to replay. Check them, and start and end.")
+        has_new_keys = [sim.has_new_keys(table) for table in range(len(loop.feeds))]
+        self._keyed_history_rows = (self.table_rows - arrivals.table_rows) * has_new_keys
         self.model = PacedModel(
             arrivals, Costs.none(len(loop.feeds)), period_ns, sim.settings.skip_gaps, tuple(loop.own_volumes)
         )
@@ -131,6 +141,14 @@ class Bench:
     @property
     def judged(self) -> list[Result]:
         return [result for result in self.results if result.paced]
+
+    @property
+    def kept_tables(self) -> set[int]:
+        """Those of which trials leave out no row. A small one is often reference data, which later rows look up."""
+        is_small = self.table_rows <= _SMALL_SHARE * self.table_rows.sum()
+        if hasattr(self, "model"):
+            is_small &= self.table_rows * self.model.costs.per_row <= _SMALL_SHARE * self.budget.limit_ns
+        return self.needed_tables | set(np.flatnonzero(is_small).tolist())
 
     @property
     def calls_user_code(self) -> bool:
@@ -157,6 +175,12 @@ class Bench:
         return float(np.clip(_FEWEST_ROWS / rows.max(), LEAST_LOAD, 1))
 
     @property
+    def most_volume(self) -> float:
+        """A trial cannot be cut short while it loads the rows before `start`, so their copies must be few enough."""
+        copied_rows = self._keyed_history_rows[list(self.kept_tables)].sum()
+        return float(np.clip(self.most_rows / copied_rows, 1, MOST_VOLUME)) if copied_rows else MOST_VOLUME
+
+    @property
     def largest_batch(self) -> float:
         return float(max(result.samples.rows.sum(axis=1).max(initial=1) for result in self.results))
 
@@ -167,6 +191,7 @@ class Bench:
         return Stretches(self.model, load, self.max_lag_ns)
 
     def bridge(self, trial: Trial, allowance_ns: float, **options: Any) -> Bridge:
+        trial.keep(self.kept_tables)  # the first trial began before any cost was known
         return Bridge(
             trial,
             self.model.arrivals,

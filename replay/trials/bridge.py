@@ -21,6 +21,7 @@ class Bridge:
     """If all the rows would take longer than `allowance_ns`, it releases the share of them that fits, or none.
 
     It may take `overdraft_ns` more if that saves leaving out any, since one row can be what stalls a query.
+    The tables that the trial keeps are released whatever that takes.
     """
 
     def __init__(
@@ -41,6 +42,9 @@ class Bridge:
         self._in_short_steps = sorted(in_short_steps)
         self._rows_through: Array = arrivals.running_rows * trial.load.volume
         self._aim_rows = self._rows_through[-1] / large_batches
+        kept_rows = arrivals.rows * np.array(trial.least_volumes)[arrivals.tables]
+        self._kept_through: Array = np.concatenate([[0], kept_rows.cumsum()])
+        self._most_kept_rows = min(max(self._kept_through[-1] / large_batches, _FIRST_ROWS), most_rows)
         self._batch_rows, self._share, self._left_out = float(_FIRST_ROWS), float(allowance_ns > 0), 0.0
         self._recent: deque[tuple[float, int]] = deque(maxlen=4 * len(_SIZES))
         self._cycles = 0
@@ -62,12 +66,18 @@ class Bridge:
     def _offered(self, time: float) -> float:
         return float(self._rows_through[self._arrivals.times.searchsorted(time, "right")])
 
+    def _time_after(self, running_rows: Array, now: int, rows: float) -> float:
+        """When so many more of these rows will have come; infinity if they never do."""
+        times = self._arrivals.times
+        entry = running_rows.searchsorted(running_rows[times.searchsorted(now, "right")] + rows) - 1
+        return float(times[entry]) if entry < len(times) else np.inf
+
     def _next_end(self, now: int, latest: float) -> float:
+        latest = min(latest, self._time_after(self._kept_through, now, self._most_kept_rows))
         if not self._share:
-            return latest
+            return max(latest, now + 1)
         rows = self._batch_rows * _SIZES[self._cycles % len(_SIZES)] / self._share
-        entry = self._rows_through.searchsorted(self._offered(now) + rows) - 1
-        end = latest if entry >= len(self._arrivals.times) else min(self._arrivals.times[entry], latest)
+        end = min(latest, self._time_after(self._rows_through, now, rows))
         for first, last in self._in_short_steps:
             if first <= now < last:
                 self._trial.examined.append(

@@ -14,13 +14,13 @@ from replay.measure.verdict import LEAST_LOAD, Capacity
 from replay.run.process import stop_unreachable_runs
 from replay.run.settings import positive_duration
 from replay.simulation import AutoTuningSimulation
-from replay.sources.volume import MOST_VOLUME
 from replay.times.durations import Duration
 from replay.trials.bench import Bench
 from replay.trials.budget import Budget, OutOfTime
 from replay.trials.findings import Findings
 from replay.trials.history import learn_history
 from replay.trials.judgement import Judgement
+from replay.trials.needed_tables import find_needed_tables
 from replay.trials.search import Search
 from replay.trials.simulations import Build, Query, TrialSimulation
 
@@ -116,8 +116,9 @@ def _measure(
 
 def _search(bench: Bench, findings: Findings) -> None:
     keeps_up, budget = bool(findings.judgement.keeps_up), bench.budget
+    find_needed_tables(bench, findings.judgement.results[0])
     findings.volume = Search(
-        bench, lambda volume: Load(volume=volume), bench.least_volume, MOST_VOLUME, keeps_up=keeps_up
+        bench, lambda volume: Load(volume=volume), bench.least_volume, bench.most_volume, keeps_up=keeps_up
     )
     findings.speed = Search(bench, Load, LEAST_LOAD, math.ceil(bench.model.all_at_once), keeps_up=keeps_up)
     try:

@@ -2,7 +2,6 @@
 
 from replay.measure.costs import Load
 from replay.measure.paced_model import highest
-from replay.sources.volume import MOST_VOLUME
 from replay.trials.bench import Bench
 from replay.trials.judgement import Judgement
 
@@ -21,7 +20,7 @@ def learn_history(bench: Bench, judgement: Judgement) -> None:
         bench.learn_steps(results)
 
     def guess() -> float:
-        return highest(lambda volume: bench.model_passes(Load(volume=volume)), 1, bench.least_volume, MOST_VOLUME)
+        return highest(lambda volume: bench.model_passes(Load(volume=volume)), 1, bench.least_volume, bench.most_volume)
 
     had = float(results[0].samples.history_volume[-1])
     if not judgement.keeps_up:  # what lies past the failure has not been seen at all

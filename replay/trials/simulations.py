@@ -39,6 +39,9 @@ class TrialSimulation(AutoTuningSimulation):
         if self.state != "ready":
             raise QueryError("query(sim) ran the simulation. Let it only build the tables; each trial runs them.")
 
+    def has_new_keys(self, table: int) -> bool:
+        return any(name in self.tables[table].recording.schema for name in self.settings.new_keys)
+
     def _open(self, source: Any, ts_column: str | tuple[str, str], **options: Any) -> Recording:
         return self._opened.once(len(self.tables), super()._open, source, ts_column, options)
 

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import chain, compress
 from operator import sub
@@ -48,12 +48,25 @@ class _Cycle(NamedTuple):
 class Trial:
     """It ends at its first failure; from then on `is_over`, and its methods do nothing."""
 
-    def __init__(self, sim: TrialSimulation, load: Load, budget: Budget, max_lag_ns: int, cold_ns: int) -> None:
-        """`cold_ns` is added to every lag: it is how much slower a cycle is after a real sleep."""
+    def __init__(
+        self,
+        sim: TrialSimulation,
+        load: Load,
+        budget: Budget,
+        max_lag_ns: int,
+        cold_ns: int,
+        kept: Collection[int],
+        history_volume: float,
+    ) -> None:
+        """`cold_ns` is added to every lag: it is how much slower a cycle is after a real sleep.
+
+        The rows before `start` are loaded at no more than `history_volume`, except those of the `kept` tables.
+        """
         self.load, self._sim, self._loop, self._budget = load, sim, sim.loop, budget
         self._max_lag_ns, self._cold_ns, self._period_ns = max_lag_ns, cold_ns, sim.settings.target_cycle_ns
         self._now, self._volumes = budget.timer.monotonic_ns, [table.volume for table in sim.tables]
-        self._release_share(min(1 / load.volume, 1))  # history before `start` is not worth copying
+        self.keep(kept)
+        self._set_volumes([min(volume, history_volume) for volume in self._volumes])
         self._clock = sim.loop.prepare()
         sim.settings.set_steps(MAX_NANOS, MAX_NANOS)  # bridges say where each step ends
         self.steps = list(sim.loop.query.steps())
@@ -73,6 +86,13 @@ class Trial:
         self._at_worst: list[tuple[int, list[int]]] = []
         self._worst_lag, self._is_projected = -1, False
         self._began, self._check_at, self._peak_bytes = 0, 0.0, budget.memory_bytes()
+
+    def keep(self, tables: Collection[int]) -> None:
+        """Leave out no row of these tables. Copies may be left out, unless they have keys of their own."""
+        self.least_volumes = [
+            0 if number not in tables else volume if self._sim.has_new_keys(number) else min(volume, 1)
+            for number, volume in enumerate(self._volumes)
+        ]
 
     def begin(self) -> None:
         self._in_flight.open()
@@ -203,9 +223,12 @@ class Trial:
             self._check_limits()
 
     def _release_share(self, share: float) -> None:
-        for table, volume in zip(self._sim.tables, self._volumes, strict=True):
-            if table.volume != share * volume:
-                table.volume = share * volume
+        self._set_volumes([share * volume for volume in self._volumes])
+
+    def _set_volumes(self, volumes: list[float]) -> None:
+        for table, volume in zip(self._sim.tables, map(max, volumes, self.least_volumes, strict=True), strict=True):
+            if table.volume != volume:
+                table.volume = volume
 
     def _move(self, speed: float | None, stop_at: int) -> None:
         self._sim.settings.speed = speed

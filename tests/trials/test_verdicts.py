@@ -8,7 +8,7 @@ import polars as pl
 import psutil
 import pytest
 from manual_zoo import COSTS, SECOND, WORSENING, bursty, charging, first_failure, noisy, outgrowing, usual, verdict_of
-from workloads import MS, evenly
+from workloads import MS, charge, evenly
 
 import replay
 from replay.testing import ManualTimer
@@ -226,3 +226,58 @@ def test_a_backlog_that_would_not_fit_in_memory_ends_the_search(monkeypatch):
     verdict = verdict_of(bursty(60, bursts=()), cost, max_lag="10s")
     assert verdict.keeps_up and verdict.headroom_is_lower_bound and "memory limit" in str(verdict)
     assert 8 * max(batches) <= free_bytes / 8
+
+
+TRADES = bursty(60, rate=10).filter(pl.col("Timestamp").dt.epoch("s") >= 2).with_columns(Sym=pl.lit("A"))
+
+
+def watch_list(rows):
+    """Only its first row is of the symbol that trades."""
+    return evenly(rows).with_columns(Sym=pl.Series(["A"] + ["B"] * (rows - 1)), On=1)
+
+
+def assert_paced_runs_bear_out_the_headroom(query, **options):
+    def worst_lag(volume):
+        sim = replay.AutoTuningSimulation(timer=(timer := ManualTimer()), speed=1, volume=volume, **options)
+        query(sim, timer)
+        return sim.run().summary().max_lag_nanos
+
+    timer = ManualTimer()
+    verdict = replay.capacity(lambda sim: query(sim, timer), timer=timer, time_limit="20s", **options)
+    assert verdict.keeps_up and worst_lag(0.9 * verdict.headroom) < SECOND < worst_lag(1.2 * verdict.headroom)
+
+
+@pytest.mark.parametrize(
+    ("rows", "own_volume", "options"),
+    [
+        (1, None, {}),
+        (300, None, {}),
+        (300, 1, {"start": "1970-01-01 00:00:01"}),
+        (300, None, {"start": "1970-01-01 00:00:01", "new_keys": "Sym"}),
+    ],
+    ids=["small", "large", "in the history, at its own volume", "in the history, with new keys"],
+)
+def test_a_search_does_not_skip_the_rows_that_a_join_looks_up(rows, own_volume, options):
+    def query(sim, timer):
+        watched = sim.add_table(watch_list(rows), volume=own_volume)
+        trades = charge(sim.add_table(TRADES), timer, MS, 3000)
+        charge(trades.aj(watched, "Sym,Timestamp", "On").where("On == 1"), timer, per_row=300_000)
+
+    assert_paced_runs_bear_out_the_headroom(query, **options)
+
+
+def test_a_search_does_not_skip_the_rows_that_a_subscriber_looks_up():
+    def query(sim, timer):
+        watched = set()
+        sim.add_table(watch_list(1)).subscribe(lambda batch: watched.update(batch["Sym"]))
+        sim.add_table(TRADES).subscribe(lambda batch: timer.advance(MS + len(batch) * (300_000 if watched else 3000)))
+
+    assert_paced_runs_bear_out_the_headroom(query)
+
+
+def test_a_search_does_not_skip_the_rows_that_open_a_filter():
+    def query(sim, timer):
+        trades = charge(sim.add_table(TRADES.with_row_index("Id")), timer, MS, 3000)
+        charge(trades.update_by("First=cum_min(Id)").where("First == 0"), timer, per_row=300_000)
+
+    assert_paced_runs_bear_out_the_headroom(query)
