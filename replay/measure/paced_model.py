@@ -8,7 +8,7 @@ import numpy as np
 
 from replay.engine.jit import FLAG, FLOAT, FLOATS, INTS, Array, kernel, reads, writes
 from replay.measure.arrivals import Arrivals
-from replay.measure.costs import Costs, Load
+from replay.measure.costs import Costs, Growth, Load, Stall
 
 _OLDEST, _CLOCK, _LAG, _WORK, _ROWS, _IS_LATE, _HISTORIES = range(7)
 """The columns of the kernel's result, which has a row for each cycle with rows."""
@@ -141,6 +141,9 @@ class PacedModel:
 
     def volumes(self, volume: float) -> Array:
         return np.array([volume if own is None else own for own in self.own_volumes], np.float64)
+
+    def with_costs(self, *, growth: tuple[Growth, ...], stalls: tuple[Stall, ...]) -> PacedModel:
+        return replace(self, costs=replace(self.costs, growth=growth, stalls=stalls))
 
     def without_costs(self) -> PacedModel:
         """Its cycles all keep their schedule, and show the batches that the feed alone makes."""

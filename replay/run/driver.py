@@ -4,8 +4,6 @@ Every change of state follows the table in `states.py`, and is made while holdin
 thread that has the turn at that moment; the thread that began it only notices.
 """
 
-import dis
-import inspect
 import logging
 import math
 import threading
@@ -22,6 +20,7 @@ from replay.errors import StateError
 from replay.run import process
 from replay.run.interrupts import on_main_thread
 from replay.run.loop import Loop
+from replay.run.loop_exit import is_left_by_break
 from replay.run.states import IDLE, TRANSITIONS, WORKING, Event, State
 from replay.run.turns import POLL_SECONDS, Turns
 
@@ -118,7 +117,7 @@ class Driver:
                 if loop.cycles_computed != cycle:
                     raise StateError("A cycle was run while a cycles() loop was open, so the loop has missed its rows.")
         except (GeneratorExit, KeyboardInterrupt) as leaving:
-            is_stopped = isinstance(leaving, KeyboardInterrupt) or _is_left_by_break()
+            is_stopped = isinstance(leaving, KeyboardInterrupt) or is_left_by_break()
             raise
         finally:
             with self._interrupts, self._turns.between_cycles():
@@ -411,15 +410,3 @@ class Driver:
         except BaseException as error:
             self._end_by(error)
             raise
-
-
-def _is_left_by_break() -> bool:
-    """Whether the `for` statement that is closing this generator was left by `break` or `return`.
-
-    A generator is told the same when the body raises. Only the caller's instruction differs: `break` and `return`
-    pop the iterator themselves. Anything else counts as a failure, which is the safe side.
-    """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("replay."):
-        frame = frame.f_back
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")

@@ -1,19 +1,17 @@
-"""Runs trials of one query, and keeps the model that they teach. The model only says where to look."""
+"""Runs trials of one query, and holds the model that is fitted to them. The model only says where to look."""
 
 import gc
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from replay.engine.jit import Array
 from replay.errors import QueryError
 from replay.measure.arrivals import Arrivals
-from replay.measure.costs import Costs, Load, QueueCosts, Stall
-from replay.measure.fit import mean_factor
+from replay.measure.costs import Costs, Load, Stall
 from replay.measure.paced_model import PacedModel, PaperRun
 from replay.measure.verdict import LEAST_LOAD
 from replay.measure.wording import format_factor
@@ -23,18 +21,22 @@ from replay.run.process import is_any_simulation_running
 from replay.sources.volume import MOST_VOLUME
 from replay.trials.bridge import Bridge
 from replay.trials.budget import Budget
-from replay.trials.result import Result, Samples
+from replay.trials.fitting import fit_cycles, fit_slowest_steps
+from replay.trials.result import Result
 from replay.trials.simulations import Build, TrialSimulation
 from replay.trials.stalls import believed_stalls, stalls_in
-from replay.trials.step_costs import StepCost, fit_step, step_history
+from replay.trials.step_costs import StepCost
 from replay.trials.stretches import Stretch, Stretches
 from replay.trials.trial import Trial
 from replay.trials.unplayed import Unplayed
 
-_MOST_STEPS_FITTED, _FEWEST_ROWS = 8, 3
+_FEWEST_ROWS = 3
 _COLLECTED_FROM_ROWS = 200_000
+"""Garbage is collected before a trial once earlier ones have released so many rows."""
 _SLEPT_CYCLES, _SLEPT_SHARE = 10, 0.03
+"""The most cycles that are run with real sleeps, and the most of the time limit that they take."""
 _SATURATING_SHARE, _FIRST_MARGIN = 0.2, 1.5
+"""To measure a consumer: the share of the time left, and the first rate as a multiple of the busiest."""
 _SMALL_SHARE = 0.01
 """A table is small if it has at most this share of the rows, and they take at most this share of the time limit."""
 
@@ -241,58 +243,22 @@ class Bench:
         return result
 
     def learn_costs(self, under_way: Trial | None = None) -> None:
-        """Fit the cycles of all runs, and scale that to the paced cycles of the latest."""
+        """Fit the model to the cycles of all runs, with those of a trial that has not ended."""
         runs = [result.samples for result in self.results] + ([under_way.samples()] if under_way else [])
-        samples, latest, before = Samples.joined(runs), runs[-1], self.model.costs
-        if not len(samples.nanos):
-            return
-        nanos = self._ordinary(samples, samples.nanos, self.step_costs.keys() - self._idle_waits)
-        costs = Costs.fitted(samples.rows, nanos, in_detail=True)
-        latest_nanos = nanos[len(nanos) - len(latest.nanos) :]
-        factor = mean_factor(latest_nanos[latest.is_paced], costs.of_batches(latest.rows[latest.is_paced]))
-        between = float(np.median(samples.between))
-        costs = replace(costs.times(factor), between=between, growth=before.growth, stalls=before.stalls)
-        if self._idle_waits:
-            service = np.max([self._busy_nanos(samples, step) for step in self._idle_waits], axis=0, initial=0)
-            is_latest = np.concatenate([np.zeros(len(nanos) - len(latest.nanos), np.bool_), latest.is_paced])
-            queue = QueueCosts.fitted(samples.rows, service, is_latest, max(self._idle_waits.values()))
-            costs = replace(costs, queue=queue)
+        costs = fit_cycles(runs, self.model.costs, self.step_costs, self.commits, self._idle_waits)
         self.model = replace(self.model, costs=costs)
-
-    def _busy_nanos(self, samples: Samples, step: int) -> Any:
-        """The part of another system's time that takes up its capacity. Commits show only a cost per row."""
-        if (commits := self.commits.get(step)) is not None:
-            return samples.step_rows[:, step] * (commits.row_ns if commits.count else 0)
-        return self._ordinary(samples, samples.step_nanos[:, step], [step]) - self._idle_waits[step]
-
-    def _ordinary(self, samples: Samples, nanos: Array, steps: Collection[int]) -> Any:
-        """These times less the growth and stalls of these steps, which the model holds apart."""
-        nanos, stalling = nanos.copy(), {stall.step for stall in self.model.costs.stalls}
-        for step in self.step_costs.keys() & steps:
-            cost = self.step_costs[step]
-            nanos -= cost.grown(*step_history(samples, step))
-            if step in stalling:
-                usual = cost.usual(*step_history(samples, step))
-                excess = samples.step_nanos[:, step] - usual
-                nanos -= excess * (excess > usual)
-        return np.maximum(nanos, 0)
 
     def learn_steps(self, results: Sequence[Result]) -> None:
         """Look for growth and stalls in runs that released the history."""
-        runs = [result.samples for result in results]
-        step_nanos = Samples.joined(runs).step_nanos
-        step_nanos[:, list(self.commits)] = 0  # those times are estimates, which change as commits come
-        slowest = np.argsort(-step_nanos.sum(axis=0), kind="stable")[:_MOST_STEPS_FITTED].tolist()
-        self.step_costs = {
-            step: fit_step(runs, step, may_grow=self._may_grow[step]) for step in slowest if step_nanos[:, step].any()
-        }
-        growth = tuple(each for cost in self.step_costs.values() for each in cost.growth)
-        stalls = tuple(
-            each
-            for step, cost in self.step_costs.items()
-            for each in believed_stalls(results, step, cost, self.max_lag_ns)
+        self.step_costs = fit_slowest_steps(results, self._may_grow, ignored=self.commits)
+        self.model = self.model.with_costs(
+            growth=tuple(each for cost in self.step_costs.values() for each in cost.growth),
+            stalls=tuple(
+                each
+                for step, cost in self.step_costs.items()
+                for each in believed_stalls(results, step, cost, self.max_lag_ns)
+            ),
         )
-        self.model = replace(self.model, costs=replace(self.model.costs, growth=growth, stalls=stalls))
         self.learn_costs()
 
     def stalls_in(self, result: Result) -> list[Stall]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from replay.measure.costs import Growth, Load, Stall
+from replay.measure.costs import Load
 from replay.trials.bench import Bench
 from replay.trials.stalls import stall_scatter
 from replay.trials.step_costs import Evidence
@@ -44,11 +44,11 @@ def with_margin(bench: Bench, load: Load) -> Iterator[None]:
         stalls = [
             replace(each, nanos=each.nanos * margins[each.step]) if each.scaling[1] else each for each in fitted.stalls
         ]
-        _set(bench, tuple(growth), tuple(stalls))
+        bench.model = bench.model.with_costs(growth=tuple(growth), stalls=tuple(stalls))
     try:
         yield
     finally:
-        _set(bench, fitted.growth, fitted.stalls)
+        bench.model = bench.model.with_costs(growth=fitted.growth, stalls=fitted.stalls)
 
 
 def passes_with_margin(bench: Bench, load: Load) -> bool:
@@ -62,7 +62,3 @@ def _margin(evidence: Evidence, history: float, *, by_calls: bool) -> float:
         max(history / each[by_calls], 1) for each in (evidence.longest_paced, evidence.longest)
     )
     return float(min(evidence.scatter * past_paced, _WORSENING) * past_measured**_POWER)
-
-
-def _set(bench: Bench, growth: tuple[Growth, ...], stalls: tuple[Stall, ...]) -> None:
-    bench.model = replace(bench.model, costs=replace(bench.model.costs, growth=growth, stalls=stalls))

@@ -20,6 +20,7 @@ MS = 10**6
 CONTROL_MODULES = (
     "replay.run.driver",
     "replay.run.interrupts",
+    "replay.run.loop_exit",
     "replay.run.turns",
     "replay.run.view",
     "replay.run.process",
