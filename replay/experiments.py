@@ -1,6 +1,6 @@
 """Several runs side by side."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from replay.measure.fit import fit_cost, rows_per_cycle
 from replay.measure.loading import as_polars
 from replay.outputs.formats import to_pandas
 from replay.run.settings import positive_duration
-from replay.simulation import AutoTuningSimulation
+from replay.simulation import AutoTuningSimulation, QueryFunction
 from replay.times.durations import Duration
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _SWEEP_DEFAULTS: dict[str, Any] = {"max_step": "365d", "progress": False}
 
 
 def sweep(
-    query: Callable[[AutoTuningSimulation], object],
+    query: QueryFunction,
     target_cycles: Iterable[Duration] = ("1ms", "10ms", "100ms", "1s"),
     **options: Any,
 ) -> "pd.DataFrame":

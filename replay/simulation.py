@@ -2,7 +2,7 @@
 
 import datetime
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from replay.clock.tuning import Tuning
 from replay.controls import Controls
 from replay.engine.operators.rows.source import SourceNode
 from replay.engine.operators.rows.time_table import TimeTable
-from replay.errors import SettingError, StateError
+from replay.errors import QueryError, SettingError, StateError
 from replay.measure.profile import Detail
 from replay.measure.statistics import StatisticsHistory, StatisticsSource
 from replay.measure.summary import Summary, summarise
@@ -45,6 +45,9 @@ if TYPE_CHECKING:
 
     from replay.display.panel import Panel
     from replay.measure.verdict import Capacity
+
+type QueryFunction = Callable[[AutoTuningSimulation], object]
+"""The user's `query(sim)`, which adds tables and builds on them."""
 
 
 def _first_time(loop: Loop) -> int | None:
@@ -206,6 +209,13 @@ class AutoTuningSimulation(Controls):
     def _at_volume(self, feed: Feed, own_volume: float | None) -> Feed | VolumeFeed:
         volume = self.settings.volume if own_volume is None else own_volume
         return feed if volume == 1 else VolumeFeed(feed, Copier(feed.recording.name, self.settings.new_keys), volume)
+
+    def _require_only_built(self) -> None:
+        """Check what a `query(sim)` has done, where trials or workers are to run it."""
+        if not self._loop.feeds:
+            raise QueryError("query(sim) added no table. Call sim.add_table in it, on the simulation that it is given.")
+        if self.state != "ready":
+            raise QueryError("query(sim) ran the simulation. Let it only build the tables, which are then run for you.")
 
     def _require_unstarted(self) -> None:
         if self._loop.clock is not None or self._driver.state in (State.RUNNING, State.PAUSED):

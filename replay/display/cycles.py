@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import polars as pl
-from matplotlib import dates
 from matplotlib.axes import Axes
 
 from replay.display.canvas import thinned
-from replay.display.time_axis import TimeAxis
+from replay.display.time_axis import TimeAxis, day_numbers
 from replay.engine.jit import Array
 from replay.measure.loading import as_polars
 from replay.times.durations import NANOS_PER_DAY, NANOS_PER_SECOND
@@ -35,7 +34,7 @@ class Cycles:
         self.frame = frame
 
     @classmethod
-    def of(cls, statistics: Statistics) -> "Cycles":
+    def of(cls, statistics: Statistics) -> Cycles:
         return statistics if isinstance(statistics, Cycles) else cls(as_polars(statistics))
 
     def __len__(self) -> int:
@@ -74,8 +73,7 @@ class Cycles:
     @cached_property
     def _edges(self) -> Array:
         """The clock before the first cycle and after each, in matplotlib's days."""
-        ends = self.frame["DataTimestamp"].dt.epoch("ns").to_numpy() / NANOS_PER_DAY
-        ends += dates.date2num(np.datetime64(0, "s"))
+        ends = day_numbers(self.frame["DataTimestamp"])
         return np.concatenate([[ends[0] - self.steps[0] * NANOS_PER_SECOND / NANOS_PER_DAY], ends])
 
     @cached_property

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+import polars as pl
 from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.ticker import Formatter, Locator
 
 from replay.engine.jit import Array
+from replay.times.durations import NANOS_PER_DAY
 
 _SECOND = 1 / 86_400
 _SEGMENTS = 2000
@@ -25,6 +27,12 @@ _TICK_SECONDS = [
     300,
     *(3600 * hours for hours in (3, 4, 6, 12, 24)),
 ]
+
+
+def day_numbers(times: pl.Series) -> Array:
+    """Datetimes as matplotlib counts them."""
+    days: Array = times.dt.epoch("ns").to_numpy() / NANOS_PER_DAY + dates.date2num(np.datetime64(0, "s"))
+    return days
 
 
 def _quiet_stretches(edges: Array, rows: Array) -> list[tuple[float, float]]:

@@ -3,7 +3,7 @@
 from replay.display import markup
 from replay.measure.verdict import Capacity
 
-COLOURS = {True: "#2e9e5b", False: "#d9534f", None: "#888888"}
+COLOURS = {True: "#2e9e5b", False: markup.ALARM, None: "#888888"}
 
 
 def verdict_html(verdict: Capacity) -> str:

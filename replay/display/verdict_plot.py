@@ -1,18 +1,17 @@
 """The charts of a verdict: lag through the recording, and each trial's worst lag."""
 
 import numpy as np
-from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from replay.display.canvas import REFERENCE, ShownFigure, chart, in_counts, in_durations, legend, note
-from replay.display.time_axis import TimeAxis
+from replay.display.time_axis import TimeAxis, day_numbers
 from replay.display.verdict_html import COLOURS
 from replay.measure.verdict import Capacity
 from replay.measure.wording import format_factor
 from replay.outputs.formats import to_polars
-from replay.times.durations import NANOS_PER_DAY, NANOS_PER_SECOND, format_duration
+from replay.times.durations import NANOS_PER_SECOND, format_duration
 
 _HIGHEST_SHOWN = 2
 """In multiples of the limit. A longer lag is drawn there, so that it does not flatten the rest."""
@@ -49,7 +48,7 @@ def lag_through_recording(verdict: Capacity, ax: Axes) -> Axes:
     if verdict.lags is None:
         return note(ax, "No lag has been measured")
     lags = to_polars(verdict.lags)
-    days = lags["DataTimestamp"].dt.epoch("ns").to_numpy() / NANOS_PER_DAY + dates.date2num(np.datetime64(0, "s"))
+    days = day_numbers(lags["DataTimestamp"])
     seconds, is_late = _seconds(lags["LagNanos"], verdict), (lags["LagNanos"] > verdict.max_lag_nanos).to_numpy()
     margin = max((days[-1] - days[0]) / 100, 1 / 86_400)
     TimeAxis(np.array([days[0] - margin, days[-1] + margin]), np.ones(1), lags["DataTimestamp"][0].tzinfo).apply(ax)

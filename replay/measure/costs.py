@@ -4,10 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy.optimize import nnls
 
 from replay.engine.jit import NO_INTS, Array
-from replay.measure.fit import cycles_by_size, fit_terms
+from replay.measure.fit import are_of_one_size, cycles_by_size, fit_terms, weighted_fit
 
 _MOST_TABLES_IN_DETAIL = 8
 _LEAST_CURVE, _OF_EACH_SIZE = 0.3, 40
@@ -81,9 +80,9 @@ class QueueCosts:
         if not (totals := rows.sum(axis=1)).any():
             return cls(idle_wait=idle_wait)
         terms, weights = np.column_stack([totals > 0, rows]).astype(np.float64), 1 / np.sqrt(np.maximum(totals, 1))
-        if 2 * totals[totals > 0].min() > totals.max():
-            terms[:, 0] = 0  # cycles of one size cannot tell a fixed cost from that of their rows
-        parts = nnls(terms * weights[:, None], nanos * weights, maxiter=100 * terms.shape[1])[0]
+        if are_of_one_size(totals):
+            terms[:, 0] = 0  # put it all down to the rows, which errs low at a higher volume
+        parts = weighted_fit(terms, nanos, weights)
         if expected := (terms[scaled_to] @ parts).sum():
             parts *= nanos[scaled_to].sum() / expected
         return cls(float(parts[0]), parts[1:], idle_wait)

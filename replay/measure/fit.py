@@ -73,6 +73,17 @@ def relative_errors(nanos: Array, expected: Array) -> Array:
     return errors
 
 
+def are_of_one_size(rows: Array) -> bool:
+    """Whether the cycles that had rows are too alike to tell a fixed cost from that of their rows."""
+    return bool(rows.any() and 2 * rows[rows > 0].min() > rows.max())
+
+
+def weighted_fit(terms: Array, nanos: Array, weights: Array) -> Array:
+    """Least squares, with no part negative."""
+    parts: Array = nnls(terms * weights[:, None], nanos * weights, maxiter=100 * terms.shape[1])[0]
+    return parts
+
+
 def fit_terms(terms: Array, nanos: Array) -> Array:
     """A part for each column of `terms`, none negative. Errors count as shares, and outliers hardly at all."""
     if not len(nanos):
@@ -80,7 +91,7 @@ def fit_terms(terms: Array, nanos: Array) -> Array:
     sizes = np.maximum(terms.max(axis=0), 1e-9)
     terms, weights = terms / sizes, 1 / (nanos + _LEAST_NANOS)
     for _ in range(_ROUNDS):
-        parts: Array = nnls(terms * weights[:, None], nanos * weights, maxiter=100 * len(sizes))[0]
+        parts = weighted_fit(terms, nanos, weights)
         expected = terms @ parts
         errors = np.abs(relative_errors(nanos, expected))
         width = _CAUCHY_WIDTH * max(np.median(errors), _LEAST_SCATTER)

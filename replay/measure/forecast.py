@@ -10,7 +10,7 @@ import numpy as np
 from replay.engine.jit import Array
 from replay.measure.arrivals import Arrivals
 from replay.measure.costs import Costs, Load, QueueCosts, Stall
-from replay.measure.fit import mean_factor, rows_per_cycle
+from replay.measure.fit import are_of_one_size, mean_factor, rows_per_cycle
 from replay.measure.lag import RowLags
 from replay.measure.paced_model import PacedModel, PaperRun, highest
 from replay.measure.statistics import NO_LAG, Others, StatisticsLog
@@ -61,8 +61,7 @@ class Forecast:
         ends = (self._clocks - self._log.origin).astype(np.float64)
         stalls = [Stall(0, ends[cycle], ends[cycle], excess[cycle]) for cycle in np.flatnonzero(is_stall)]
         costs, totals = costs.times(factor), self._rows.sum(axis=1)
-        if totals.any() and 2 * totals[totals > 0].min() > totals.max():
-            # Cycles of one size cannot tell a fixed cost from that of their rows, so it may be either.
+        if are_of_one_size(totals):  # the time may be fixed or per row, so charge it as both
             costs = replace(costs, per_row=np.maximum(costs.per_row, self._nanos.sum() / totals.sum()))
         gaps = np.diff(self._log.field("elapsed", len(ends))) - (self._nanos + self._waits)[1:]
         gaps = gaps[(self._lags[1:] == NO_LAG) | (self._nanos[:-1] >= period_ns)]  # in the others, it slept

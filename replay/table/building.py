@@ -19,6 +19,14 @@ type Params = Mapping[str, object] | None
 
 class Building(Outputs):
     def _derived(self, build: Callable[[], Node], *others: Building) -> Self:
+        self._require_same_simulation(others)
+        with self._query.between_cycles():
+            node = build()
+            return type(self)(
+                self._query, node, self._query.add(node, [self._history, *(each._history for each in others)])
+            )
+
+    def _require_same_simulation(self, others: Iterable[object]) -> None:
         for other in others:
             if not isinstance(other, Building):
                 raise QueryError(f"Expected a live table, but got {type(other).__name__}. Add it with add_table first.")
@@ -26,11 +34,6 @@ class Building(Outputs):
                 raise QueryError(
                     "These tables belong to different simulations. Add both to one, so they share a clock."
                 )
-        with self._query.between_cycles():
-            node = build()
-            return type(self)(
-                self._query, node, self._query.add(node, [self._history, *(each._history for each in others)])
-            )
 
     def _calls(self, formulas: Formulas, params: Params) -> list[Call]:
         return [compile_call(each, self._node.visible, params) for each in flattened([formulas])]

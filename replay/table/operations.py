@@ -245,8 +245,7 @@ def merge(*tables: Table | Sequence[Table]) -> Table:
     """
     from replay.engine.operators.rows.merge import Merge
 
-    flat = [each for item in tables for each in (item if isinstance(item, list | tuple) else [item])]
-    if not flat or not isinstance(flat[0], Table):
+    live: list[Table] = flattened(tables)
+    if not live or not isinstance(live[0], Table):
         raise QueryError("merge needs live tables, as in merge(trades, more_trades).")
-    live: list[Table] = flat  # type: ignore[assignment]
     return live[0]._derived(lambda: Merge("merge()", [each._node for each in live]), *live[1:])

@@ -48,15 +48,14 @@ def process(
     """
     if not (isinstance(handlers, Mapping) and handlers and all(isinstance(table, Table) for table in handlers)):
         raise QueryError("process needs a function for each live table, as in process({quotes: on_quote}).")
-    query = next(iter(handlers))._query
-    for table, handler in handlers.items():
-        if table._query is not query:
-            raise QueryError("These tables belong to different simulations. Add both to one, so they share a clock.")
+    first = next(iter(handlers))
+    first._require_same_simulation(handlers)
+    for handler in handlers.values():
         _require_handler(handler)
     if not isinstance(outputs, Mapping | None):
         raise QueryError(f"outputs must give each output's columns, {_EXAMPLE}.")
-    first = next(iter(handlers))._node
-    zone: str | None = first.schema[due_time(first)[0]].time_zone  # type: ignore[attr-defined]
+    query = first._query
+    zone: str | None = first.schema[due_time(first._node)[0]].time_zone  # type: ignore[attr-defined]
     schemas = {name: _columns_of(name, columns, zone) for name, columns in (outputs or {}).items()}
     with query.between_cycles():
         node = Process(

@@ -13,7 +13,7 @@ from replay.measure.forecast import no_room_for_work
 from replay.measure.verdict import LEAST_LOAD, Capacity
 from replay.run.process import stop_unreachable_runs
 from replay.run.settings import positive_duration
-from replay.simulation import AutoTuningSimulation
+from replay.simulation import AutoTuningSimulation, QueryFunction
 from replay.times.durations import Duration
 from replay.trials.bench import Bench
 from replay.trials.budget import Budget, OutOfTime
@@ -22,7 +22,7 @@ from replay.trials.history import learn_history
 from replay.trials.judgement import Judgement
 from replay.trials.needed_tables import find_needed_tables
 from replay.trials.search import Search
-from replay.trials.simulations import Build, Query, TrialSimulation
+from replay.trials.simulations import Build, TrialSimulation
 
 _HEADROOM_SHARE = 0.7
 """Of the time that is left after the trials at real time."""
@@ -31,7 +31,7 @@ _SPEED_SHARE = 0.2
 
 
 def capacity(
-    query: Query,
+    query: QueryFunction,
     max_lag: Duration = "1s",
     time_limit: Duration = "60s",
     *,
@@ -72,13 +72,19 @@ def capacity(
     return _measure(query, Load(), max_lag, time_limit, {**options, "by": by, "workers": workers}, searches=True)
 
 
-def judge(query: Query, load: Load, max_lag: Duration, time_limit: Duration, **options: Any) -> Capacity:
+def judge(query: QueryFunction, load: Load, max_lag: Duration, time_limit: Duration, **options: Any) -> Capacity:
     """A verdict whose `keeps_up`, lag and trials are of this one load."""
     return _measure(query, load, max_lag, time_limit, options, searches=False)
 
 
 def _measure(
-    query: Query, load: Load, max_lag: Duration, time_limit: Duration, options: dict[str, Any], *, searches: bool
+    query: QueryFunction,
+    load: Load,
+    max_lag: Duration,
+    time_limit: Duration,
+    options: dict[str, Any],
+    *,
+    searches: bool,
 ) -> Capacity:
     if not callable(query):
         raise SettingError(

@@ -12,7 +12,7 @@ from replay.times.durations import format_duration
 from replay.trials.bench import Bench
 from replay.trials.judgement import Judgement
 from replay.trials.margin import is_in_doubt
-from replay.trials.result import Result, merged
+from replay.trials.result import Result, merged, paced_in
 from replay.trials.search import RESOLUTION, Search
 
 _NOTABLE_SHARE = 0.05
@@ -99,7 +99,7 @@ class Findings:
 
     def _share_paced(self) -> float:
         arrivals = self.bench.model.arrivals
-        paced = np.array(merged([each for result in self.judgement.results for each in result.paced])).reshape(-1, 2)
+        paced = np.array(paced_in(self.judgement.results)).reshape(-1, 2)
         edges = arrivals.times.searchsorted(paced, "right")
         edges[:, 0] *= paced[:, 0] > 0  # the first cycle takes the rows at the origin too
         return float(np.diff(arrivals.running_rows[edges]).sum() / arrivals.running_rows[-1])
@@ -128,7 +128,7 @@ class Findings:
     def _edge(self, verdict: Capacity) -> str | None:
         search = self.volume
         if self.volume_error is not None:
-            error = f"{type(self.volume_error).__name__}: {str(self.volume_error).partition(chr(10))[0].rstrip('.')}."
+            error = f"{type(self.volume_error).__name__}: {str(self.volume_error).partition('\n')[0].rstrip('.')}."
             remedy = (
                 "It must take the copies' keys, such as IBM~2, or do without new_keys=."
                 if self.bench.has_new_keys
@@ -226,7 +226,7 @@ class Findings:
 
     def _coverage(self, verdict: Capacity) -> str:
         results = self.judgement.results
-        paced = merged([each for result in results for each in result.paced])
+        paced = paced_in(results)
         if verdict.coverage == 1:
             covered = "Trials paced the whole recording"
         elif len(paced) == 1 and paced[0][0] == 0:

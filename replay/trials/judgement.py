@@ -8,7 +8,7 @@ from replay.times.durations import format_duration
 from replay.trials.bench import Bench
 from replay.trials.budget import OutOfTime
 from replay.trials.margin import passes_with_margin
-from replay.trials.result import Interval, Result, is_inside
+from replay.trials.result import Interval, Result, is_inside, paced_in
 from replay.trials.stretches import Stretch
 
 # Shares of the time that is left when a trial begins.
@@ -113,7 +113,7 @@ class Judgement:
 
     @property
     def _paced(self) -> list[Interval]:
-        return [interval for result in self.results for interval in result.paced]
+        return paced_in(self.results)
 
     @property
     def _has_untried_growth(self) -> bool:

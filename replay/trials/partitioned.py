@@ -11,10 +11,11 @@ import psutil
 from replay.measure.arrivals import Arrivals
 from replay.measure.costs import Load
 from replay.run.opened import Opened
+from replay.simulation import QueryFunction
 from replay.sources.feed import Feed
 from replay.sources.volume import VolumeFeed
 from replay.trials.bench import Bench
-from replay.trials.simulations import Query, TrialSimulation
+from replay.trials.simulations import TrialSimulation
 from replay.trials.stretches import Stretches
 from replay.trials.trial import Trial
 from replay.workers import crew
@@ -57,7 +58,9 @@ class PartitionedBench(Bench):
 
 
 class PartitionedTrials:
-    def __init__(self, query: Query, by: object, workers: object, options: Mapping[str, Any], held: ExitStack) -> None:
+    def __init__(
+        self, query: QueryFunction, by: object, workers: object, options: Mapping[str, Any], held: ExitStack
+    ) -> None:
         """The workers end with `held`."""
         parcel, self._by, self._workers = packed(query, by, workers, options)
         self._query, self._opened = query, Opened[Any]()

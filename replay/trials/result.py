@@ -26,6 +26,10 @@ def merged(intervals: Sequence[Interval]) -> list[Interval]:
     return joined
 
 
+def paced_in(results: Sequence[Result]) -> list[Interval]:
+    return merged([interval for result in results for interval in result.paced])
+
+
 def is_inside(start: float, end: float, intervals: Sequence[Interval]) -> bool:
     return any(first <= start and end <= last for first, last in merged(intervals))
 
@@ -49,7 +53,7 @@ class Samples:
     step_rows_before: Array
 
     @classmethod
-    def of(cls, records: Sequence[float], tables: int, steps: int) -> "Samples":
+    def of(cls, records: Sequence[float], tables: int, steps: int) -> Samples:
         """From each cycle's values in the order of the fields, one cycle after another."""
         values = np.array(records, np.float64).reshape(-1, 6 + tables + 4 * steps)
         start, end, is_paced, nanos, between, history_volume = values[:, :6].T
@@ -57,7 +61,7 @@ class Samples:
         return cls(start, end, is_paced > 0, nanos, between, history_volume, values[:, 6 : 6 + tables], *by_step)
 
     @classmethod
-    def joined(cls, parts: Sequence["Samples"]) -> "Samples":
+    def joined(cls, parts: Sequence[Samples]) -> Samples:
         return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
 
 

@@ -4,14 +4,12 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from replay.errors import QueryError
 from replay.run.opened import Opened
-from replay.simulation import AutoTuningSimulation
+from replay.simulation import AutoTuningSimulation, QueryFunction
 from replay.sources.feed import Feed
 from replay.sources.recording import Recording
 from replay.sources.volume import Copier, VolumeFeed
 
-Query = Callable[[AutoTuningSimulation], object]
 Build = Callable[..., "TrialSimulation"]
 """From the sources that are open already, and the options."""
 
@@ -26,7 +24,7 @@ class _WithoutWarnings(logging.LoggerAdapter[logging.Logger]):
 class TrialSimulation(AutoTuningSimulation):
     """Its sinks leave no files, its tables' volume can change as it runs, and its sources are opened only once."""
 
-    def __init__(self, query: Query, opened: Opened[Recording], **options: Any) -> None:
+    def __init__(self, query: QueryFunction, opened: Opened[Recording], **options: Any) -> None:
         if opened:
             options["logger"] = _WithoutWarnings(options.get("logger") or logging.getLogger("replay"))
         options.update(tuning="lookahead", progress=False)  # stepping by events would cut a bridge's steps short
@@ -34,10 +32,7 @@ class TrialSimulation(AutoTuningSimulation):
         self.loop, self.tables, self._opened = self._loop, list[VolumeFeed](), opened
         self.loop.query.keeps_files = False
         self._returned = query(self)  # a table keeps its rows only while it is held, and that work must count
-        if not self.tables:
-            raise QueryError("query(sim) added no table. Call sim.add_table in it, on the simulation that it is given.")
-        if self.state != "ready":
-            raise QueryError("query(sim) ran the simulation. Let it only build the tables; each trial runs them.")
+        self._require_only_built()
 
     def has_new_keys(self, table: int) -> bool:
         return any(name in self.tables[table].recording.schema for name in self.settings.new_keys)

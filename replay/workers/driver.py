@@ -16,7 +16,7 @@ from replay.engine.jit import Array
 from replay.engine.node import Node, Tick
 from replay.engine.operators.rows.source import SourceNode
 from replay.engine.profiled import Profiled
-from replay.errors import QueryError, SettingError, require_column
+from replay.errors import SettingError, require_column
 from replay.measure.profile import Detail
 from replay.measure.summary import Summary
 from replay.run.opened import Opened
@@ -66,10 +66,7 @@ class PartitionedSimulation(AutoTuningSimulation):
     def check(self) -> None:
         """Refuse a query that cannot be split, now that it is built. No row has been read, and no worker started."""
         query, by = self._query, self._key.name
-        if not self._surveys:
-            raise QueryError("query(sim) added no table. Call sim.add_table in it, on the simulation that it is given.")
-        if self.state != "ready":
-            raise QueryError("query(sim) ran the simulation. Let it only build the tables; the workers run them.")
+        self._require_only_built()
         columns = dict.fromkeys(name for survey in self._surveys for name in survey.recording.schema)
         require_column(by, columns, "by must name a column of some table, but the data", SettingError)
         self.nodes = query.data.graph.nodes[:]

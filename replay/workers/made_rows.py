@@ -94,7 +94,7 @@ class FilledBars:
     """For `bars(fill=True)`. Its rows stand by time, and then in the order of their keys' first bars."""
 
     def __init__(self, fill: Node) -> None:
-        self._fill, self._bars = fill, fill.parents[0]
+        self._bars = fill.parents[0]
         self.histories = [History(self._bars, None), History(fill, None)]
         self.places = NO_INTS
 

@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from replay.errors import QueryError
+from replay.sources.formats.frames import is_instance
 from replay.workers.local_ray import import_ray
 
 
@@ -78,4 +79,4 @@ def _shareable(value: Any) -> object:
         return None
     if isinstance(value, pa.Table):
         return _Batches(value.to_batches(), value.schema, is_polars=False)
-    return value if type(value).__name__ == "DataFrame" else None
+    return value if is_instance(value, "pandas", "DataFrame") else None

@@ -16,6 +16,7 @@ from replay.engine.rows.batch import Batch
 from replay.errors import QueryError
 from replay.run.query import Query
 from replay.run.turns import Turns
+from replay.sources.formats.frames import is_instance
 from replay.table import Table
 from replay.workers.messages import Share
 from replay.workers.ordering import arranged
@@ -33,7 +34,7 @@ def _holds_table(value: object) -> bool:
 
 
 def holds_empty_frame(value: Any) -> bool:
-    if isinstance(value, pl.DataFrame | pa.Table) or type(value).__name__ == "DataFrame":
+    if isinstance(value, pl.DataFrame | pa.Table) or is_instance(value, "pandas", "DataFrame"):
         return not len(value)
     return any(map(holds_empty_frame, _members(value).values()))
 

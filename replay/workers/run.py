@@ -12,7 +12,7 @@ from replay.measure.profile import Detail
 from replay.measure.summary import Summary
 from replay.run.opened import Opened
 from replay.run.settings import whole_number
-from replay.simulation import AutoTuningSimulation
+from replay.simulation import QueryFunction
 from replay.table import Table
 from replay.workers.assignment import imbalance
 from replay.workers.crew import Crew, ray_crew
@@ -27,12 +27,11 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-Query = Callable[[AutoTuningSimulation], object]
 Hire = Callable[[int], AbstractContextManager[Crew]]
 _MOST_WORKERS = 4096
 
 
-def run_partitioned(query: Query, by: str, workers: int, **options: Any) -> "PartitionedRun":
+def run_partitioned(query: QueryFunction, by: str, workers: int, **options: Any) -> PartitionedRun:
     """Run a query on several processes, each with a share of the keys, under one clock.
 
     It uses the Ray cluster that this process is connected to, or else starts a Ray on this machine for the run.
@@ -58,7 +57,7 @@ def run_partitioned(query: Query, by: str, workers: int, **options: Any) -> "Par
     return run_on(ray_crew, query, by, workers, options)
 
 
-def packed(query: Query, by: object, workers: object, options: Mapping[str, Any]) -> tuple[Parcel, str, int]:
+def packed(query: QueryFunction, by: object, workers: object, options: Mapping[str, Any]) -> tuple[Parcel, str, int]:
     """The query as it is before any call has changed what it refers to, and the checked `by` and `workers`."""
     if not callable(query):
         raise SettingError(
@@ -73,7 +72,7 @@ def packed(query: Query, by: object, workers: object, options: Mapping[str, Any]
     return Parcel.of((query, {**options, "logger": None})), by, workers
 
 
-def run_on(hire: Hire, query: Query, by: str, workers: int, options: Mapping[str, Any]) -> "PartitionedRun":
+def run_on(hire: Hire, query: QueryFunction, by: str, workers: int, options: Mapping[str, Any]) -> PartitionedRun:
     parcel, by, workers = packed(query, by, workers, options)
     folders = Folders(workers, are_kept=True)
     try:
