@@ -320,7 +320,7 @@ class AutoTuningSimulation(Controls):
         """
         loop, query = self._loop, self._query
         held_back = sum(each.rows_held_back for each in query.steps())
-        return summarise(loop.log, loop.feeds, loop.volumes, self.settings.target_cycle_ns, held_back).with_mishaps(
+        return summarise(loop.log, loop.feeds, loop.volumes, self.settings.target_cycle_ns, held_back).with_run_notes(
             missed_rows=query.missed_rows(),
             ran_beside_another=self._driver.ran_beside_another,
             outlet_notes=[*loop.in_flight.notes(), *(file.note for file in query.files if file.note)],

@@ -15,8 +15,8 @@ class InProcess:
     def __len__(self):
         return len(self.workers)
 
-    def load(self, parcel):
-        self.call("load", parcel.opened)
+    def load(self, packed_query):
+        self.call("load", packed_query.opened)
 
     def call(self, method, *arguments):
         return [getattr(each, method)(*arguments_for(number, arguments)) for number, each in enumerate(self.workers)]

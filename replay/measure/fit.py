@@ -48,7 +48,7 @@ def fit_cost(statistics: Any) -> CostFit:
     """Fit the cost of the cycles that released rows. Warm-up and stray slow cycles do not sway it."""
     frame = as_polars(statistics)
     rows = rows_per_cycle(frame)
-    chosen = telling_cycles(rows.sum(axis=1))
+    chosen = stratified_cycles(rows.sum(axis=1))
     terms = np.column_stack([np.ones(len(chosen)), rows[chosen]])
     fixed, *per_row = fit_terms(terms, frame["CycleNanos"].to_numpy()[chosen]).tolist()
     return CostFit(fixed, per_row)
@@ -62,7 +62,7 @@ def cycles_by_size(rows: Array) -> list[Array]:
     return [cycles[sizes == size] for size in np.unique(sizes)]
 
 
-def telling_cycles(rows: Array, of_each_size: int = 2000) -> Array:
+def stratified_cycles(rows: Array, of_each_size: int = 2000) -> Array:
     """At most so many cycles of each size, spread over the run, so that small ones cannot outvote large."""
     chosen = (each[:: len(each) // of_each_size + 1] for each in cycles_by_size(rows))
     return np.sort(np.concatenate([NO_INTS, *chosen]))

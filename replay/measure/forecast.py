@@ -12,7 +12,7 @@ from replay.measure.arrivals import Arrivals
 from replay.measure.costs import Costs, Load, QueueCosts, Stall
 from replay.measure.fit import are_of_one_size, mean_factor, rows_per_cycle
 from replay.measure.lag import RowLags
-from replay.measure.paced_model import PacedModel, PaperRun, highest
+from replay.measure.paced_model import ModelRun, PacedModel, highest
 from replay.measure.statistics import NO_LAG, Others, StatisticsLog
 from replay.measure.verdict import LEAST_LOAD, Capacity, timestamp, with_busiest, with_lag
 from replay.measure.wording import format_factor, format_moment
@@ -173,7 +173,7 @@ class Forecast:
             replace(verdict, fails_at=timestamp(self._clocks[is_late.argmax()], log.zone)) if is_late.any() else verdict
         )
 
-    def _row_lags(self, run: PaperRun) -> RowLags:
+    def _row_lags(self, run: ModelRun) -> RowLags:
         arrivals = self._model.arrivals
         cycles: Array = np.minimum(run.clock.searchsorted(arrivals.times), len(run.clock) - 1)
         return RowLags(run.lag[cycles] - (arrivals.times - run.oldest[cycles]), arrivals.rows)

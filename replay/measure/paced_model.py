@@ -102,7 +102,7 @@ def _pace(
     return cycle
 
 
-class PaperRun:
+class ModelRun:
     """Each array has an element for each cycle with rows. Times count from the clock's origin."""
 
     def __init__(self, cycles: Array) -> None:
@@ -149,7 +149,7 @@ class PacedModel:
         """Its cycles all keep their schedule, and show the batches that the feed alone makes."""
         return replace(self, costs=Costs.none(len(self.own_volumes)))
 
-    def run(self, load: Load) -> PaperRun:
+    def run(self, load: Load) -> ModelRun:
         arrivals, costs = self.arrivals, self.costs
         volumes = self.volumes(load.volume)
         queued = np.broadcast_to(costs.queue.per_row, volumes.shape)
@@ -175,7 +175,7 @@ class PacedModel:
             *(np.array(growths, np.float64).reshape(-1, _CALLS_OWED + 1), np.array(stalls, np.float64).reshape(-1, 2)),
             *(costs.fixed, costs.queue.fixed, costs.between, load.speed, self.period_ns, self.skip_gaps, cycles),
         )
-        return PaperRun(cycles[:count])
+        return ModelRun(cycles[:count])
 
     @property
     def all_at_once(self) -> float:

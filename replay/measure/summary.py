@@ -48,7 +48,7 @@ class Summary:
     ran_beside_another: bool = False
     """Whether another simulation of the process ran at the same time, which makes this one look slower."""
 
-    def with_mishaps(
+    def with_run_notes(
         self, missed_rows: Mapping[str, int], ran_beside_another: bool, outlet_notes: Sequence[str]
     ) -> Summary:
         notes = [

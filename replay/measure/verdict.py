@@ -168,8 +168,8 @@ def with_lag(verdict: Capacity, rows: RowLags, clocks: Array, lags: Array, zone:
         return verdict
     (median, p99), worst, is_late = rows.median_and_p99(), lags.argmax(), lags > verdict.max_lag_nanos
     cycles = pl.DataFrame({"DataTimestamp": clocks, "LagNanos": lags.astype(np.int64)})
-    sliver = (clocks - clocks[0]) // ((clocks[-1] - clocks[0]) // _MOST_LAG_POINTS + 1)
-    peaks = cycles.group_by(pl.Series("Sliver", sliver), maintain_order=True).agg(
+    bucket = (clocks - clocks[0]) // ((clocks[-1] - clocks[0]) // _MOST_LAG_POINTS + 1)
+    peaks = cycles.group_by(pl.Series("Bucket", bucket), maintain_order=True).agg(
         pl.all().get(pl.col("LagNanos").arg_max())
     )
     return replace(
@@ -179,7 +179,7 @@ def with_lag(verdict: Capacity, rows: RowLags, clocks: Array, lags: Array, zone:
         lag_nanos_max=round(lags[worst]),
         worst_lag_at=timestamp(clocks[worst], zone),
         fails_at=timestamp(clocks[is_late.argmax()], zone) if is_late.any() else None,
-        lags=to_pandas(peaks.drop("Sliver").cast({"DataTimestamp": pl.Datetime("ns", zone)})),
+        lags=to_pandas(peaks.drop("Bucket").cast({"DataTimestamp": pl.Datetime("ns", zone)})),
     )
 
 

@@ -70,7 +70,8 @@ class Driver:
         self._body: Profiled | None = None
         """The body of the latest `cycles()` loop."""
         self._body_began: int | None = None
-        self._cycle_owed_to_body: int | None = None
+        self._pending_body_cycle: int | None = None
+        """A cycle that was computed for a `cycles()` loop, but has not been yielded to its body yet."""
 
     # ---- The controls
 
@@ -79,7 +80,7 @@ class Driver:
         with self._interrupts:
             with self._turns.between_cycles():
                 self._begin(Event.RUN, run)
-                self._guarded(self._announce)
+                self._guarded(self._notify_observers)
             self._keep_turning(run)
         if run.failure is not None:
             raise run.failure
@@ -102,9 +103,9 @@ class Driver:
             with self._interrupts, self._turns.between_cycles():
                 self._begin(Event.ITERATE)
                 self._body = body
-                self._announce()
+                self._notify_observers()
             while self._open_cycle():
-                cycle, self._cycle_owed_to_body = loop.cycles_computed, None
+                cycle, self._pending_body_cycle = loop.cycles_computed, None
                 self._body_began = loop.timer.monotonic_ns()
                 try:
                     yield
@@ -199,7 +200,7 @@ class Driver:
         run.thread = threading.Thread(target=self._keep_turning, args=[run], name="replay", daemon=True)
         self._begin(event, run)
         self._guarded(run.thread.start)
-        self._guarded(self._announce)
+        self._guarded(self._notify_observers)
 
     def _conclude(self, *, leave: bool = False) -> None:
         """After a cycle or a control: end the run if it is over, and tell the displays."""
@@ -212,13 +213,13 @@ class Driver:
             self._end(Event.FINISH, may_replace=True)
         elif state is State.STEPPING:
             self._fire(Event.LEAVE)  # with its files unfinished, as finishing them copies all that they hold
-            self._announce()
+            self._notify_observers()
         elif (is_stopped := state is State.STOPPING) or leave:
             self._end(Event.LEAVE, may_replace=is_stopped)
         else:
-            self._announce()
+            self._notify_observers()
 
-    def _end_by(self, error: BaseException) -> None:
+    def _end_on_error(self, error: BaseException) -> None:
         """End the run after an exception. Ctrl-C is a stop, and is not meant for a run on another thread."""
         if not (isinstance(error, KeyboardInterrupt) and on_main_thread()):
             self._end(Event.FAIL, may_replace=False, failure=error)
@@ -246,7 +247,7 @@ class Driver:
                 run.failure = failure
                 if run.thread is not threading.main_thread():
                     self._log(failure)
-            self._announce()
+            self._notify_observers()
         finally:
             self._run = None
             if run is not None:
@@ -264,7 +265,7 @@ class Driver:
         audience = self.audience()
         return () if audience is None else audience.observers
 
-    def _announce(self) -> None:
+    def _notify_observers(self) -> None:
         for observer in self._observers():
             observer.state_changed()
 
@@ -295,7 +296,7 @@ class Driver:
                     if self.audience() is None:
                         self.leave_if_unreachable()
                 except BaseException as error:
-                    self._end_run_by(run, error)
+                    self._fail_run(run, error)
             if wait_ns or self.state is not running:
                 self._idle(run, wait_ns)
 
@@ -310,12 +311,12 @@ class Driver:
                 self.leave_if_unreachable()
         except BaseException as error:
             with self._turns.lock:
-                self._end_run_by(run, error)
+                self._fail_run(run, error)
 
-    def _end_run_by(self, run: _Run, error: BaseException) -> None:
+    def _fail_run(self, run: _Run, error: BaseException) -> None:
         run.failure = error
         if self._run is run:
-            self._end_by(error)
+            self._end_on_error(error)
 
     def _plan_until(self, run: _Run) -> bool:
         """Have the clock stop at `until`, and say whether any cycle comes before that."""
@@ -340,7 +341,7 @@ class Driver:
                 return wait_ns
             loop.begin(clock)
             if leave_open:
-                self._cycle_owed_to_body, self._body_began = loop.cycles_computed, None
+                self._pending_body_cycle, self._body_began = loop.cycles_computed, None
             try:
                 if loop.query.data.undelivered:
                     loop.query.data.deliver()
@@ -369,7 +370,7 @@ class Driver:
             while not self._interrupts.is_pending and (wait_ns := self._turn(leave_open=leave_open)):
                 self.loop.timer.sleep(min(wait_ns, _LONGEST_SLEEP_NS))
         except BaseException as error:
-            self._end_by(error)
+            self._end_on_error(error)
             raise
         return self.loop.cycles_computed > cycles
 
@@ -382,7 +383,7 @@ class Driver:
             with self._turns.between_cycles():
                 if self.failure is not None:  # in a step of another thread's, during a pause
                     raise self.failure
-                if self._cycle_owed_to_body == loop.cycles_computed:  # an earlier loop ended before its body
+                if self._pending_body_cycle == loop.cycles_computed:  # an earlier loop ended before its body
                     loop.stopwatch.start()
                     self._guarded(loop.deliver)
                     return True
@@ -408,5 +409,5 @@ class Driver:
             finally:
                 self._turns.turning_thread = None
         except BaseException as error:
-            self._end_by(error)
+            self._end_on_error(error)
             raise

@@ -12,7 +12,7 @@ import numpy as np
 from replay.errors import QueryError
 from replay.measure.arrivals import Arrivals
 from replay.measure.costs import Costs, Load, Stall
-from replay.measure.paced_model import PacedModel, PaperRun
+from replay.measure.paced_model import ModelRun, PacedModel
 from replay.measure.verdict import LEAST_LOAD
 from replay.measure.wording import format_factor
 from replay.outputs.commits import Commits
@@ -62,7 +62,7 @@ class Bench:
         """From the first trial on."""
 
     @contextmanager
-    def trial(self, load: Load, *, history_volume: float = 1) -> Iterator[Trial]:
+    def trial(self, load: Load, *, preload_volume: float = 1) -> Iterator[Trial]:
         """Its result is the last of `results` once the block ends, also by Ctrl-C."""
         self.budget.check()
         self.ran_beside_another |= is_any_simulation_running()
@@ -75,12 +75,12 @@ class Bench:
         )
         self.table_rows = np.array([feed.recording.rows for feed in sim.loop.feeds])
         """With the history before `start`."""
-        trial = Trial(sim, load, self.budget, self.max_lag_ns, self.cold_ns, self.kept_tables, history_volume)
+        trial = Trial(sim, load, self.budget, self.max_lag_ns, self.cold_ns, self.kept_tables, preload_volume)
         if not self.results:
-            self._get_to_know(sim, trial)
+            self._set_up_model(sim, trial)
         elif len(trial.steps) != len(self.steps):
             raise QueryError("query(sim) built other steps than it did before. Trials need the same query each time.")
-        self._brief_senders(trial)
+        self._prime_senders(trial)
         try:
             with sim.loop.query.interrupts:
                 trial.begin()
@@ -98,7 +98,7 @@ class Bench:
         self.results.append(result := trial.result())
         self.budget.charge(result.effort_ns - result.wall_ns)
 
-    def _brief_senders(self, trial: Trial) -> None:
+    def _prime_senders(self, trial: Trial) -> None:
         """Tell them what earlier trials have learnt of their other sides.
 
         Commits may be further apart than `max_lag`. Only a consumer's rate then tells its lag, so that comes first.
@@ -123,7 +123,7 @@ class Bench:
                 commits.begin()
                 sender.commits = commits
 
-    def _get_to_know(self, sim: TrialSimulation, trial: Trial) -> None:
+    def _set_up_model(self, sim: TrialSimulation, trial: Trial) -> None:
         loop, period_ns = sim.loop, sim.settings.target_cycle_ns
         self.origin, self.zone, self.end = loop.log.origin, loop.log.zone, trial.end
         self.steps = [(step.label, step.origin.place) for step in trial.steps]
@@ -203,7 +203,7 @@ class Bench:
             **options,
         )
 
-    def play(self, trial: Trial, bridge: Bridge, stretch: Stretch, whole_run: PaperRun) -> float:
+    def play(self, trial: Trial, bridge: Bridge, stretch: Stretch, whole_run: ModelRun) -> float:
         """Bridge to a stretch and pace it. Returns the effort that the pacing took."""
         if (start := trial.on_schedule(stretch.start)) > trial.now:
             trial.drain()  # which is no cost of the bridge
@@ -268,7 +268,7 @@ class Bench:
         ]
         return sorted(found, key=lambda stall: -stall.nanos)
 
-    def learn_cold(self) -> None:
+    def measure_cold_cycles(self) -> None:
         """Run the first trial's first cycles again, really sleeping before each, and add what that costs to all lag."""
         first = self.results[0]
         cycles = min(_SLEPT_CYCLES, int(_SLEPT_SHARE * self.budget.limit_ns / self.model.period_ns), len(first.lags))

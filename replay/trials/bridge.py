@@ -14,6 +14,7 @@ _SIZES = (1.0, 0.25, 0.0625)
 """Batches take turns at these sizes. If all were alike, a refit in each would pass for the cost of its rows."""
 _FIRST_ROWS = 32
 _SHORT_STEPS = 64
+"""An interval that hides a stall is crossed in so many steps, to place the stall."""
 _LEAST_SHARE = 1e-4
 
 

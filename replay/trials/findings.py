@@ -55,7 +55,7 @@ class Findings:
             *bench.consumer_notes(),
             self._noise(),
             self._cold(),
-            self._company(),
+            self._other_load(),
             self._coverage(verdict),
             self._cost(),
         ]
@@ -217,7 +217,7 @@ class Findings:
             else None
         )
 
-    def _company(self) -> str | None:
+    def _other_load(self) -> str | None:
         if self.bench.ran_beside_another:
             return "Another simulation was running in this process, and slowed the trials. Stop it and measure again."
         if (share := self.bench.budget.share_of_other_processes()) > _BUSY_SHARE:

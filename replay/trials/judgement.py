@@ -11,11 +11,12 @@ from replay.trials.margin import passes_with_margin
 from replay.trials.result import Interval, Result, is_inside, paced_in
 from replay.trials.stretches import Stretch
 
-# Shares of the time that is left when a trial begins.
+# Shares of the time that is left when a trial begins: for pacing the whole recording, for each part of that
+# before the costs are fitted again, for the worst stretches, and for the rows between them.
 _WHOLE, _OPENING, _STRETCHES, _BRIDGES = 0.5, 0.04, 0.06, 0.14
 _FIRST_STRETCHES, _LATER_STRETCHES = 12, 3
 _MOST_FOLLOW_UPS = 3
-_GRAVE_SHARE = 0.25
+_SERIOUS_SHARE = 0.25
 """A stall of this share of `max_lag` must be paced, since with a burst it may be too much."""
 _MORE_TIME = "Raise time_limit, or set start and end."
 
@@ -40,7 +41,7 @@ class Judgement:
         if self.results[0].passed is None:
             return
         with suppress(OutOfTime):
-            bench.learn_cold()
+            bench.measure_cold_cycles()
         bench.learn_steps(self.results)
         for follow_ups_left in reversed(range(_MOST_FOLLOW_UPS + 1)):
             if self.results[-1].passed is False:
@@ -74,16 +75,16 @@ class Judgement:
                 allowance_ns, count = allowance_ns - bench.play(trial, bridge, stretch, stretches.run), count - 1
         return bench.results[-1]
 
-    def _attempt(self, stretches: list[Stretch], in_short_steps: list[Interval], *, is_grave: bool) -> Result:
-        """A grave doubt is worth the time to release every row again."""
+    def _attempt(self, stretches: list[Stretch], in_short_steps: list[Interval], *, is_serious: bool) -> Result:
+        """A serious doubt is worth the time to release every row again."""
         bench, left_ns = self._bench, self._bench.budget.left_ns
         self._growth_tried |= {each.kind for each in bench.model.costs.growth}
         result = bench.attempt(
             self.load,
             stretches,
             through=max([end for _, end in in_short_steps], default=0),
-            bridging_ns=min(self._bridging_ns, left_ns / 4) if is_grave else _STRETCHES * left_ns,
-            overdraft_ns=left_ns / 3 if is_grave else 0,
+            bridging_ns=min(self._bridging_ns, left_ns / 4) if is_serious else _STRETCHES * left_ns,
+            overdraft_ns=left_ns / 3 if is_serious else 0,
             in_short_steps=in_short_steps,
         )
         self.results.append(result)
@@ -99,7 +100,7 @@ class Judgement:
         if is_expected := not bench.model_passes(self.load):
             again += stretches.worst(0, 1)
         # Where growth explains the failure, it stands in for the history.
-        result = self._attempt(again, [], is_grave=not (is_expected and bench.model.costs.growth))
+        result = self._attempt(again, [], is_serious=not (is_expected and bench.model.costs.growth))
         if result.passed:  # a stall that comes with the number of calls needs all of them again
             self.results.append(result := self._explore())
         if result.passed is False and bench.is_rate_in_doubt:
@@ -135,25 +136,25 @@ class Judgement:
             ]
         in_short_steps: list[Interval] = []
         stalls = self._open_stalls()[:_LATER_STRETCHES]
-        is_grave = bool(stalls) and stalls[0].nanos > _GRAVE_SHARE * bench.max_lag_ns
+        is_serious = bool(stalls) and stalls[0].nanos > _SERIOUS_SHARE * bench.max_lag_ns
         for stall in stalls:
             stretch = stretches.between(stall.start, stall.end)
-            if stretch.effort_ns <= max(allowance_ns / _LATER_STRETCHES, 3 * bench.max_lag_ns * is_grave):
+            if stretch.effort_ns <= max(allowance_ns / _LATER_STRETCHES, 3 * bench.max_lag_ns * is_serious):
                 chosen.append(stretch)
             else:
                 in_short_steps.append((stall.start, stall.end))
         if chosen or in_short_steps:
             with suppress(OutOfTime):
-                return self._attempt(chosen, in_short_steps, is_grave=is_grave).passed is not None
+                return self._attempt(chosen, in_short_steps, is_serious=is_serious).passed is not None
         return False
 
     def _open_stalls(self) -> list[Stall]:
-        """The longest first. After one trial, any, to see if they come again; later, the grave ones not yet paced."""
+        """The longest first. After one trial, any, to see if they come again; later, the serious ones not yet paced."""
         bench = self._bench
         stalls = [*bench.stalls_in(self.results[-1]), *bench.model.costs.stalls, *self._slow_bridging()]
         if len(self.results) > 1:
             longest_paced = max(each.samples.nanos[each.samples.is_paced].max(initial=0) for each in self.results)
-            least_ns, paced = max(_GRAVE_SHARE * bench.max_lag_ns, 1.2 * longest_paced), self._paced
+            least_ns, paced = max(_SERIOUS_SHARE * bench.max_lag_ns, 1.2 * longest_paced), self._paced
             stalls = [each for each in stalls if each.nanos > least_ns and not is_inside(each.start, each.end, paced)]
         by_place = {(each.start, each.end): each for each in sorted(stalls, key=lambda each: each.nanos)}
         return sorted(by_place.values(), key=lambda each: -each.nanos)

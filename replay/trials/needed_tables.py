@@ -47,7 +47,7 @@ def _share_lost(bench: Bench, reference: Result, cycles: Array) -> float:
 def _rows_after_jump(bench: Bench, load: Load, start: float, end: float) -> list[int]:
     """What each step gets in one cycle of a fresh trial, which has had only the kept tables and a stretch's lead-in."""
     # A search loads the rows before the run's start without their copies, so new keys have no history.
-    with bench.trial(load, history_volume=0 if bench.has_new_keys else 1) as trial:
+    with bench.trial(load, preload_volume=0 if bench.has_new_keys else 1) as trial:
         bench.bridge(trial, 0).to(start - bench.max_lag_ns // 2)
         trial.step_to(start, 1)
         before = [step.rows_in for step in trial.steps]

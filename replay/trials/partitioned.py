@@ -47,8 +47,8 @@ class _Simulation(TrialSimulation, PartitionedSimulation):
 class PartitionedBench(Bench):
     """A cycle waits for its busiest worker, so a burst in one key can be worse than a larger one in many."""
 
-    def _get_to_know(self, sim: TrialSimulation, trial: Trial) -> None:
-        super()._get_to_know(sim, trial)
+    def _set_up_model(self, sim: TrialSimulation, trial: Trial) -> None:
+        super()._set_up_model(sim, trial)
         assert isinstance(sim, _Simulation)
         # At the limit a cycle holds this much time, since a row waits out one cycle and is done in the next.
         self._weighted = sim.weighted(self.model.arrivals, max(self.max_lag_ns // 2, 1))
@@ -62,13 +62,13 @@ class PartitionedTrials:
         self, query: QueryFunction, by: object, workers: object, options: Mapping[str, Any], held: ExitStack
     ) -> None:
         """The workers end with `held`."""
-        parcel, self._by, self._workers = packed(query, by, workers, options)
+        packed_query, self._by, self._workers = packed(query, by, workers, options)
         self._query, self._opened = query, Opened[Any]()
         self._latest: _Simulation | None = None
         self._memory_bytes = 0
         self._built(**options)  # a refusal need not wait for the workers
         self._crew = held.enter_context(crew.ray_crew(self._workers))
-        self._crew.load(parcel)
+        self._crew.load(packed_query)
 
     def _built(self, **options: Any) -> _Simulation:
         folders = Folders(self._workers, are_kept=False)

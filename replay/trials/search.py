@@ -19,7 +19,7 @@ _LONGEST_STRIDE, _HURRIED_MARGIN = 4, 1.08
 _REACH = 10
 """A trial's batches are at most so many times the largest measured, since one cycle cannot be cut short."""
 _SHORT_SHARE, _WIDE_SHARE = 0.04, 0.3
-"""Of the search's time."""
+"""Of the search's time, for a short trial (one stretch) and for a wide one (many, to confirm the best value)."""
 _WIDE_STRETCHES, _FEW_TRIALS, _MOST_TRIALS = 8, 4, 40
 
 
@@ -32,7 +32,7 @@ class Search:
         """`keeps_up` is the result at 1, which has been decided already."""
         self._bench, self._load_at, self._least, self._most = bench, load_at, least, most
         self._votes: defaultdict[float, list[bool]] = defaultdict(list, {1.0: [keeps_up] * 2})
-        self._trouble: list[float] = []
+        self._failure_times: list[float] = []
         """The data times at which wide trials failed."""
         self._confirmed = float(keeps_up)
         """The highest value that has passed a wide trial."""
@@ -84,7 +84,7 @@ class Search:
             self._wide_from = result.failure
             if not is_inside(result.failure, result.failure, self.results[value].paced):
                 # The short trials did not have this stretch, so their passes say nothing of it.
-                self._trouble.append(result.failure)
+                self._failure_times.append(result.failure)
                 for doubted in [each for each in self._votes if self._confirmed < each <= value]:
                     del self._votes[doubted]
             self._stride, self.ended_by = RESOLUTION, "time"
@@ -145,7 +145,7 @@ class Search:
         stretches = self._bench.stretches(self._load_at(value))
         if stretches.whole().effort_ns <= affordable_ns:
             return [stretches.whole()]
-        trouble = [stretches.around(time) for time in self._trouble]
+        trouble = [stretches.around(time) for time in self._failure_times]
         if is_wide:
             worst = [each for each in stretches.worst(affordable_ns, _WIDE_STRETCHES) if each.start >= self._wide_from]
             return [*worst, stretches.around(self._bench.end), *trouble]

@@ -48,11 +48,11 @@ def believed_stalls(results: Sequence[Result], step: int, cost: StepCost, max_la
         replace(stall, scaling=scaling)
         for result, stalls in found.items()
         for stall in stalls
-        if (result in same_volume or stall.start >= reached) and not _was_looked_into(stall, result, same_volume)
+        if (result in same_volume or stall.start >= reached) and not _was_narrowed_down(stall, result, same_volume)
     ]
     paced = [interval for result in same_volume for interval in result.examined]
     close = [stall.at_volume(1) for stall in stalls if is_inside(stall.start, stall.end, paced)]
-    if any(_was_looked_into(stalls[0], result, same_volume) for result, stalls in found.items() if stalls):
+    if any(_was_narrowed_down(stalls[0], result, same_volume) for result, stalls in found.items() if stalls):
         # A long bridging cycle may add up several stalls. The longest was split, so its parts bound the others.
         stalls = [
             replace(each, nanos=each.nanos * min(max(close, default=0) / each.at_volume(1), 1)) for each in stalls
@@ -88,7 +88,7 @@ def _come_again(runs: Sequence[Sequence[Stall]]) -> bool:
     )
 
 
-def _was_looked_into(stall: Stall, result: Result, results: Sequence[Result]) -> bool:
+def _was_narrowed_down(stall: Stall, result: Result, results: Sequence[Result]) -> bool:
     """Whether it came in a long bridging cycle that another run crossed in short ones."""
     is_close = is_inside(stall.start, stall.end, result.examined)
     return not is_close and any(is_inside(stall.start, stall.end, other.examined) for other in results)

@@ -7,7 +7,7 @@ import numpy as np
 
 from replay.engine.jit import Array
 from replay.measure.costs import Growth
-from replay.measure.fit import fit_terms, relative_errors, telling_cycles
+from replay.measure.fit import fit_terms, relative_errors, stratified_cycles
 from replay.trials.result import Samples
 
 _FEWEST_CALLS, _BLOCKS = 12, 16
@@ -18,7 +18,10 @@ _CLEAR_GROWTH, _LEAST_DRIFT = 7, 0.002
 """Growth must be so many times the drift that is left. A machine that slows down once gives about six."""
 _PLAIN_GROWTH = np.log(4)
 """A cost that grows fourfold is growing however noisy the machine."""
-_SELDOM, _STEEPEST = 0.3, 0.25
+_SELDOM = 0.3
+"""A step is seldom called if it runs for less than this share of its table's batches."""
+_STEEPEST = 0.25
+"""The most that a poor fit adds to the power of a growth."""
 
 
 def _size_terms(rows: Array) -> Array:
@@ -115,7 +118,7 @@ class _Calls:
     """One step's calls in several trials."""
 
     def __init__(self, runs: Sequence[Samples], samples: Samples, step: int) -> None:
-        chosen = telling_cycles(samples.step_rows[:, step], 60)
+        chosen = stratified_cycles(samples.step_rows[:, step], 60)
         self.nanos = samples.step_nanos[chosen, step]
         self._history = [each[chosen] for each in step_history(samples, step)]
         run = np.repeat(np.arange(len(runs)), [len(each.nanos) for each in runs])[chosen]

@@ -56,17 +56,17 @@ class Trial:
         max_lag_ns: int,
         cold_ns: int,
         kept: Collection[int],
-        history_volume: float,
+        preload_volume: float,
     ) -> None:
         """`cold_ns` is added to every lag: it is how much slower a cycle is after a real sleep.
 
-        The rows before `start` are loaded at no more than `history_volume`, except those of the `kept` tables.
+        The rows before `start` are loaded at no more than `preload_volume`, except those of the `kept` tables.
         """
         self.load, self._sim, self._loop, self._budget = load, sim, sim.loop, budget
         self._max_lag_ns, self._cold_ns, self._period_ns = max_lag_ns, cold_ns, sim.settings.target_cycle_ns
         self._now, self._volumes = budget.timer.monotonic_ns, [table.volume for table in sim.tables]
         self.keep(kept)
-        self._set_volumes([min(volume, history_volume) for volume in self._volumes])
+        self._set_volumes([min(volume, preload_volume) for volume in self._volumes])
         self._clock = sim.loop.prepare()
         sim.settings.set_steps(MAX_NANOS, MAX_NANOS)  # bridges say where each step ends
         self.steps = list(sim.loop.query.steps())
@@ -75,7 +75,9 @@ class Trial:
         """By step. Their time in the samples is that of the other side."""
         self._unconfirmed: deque[_Cycle] = deque()
         self.history_volume = load.volume
+        """The mean volume of the rows so far, which a bridge lowers if it leaves some out."""
         self.examined: list[Interval] = []
+        """What bridges have crossed in short steps."""
         self.cycles = self.rows = self._last_nanos = self._between_ns = 0
         self.failure: float | None = None
         self.query_error: Exception | None = None
@@ -147,7 +149,7 @@ class Trial:
         self._unjudged_cycle()
 
     def _unjudged_cycle(self) -> None:
-        """Groups get none of its rows, since each such cycle would have to wait for a commit."""
+        """Kafka consumer groups get none of its rows, since each such cycle would have to wait for a commit."""
         for outlet in self.senders.values():
             outlet.is_muted = outlet.sender.commits is not None
         self._cycle(None)

@@ -6,7 +6,7 @@ import numpy as np
 
 from replay.engine.profiled import Profiled
 from replay.measure.costs import Costs
-from replay.measure.paced_model import PaperRun
+from replay.measure.paced_model import ModelRun
 from replay.trials.step_costs import StepCost
 
 
@@ -18,7 +18,7 @@ class Unplayed:
         steps: Sequence[Profiled],
         step_costs: dict[int, StepCost],
         costs: Costs,
-        whole_run: PaperRun,
+        whole_run: ModelRun,
         start: float,
         stall_volume: float | None,
     ) -> None:

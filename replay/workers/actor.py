@@ -29,8 +29,8 @@ class Actor:
 
         self._worker = Worker(self._number)
 
-    def load(self, parcel: Any) -> None:
-        self._answer("load", parcel.opened)
+    def load(self, packed_query: Any) -> None:
+        self._answer("load", packed_query.opened)
 
     def call(self, request: bytes) -> bytes:
         """Ray passes bytes on as they are, which is much faster than its way with other objects."""
@@ -38,7 +38,7 @@ class Actor:
 
     def _answer(self, method: str, *arguments: object) -> bytes:
         """The method's result, and what it printed. Ray would pass that on late, or not at all before it ends."""
-        from replay.workers.parcels import dumps
+        from replay.workers.packing import dumps
 
         with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
             try:

@@ -16,7 +16,7 @@ from replay.workers.actor import Actor
 from replay.workers.failures import WorkerFailure
 from replay.workers.local_ray import await_end, connected, end_processes
 from replay.workers.messages import arguments_for
-from replay.workers.parcels import Parcel
+from replay.workers.packing import PackedQuery
 
 _START_SECONDS, _CLOSE_SECONDS = 120, 2
 
@@ -27,7 +27,7 @@ class Crew(Protocol):
 
     def __len__(self) -> int: ...
 
-    def load(self, parcel: Parcel) -> None:
+    def load(self, packed_query: PackedQuery) -> None:
         """Give every worker the query and the options."""
 
     def call(self, method: str, *arguments: object) -> list[Any]:
@@ -63,8 +63,8 @@ class RayCrew:
             [actor.start.remote(workers_on[machine]) for actor, (machine, _) in zip(self.actors, places, strict=True)]
         )
 
-    def load(self, parcel: Parcel) -> None:
-        stored = self._ray.put(parcel)
+    def load(self, packed_query: PackedQuery) -> None:
+        stored = self._ray.put(packed_query)
         self._results([actor.load.remote(stored) for actor in self.actors])
 
     def call(self, method: str, *arguments: object) -> list[Any]:

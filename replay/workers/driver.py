@@ -28,7 +28,7 @@ from replay.sources.volume import VolumeFeed
 from replay.workers.assignment import BUCKETS, Key, assign, hashing, imbalance
 from replay.workers.crew import Crew
 from replay.workers.folders import Folders, write_nothing
-from replay.workers.messages import COUNTERS, Orders, Plan, Report, TablePlan, catch_up
+from replay.workers.messages import COUNTERS, CycleRequest, Plan, Report, TablePlan, catch_up
 from replay.workers.relays import Relay
 from replay.workers.splits import Splits
 from replay.workers.surveys import Survey, TimesFeed
@@ -46,7 +46,7 @@ class PartitionedSimulation(AutoTuningSimulation):
         self._known, self._surveys = surveys, list[Survey]()
         self._query.place_sink, self._query.keeps_files = folders.add, folders.parts.run is not None
         self._run = next(_run_numbers)
-        self._unworked_ns = 0
+        self._excused_ns = 0
         """The time that cycles have waited for workers to read and copy rows, and to note their order."""
         self.can_call = False
         """Whether the workers can be called: they have built the query, and no call to them has been cut off."""
@@ -108,7 +108,7 @@ class PartitionedSimulation(AutoTuningSimulation):
         self._is_split = np.array([[self.splits.is_split(tables_of[step])] for step in self._steps])
         self._state_bytes = np.zeros(len(self._steps), np.int64)
         self._relays = [
-            Relay(outlet, len(crew), partial(self._order_sender, position))
+            Relay(outlet, len(crew), partial(self._call_sender, position))
             for position, outlet in enumerate(query.senders)
         ]
         self.can_call = True
@@ -128,18 +128,18 @@ class PartitionedSimulation(AutoTuningSimulation):
         for table in loop.tables:
             table.release(tick.clock)
         ticked = tick.clock, tick.is_last, tick.is_history, tick.start, tick.is_cut_short
-        reports = self._reports("cycle", Orders(*ticked, loop.clock.origin, loop.volumes, muted))
+        reports = self._reports("cycle", CycleRequest(*ticked, loop.clock.origin, loop.volumes, muted))
         slowest = max(reports, key=lambda each: each.work_ns)
         self._take_counters(reports, slowest)
         if self._query.alarms:
             alarm = min(report.alarm for report in reports)
             self._query.alarms[:] = [lambda: alarm]
-        unworked_ns = max(each.all_ns for each in reports) - slowest.work_ns
-        self._unworked_ns += 0 if tick.is_history else unworked_ns
-        return unworked_ns
+        excused_ns = max(each.all_ns for each in reports) - slowest.work_ns
+        self._excused_ns += 0 if tick.is_history else excused_ns
+        return excused_ns
 
-    def _order_sender(self, position: int, method: str, *arguments: int) -> None:
-        self._reports("order_sender", position, method, *arguments)
+    def _call_sender(self, position: int, method: str, *arguments: int) -> None:
+        self._reports("call_sender", position, method, *arguments)
         if method == "open":
             self.crew.note_children()
 
@@ -149,7 +149,7 @@ class PartitionedSimulation(AutoTuningSimulation):
         longest_ns = max(each.all_ns for each in reports)
         catch_up(timer, called + longest_ns)
         for position, relay in enumerate(self._relays):
-            relay.take_in([report.news[position] for report in reports], timer.monotonic_ns() - longest_ns)
+            relay.take_in([report.statuses[position] for report in reports], timer.monotonic_ns() - longest_ns)
         for level, text in (each for report in reports for each in report.logged):
             self.logger.log(level, "%s", text)
         return reports
@@ -177,7 +177,7 @@ class PartitionedSimulation(AutoTuningSimulation):
             frame["StateBytes"] = self._state_bytes[frame["Step"]]
         return frame
 
-    def dismiss(self) -> None:
+    def detach_workers(self) -> None:
         """Take the last that is needed from the workers."""
         self._state_bytes, self.can_call = np.sum(self.call("state_bytes"), axis=0), False
 
@@ -190,4 +190,4 @@ class PartitionedSimulation(AutoTuningSimulation):
         if whole := [repr(survey.recording.name) for survey in self._surveys if survey.buckets is None]:
             note += f" Each also got every row of the tables with no {self._key.name}: {', '.join(whole)}."
         notes = (*summary.notes, *[note] * (len(shares) > 1))
-        return replace(summary, read_wait_nanos=summary.read_wait_nanos + self._unworked_ns, notes=notes)
+        return replace(summary, read_wait_nanos=summary.read_wait_nanos + self._excused_ns, notes=notes)

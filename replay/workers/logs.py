@@ -7,7 +7,7 @@ import numpy as np
 from replay.engine.jit import Array
 
 
-class Log:
+class IntLog:
     """They go to a temporary file, since a small table may be made from any number of rows."""
 
     def __init__(self, width: int) -> None:

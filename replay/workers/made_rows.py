@@ -16,7 +16,7 @@ from replay.engine.rows.batch import Batch
 from replay.engine.rows.order import HIDDEN
 from replay.outputs.history import History
 from replay.times.ticks import nanos_per_tick
-from replay.workers.logs import Log
+from replay.workers.logs import IntLog
 from replay.workers.ordering import ordering, places
 
 type RanksOf = Callable[[Node, Array], list[Array]]
@@ -30,9 +30,9 @@ class Calls:
 
     def __init__(self, process: Process) -> None:
         self._process, self._context = process, process.trace()
-        self._calls = Log(3)
+        self._calls = IntLog(3)
         """Each call's time and table, and the id of its row or the call that set its timer."""
-        self._emitters = {name: Log(1) for name in self._context.emitters}
+        self._emitters = {name: IntLog(1) for name in self._context.emitters}
         self._sort_columns = [[pl.DataFrame(schema=parent.hidden)] for parent in process.parents]
         self.histories: list[History] = []
         self.places = NO_INTS

@@ -11,7 +11,7 @@ from replay.engine.jit import Array
 from replay.engine.origin import Origin
 from replay.workers.assignment import Key
 from replay.workers.folders import Parts
-from replay.workers.relays import News
+from replay.workers.relays import SenderStatus
 
 COUNTERS = ("last_nanos", "calls", "rows_in", "rows_out", "rows_held_back")
 """What a worker reports of each step after each cycle."""
@@ -56,7 +56,7 @@ class Plan:
         return self.parts.run is None
 
 
-class Orders(NamedTuple):
+class CycleRequest(NamedTuple):
     """For one cycle. The first five are the fields of its `Tick`."""
 
     clock: int
@@ -80,7 +80,7 @@ class Report(NamedTuple):
     """With the time for what a live query would not do: reading files, copying rows and noting their order."""
     alarm: int
     """When a timer or a time table next has work."""
-    news: list[News]
+    statuses: list[SenderStatus]
     logged: list[tuple[int, str]]
     """The level and the text of each message."""
 

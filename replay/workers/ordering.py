@@ -19,7 +19,7 @@ def _sort_keys(node: Node) -> list[SortKey]:
 
 
 def ordering(node: Node, rows: Batch, ranks: Sequence[Array]) -> pl.DataFrame:
-    """All that orders a worker's rows, under names that are the same in every process."""
+    """All that request a worker's rows, under names that are the same in every process."""
     sorts = [rows.series(key.column).alias(f"{_SORT}{place}") for place, key in enumerate(_sort_keys(node))]
     return pl.DataFrame([*sorts, *(pl.Series(f"{_RANK}{place}", rank) for place, rank in enumerate(ranks))])
 

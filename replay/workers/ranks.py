@@ -14,7 +14,7 @@ from replay.engine.lineage import Ids
 from replay.engine.node import Node, Tick
 from replay.engine.operators.process.dispatch import Process
 from replay.times.ticks import nanos_per_tick
-from replay.workers.logs import Log
+from replay.workers.logs import IntLog
 from replay.workers.made_rows import Calls, FilledBars
 from replay.workers.matching import ids_behind
 from replay.workers.shares import ShareFeed
@@ -43,8 +43,10 @@ class Ranks:
         """`nodes` are those to follow."""
         self._followed, self._feeds, self._tick = set(nodes), feeds, tick
         self.makers = {node: maker(node) for node in nodes if (maker := maker_of(node))}  # type: ignore[arg-type]
-        self._logs = {node: Log(1) for node in nodes if node in feeds or node.lineage.ids is Ids.RENUMBERED}
-        self._logs |= {node: Log(3) for node in nodes if node.lineage.ids is Ids.MERGED and node.kind is Kind.APPENDS}
+        self._logs = {node: IntLog(1) for node in nodes if node in feeds or node.lineage.ids is Ids.RENUMBERED}
+        self._logs |= {
+            node: IntLog(3) for node in nodes if node.lineage.ids is Ids.MERGED and node.kind is Kind.APPENDS
+        }
         self.unsure: set[Node] = set()
         """User code that has returned rows which could have come from more than one of those that it was given."""
 

@@ -27,7 +27,7 @@ class Consumer(NamedTuple):
     """Of its oldest pending parcel."""
 
 
-class News(NamedTuple):
+class SenderStatus(NamedTuple):
     """Of one worker's sender, since the last call."""
 
     rows: int
@@ -39,7 +39,7 @@ class News(NamedTuple):
     consumer: Consumer | None
 
 
-def news_of(outlet: SendingOutlet, called: int, target_ns: int) -> News:
+def status_of(outlet: SendingOutlet, called: int, target_ns: int) -> SenderStatus:
     sender, (parcels, rows), consumer = outlet.sender, outlet.take_sent(), None
     with outlet.blamed():
         done = sender.collect() if sender.is_open else []
@@ -51,7 +51,7 @@ def news_of(outlet: SendingOutlet, called: int, target_ns: int) -> News:
             commits.row_ns, commits.is_measured, commits.count, commits.interval_ns, window, unfinished_at
         )
     sent = [(parcel.sent_at - called, parcel.size) for parcel in parcels]
-    return News(rows, sent, [(parcel.done_at or 0) - called for parcel in done], sender.confirmed, consumer)
+    return SenderStatus(rows, sent, [(parcel.done_at or 0) - called for parcel in done], sender.confirmed, consumer)
 
 
 class _RelayedCommits(Commits):
@@ -83,37 +83,37 @@ class _RelayedCommits(Commits):
 
 
 class Relay(Sender):
-    def __init__(self, outlet: SendingOutlet, workers: int, order: Callable[..., object]) -> None:
-        """Takes the place of the outlet's sender. `order` calls a method of that sender on every worker."""
+    def __init__(self, outlet: SendingOutlet, workers: int, call: Callable[..., object]) -> None:
+        """Takes the place of the outlet's sender. `call` calls a method of that sender on every worker."""
         super().__init__(outlet.sender.name, outlet.sender.now, MAX_NANOS)  # each worker has its own timeout
         self.commits = None if outlet.sender.commits is None else _RelayedCommits()
-        self._outlet, self._order, outlet.sender = outlet, order, self
+        self._outlet, self._call, outlet.sender = outlet, call, self
         self._awaited: list[deque[Parcel]] = [deque() for _ in range(workers)]
         self._workers_left: Counter[Parcel] = Counter()
         self._latest: dict[Parcel, int] = {}
         """When the workers that have confirmed their part of a parcel were done."""
         self._confirmed = 0
 
-    def take_in(self, news: Sequence[News], called: int) -> None:
+    def take_in(self, statuses: Sequence[SenderStatus], called: int) -> None:
         parcel = None
-        if sent := [each for one in news for each in one.sent]:
-            parcel = self.send(True, sum(each.rows for each in news), sum(size for _, size in sent))
+        if sent := [each for one in statuses for each in one.sent]:
+            parcel = self.send(True, sum(each.rows for each in statuses), sum(size for _, size in sent))
             parcel.sent_at = called + min(at for at, _ in sent)
-        self._outlet.note(sum(each.rows for each in news), parcel)
-        for awaited, each in zip(self._awaited, news, strict=True):
+        self._outlet.note(sum(each.rows for each in statuses), parcel)
+        for awaited, each in zip(self._awaited, statuses, strict=True):
             if parcel is not None and each.sent:
                 awaited.append(parcel)
                 self._workers_left[parcel] += 1
-        for awaited, each in zip(self._awaited, news, strict=True):
+        for awaited, each in zip(self._awaited, statuses, strict=True):
             for at in each.done_at:
                 self._confirm(awaited.popleft(), called + at)
-        self._confirmed = sum(each.confirmed for each in news)
+        self._confirmed = sum(each.confirmed for each in statuses)
         if isinstance(self.commits, _RelayedCommits):
-            self.commits.take_in([each.consumer for each in news if each.consumer])
+            self.commits.take_in([each.consumer for each in statuses if each.consumer])
             oldest = next((each for each in self.pending if each.done_at is None), None)
             times = [
                 called + (each.consumer.unfinished_at or 0)
-                for awaited, each in zip(self._awaited, news, strict=True)
+                for awaited, each in zip(self._awaited, statuses, strict=True)
                 if awaited and awaited[0] is oldest and each.consumer
             ]
             self.commits.oldest_unfinished_at = max(times, default=0)
@@ -126,7 +126,7 @@ class Relay(Sender):
             del self._workers_left[parcel]
 
     def _connect(self, check: Callable[[], None]) -> None:
-        self._order("open")
+        self._call("open")
 
     def _transmit(self, parcel: Parcel) -> None:
         pass
@@ -135,11 +135,11 @@ class Relay(Sender):
         self.confirmed = self._confirmed
 
     def wait(self, nanos: int) -> None:
-        self._order("wait", nanos)
+        self._call("wait", nanos)
 
     def end_input(self) -> None:
-        self._order("end_input")
+        self._call("end_input")
 
     def finish(self) -> None:
-        self._order("finish")
+        self._call("finish")
         self.close()

@@ -19,7 +19,7 @@ from replay.workers.crew import Crew, ray_crew
 from replay.workers.driver import PartitionedSimulation
 from replay.workers.folders import Folders
 from replay.workers.messages import Each
-from replay.workers.parcels import Parcel, dumps
+from replay.workers.packing import PackedQuery, dumps
 from replay.workers.ranks import followed, maker_of
 from replay.workers.results import finished_query, finished_table, gathered, holds_empty_frame, leaves, mapped
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-Hire = Callable[[int], AbstractContextManager[Crew]]
+StartCrew = Callable[[int], AbstractContextManager[Crew]]
 _MOST_WORKERS = 4096
 
 
@@ -57,7 +57,9 @@ def run_partitioned(query: QueryFunction, by: str, workers: int, **options: Any)
     return run_on(ray_crew, query, by, workers, options)
 
 
-def packed(query: QueryFunction, by: object, workers: object, options: Mapping[str, Any]) -> tuple[Parcel, str, int]:
+def packed(
+    query: QueryFunction, by: object, workers: object, options: Mapping[str, Any]
+) -> tuple[PackedQuery, str, int]:
     """The query as it is before any call has changed what it refers to, and the checked `by` and `workers`."""
     if not callable(query):
         raise SettingError(
@@ -69,19 +71,21 @@ def packed(query: QueryFunction, by: object, workers: object, options: Mapping[s
         raise SettingError(f"by must name one column, as in by='Sym', not {short_repr(by)}.")
     if (workers := whole_number(workers, "workers", 1)) > _MOST_WORKERS:
         raise SettingError(f"workers can be at most {_MOST_WORKERS:,}, not {workers:,}.")
-    return Parcel.of((query, {**options, "logger": None})), by, workers
+    return PackedQuery.of((query, {**options, "logger": None})), by, workers
 
 
-def run_on(hire: Hire, query: QueryFunction, by: str, workers: int, options: Mapping[str, Any]) -> PartitionedRun:
-    parcel, by, workers = packed(query, by, workers, options)
+def run_on(
+    start_crew: StartCrew, query: QueryFunction, by: str, workers: int, options: Mapping[str, Any]
+) -> PartitionedRun:
+    packed_query, by, workers = packed(query, by, workers, options)
     folders = Folders(workers, are_kept=True)
     try:
         sim = PartitionedSimulation(by, folders, Opened(), **options)
         returned = query(sim)
         sim.check()
         _require_gatherable(returned, has_snapshots=sim._query._has_been_read)
-        with hire(workers) as crew:
-            crew.load(parcel)
+        with start_crew(workers) as crew:
+            crew.load(packed_query)
             sim.hand_to(crew)
             if sim.run().state != "complete":
                 raise StateError("The run was stopped, and one with workers cannot carry on. Give end= to run a part.")
@@ -139,7 +143,7 @@ class PartitionedRun:
         }
         self._unsure = [node.label for node in nodes if node in unsure]
         self._profiles = {detail: sim.call("profile", detail) for detail in get_args(Detail)}
-        sim.dismiss()
+        sim.detach_workers()
 
     def _gathered(self, leaf: object, number: int) -> object:
         sim = self.simulation

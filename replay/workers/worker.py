@@ -27,11 +27,11 @@ from replay.table import Table
 from replay.times.durations import MAX_NANOS
 from replay.workers.assignment import hashing
 from replay.workers.folders import write_nothing
-from replay.workers.messages import COUNTERS, Orders, Plan, Report, Share, catch_up
+from replay.workers.messages import COUNTERS, CycleRequest, Plan, Report, Share, catch_up
 from replay.workers.ordering import ordering
-from replay.workers.parcels import dumps
+from replay.workers.packing import dumps
 from replay.workers.ranks import Ranks, followed
-from replay.workers.relays import News, news_of
+from replay.workers.relays import SenderStatus, status_of
 from replay.workers.results import leaves
 from replay.workers.shares import ShareFeed, share_of
 from replay.workers.splits import Splits
@@ -99,9 +99,9 @@ class Worker:
     def __init__(self, number: int) -> None:
         self._number, self._runs = number, dict[int, _Run]()
 
-    def load(self, open_parcel: Callable[[], Any]) -> None:
+    def load(self, unpack: Callable[[], Any]) -> None:
         self.close()
-        self._query, self._options = open_parcel()
+        self._query, self._options = unpack()
         self._opened, self._owners = Opened[Recording](), b""
         self._commits: dict[int, Commits] = {}
         """By outlet: what all trials have learnt of each consumer that commits."""
@@ -171,20 +171,20 @@ class _Run:
         """Run a cycle or call a sender, and report."""
         catch_up(timer := self._loop.timer, drivers_time)
         called = timer.monotonic_ns()
-        work_ns, news = getattr(self, method)(called, *arguments)
+        work_ns, statuses = getattr(self, method)(called, *arguments)
         counters = [counter for step in self._steps for counter in _counters_of(step)]
         alarm = min([alarm() for alarm in self._query.alarms], default=MAX_NANOS)
         records = [self._logged.get() for _ in range(self._logged.qsize())]
         logged = [(record.levelno, record.getMessage()) for record in records]
-        return Report(counters, work_ns, timer.monotonic_ns() - called, alarm, news, logged)
+        return Report(counters, work_ns, timer.monotonic_ns() - called, alarm, statuses, logged)
 
-    def cycle(self, called: int, orders: Orders) -> tuple[int, list[News]]:
+    def cycle(self, called: int, request: CycleRequest) -> tuple[int, list[SenderStatus]]:
         query, tick, now = self._query, self._query.tick, self._loop.timer.monotonic_ns
-        self._clock.origin = orders.origin
-        tick.clock, tick.is_last, tick.is_history, tick.start, tick.is_cut_short = orders[:5]
-        for outlet, is_muted in zip(query.senders, orders.muted, strict=True):
+        self._clock.origin = request.origin
+        tick.clock, tick.is_last, tick.is_history, tick.start, tick.is_cut_short = request[:5]
+        for outlet, is_muted in zip(query.senders, request.muted, strict=True):
             outlet.is_muted = is_muted
-        for feed, volume in zip(self._sim.feeds.values(), orders.volumes, strict=True):
+        for feed, volume in zip(self._sim.feeds.values(), request.volumes, strict=True):
             if feed.volume != volume:
                 feed.volume = volume
             feed.stage(tick.clock)
@@ -193,15 +193,15 @@ class _Run:
         for node, name in self._splits.claims:
             self._check(node, name)
         query.data.deliver()
-        news, work_ns = self._news(called), now() - began
+        statuses, work_ns = self._sender_statuses(called), now() - began
         self._ranks.note_cycle()
         if not tick.is_history:
             self.cycles += 1
             self._loop.stopwatch.start()
             self._loop.profile.record(self.cycles, tick.clock, work_ns, self._loop.stopwatch.elapsed())
-        return work_ns, news
+        return work_ns, statuses
 
-    def order_sender(self, called: int, position: int, method: str, *arguments: int) -> tuple[int, list[News]]:
+    def call_sender(self, called: int, position: int, method: str, *arguments: int) -> tuple[int, list[SenderStatus]]:
         outlet = self._query.senders[position]
         sender = outlet.sender
         if method == "open" and sender.commits is not None:
@@ -209,10 +209,10 @@ class _Run:
             sender.commits.begin()
         if outlet in self._query.data.outlets and (method != "wait" or sender.pending):
             getattr(sender, method)(*arguments)
-        return 0, self._news(called)
+        return 0, self._sender_statuses(called)
 
-    def _news(self, called: int) -> list[News]:
-        return [news_of(outlet, called, self._loop.settings.target_cycle_ns) for outlet in self._query.senders]
+    def _sender_statuses(self, called: int) -> list[SenderStatus]:
+        return [status_of(outlet, called, self._loop.settings.target_cycle_ns) for outlet in self._query.senders]
 
     def _check(self, node: Node, name: str) -> None:
         if node.change is not None and not (is_own := self._sim.is_own(keys := node.change.rows.series(name))).all():

@@ -15,12 +15,12 @@ from replay.workers.local_ray import import_ray
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedQuery:
     pickled: bytes
     frames: list[object]
 
     @classmethod
-    def of(cls, value: object) -> Parcel:
+    def of(cls, value: object) -> PackedQuery:
         frames: list[object] = []
         places: dict[int, tuple[int, object]] = {}  # holds each frame, so that no other gets its id
 
