@@ -8,6 +8,7 @@ import re
 
 import polars as pl
 import pytest
+from crews import InProcess
 
 import replay
 
@@ -22,6 +23,8 @@ def docstrings_with_examples():
 def test_example_prints_what_it_shows(docstring, tmp_path, monkeypatch):
     if docstring.name.startswith("replay.workers."):
         pytest.importorskip("ray", reason="workers need the `ray` extra")
+    if ".PartitionedRun" in docstring.name:  # the example of `run_partitioned` starts Ray, which takes seconds
+        monkeypatch.setattr("replay.workers.run.ray_crew", InProcess)
     monkeypatch.chdir(tmp_path)
     # An example gets none of its module's imports, so that it also works when pasted into a notebook.
     own_name = {name: value for name, value in docstring.globs.items() if name in docstring.name.split(".")}

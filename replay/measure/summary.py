@@ -14,6 +14,15 @@ from replay.times.instants import format_instant
 
 @dataclass(frozen=True)
 class Summary:
+    """A run in a few figures, from `sim.summary()`. Print it to read it. Times are in nanoseconds.
+
+    Example:
+        >>> sim = replay.AutoTuningSimulation()
+        >>> quotes = sim.add_table(replay.sample_market(quotes=1000, trades=0)[0])
+        >>> sim.run().summary().rows
+        1000
+    """
+
     complete: bool
     cycles: int
     rows: int
@@ -66,7 +75,12 @@ class Summary:
         )
 
     def lines(self) -> list[tuple[str, str]]:
-        """Each figure's name and value, as they are printed."""
+        """Each figure's name and value, as they are printed.
+
+        Example:
+            >>> replay.AutoTuningSimulation().summary().lines()
+            [('Rows', 'none yet')]
+        """
         if not self.cycles:
             return [("Rows", "none yet"), *(("Note", note) for note in self.notes)]
         percentiles = zip(

@@ -123,6 +123,12 @@ class PartitionedRun:
         shares: How many rows each worker got, apart from those of whole tables.
         imbalance: The largest share over an even one. Workers can be at most `workers / imbalance` times as fast.
         simulation: The driver's, for its `capacity` and `report`. Its own tables are empty.
+
+    Example:
+        >>> trades = replay.sample_market(quotes=0, trades=1000)[1]
+        >>> run = replay.run_partitioned(lambda sim: sim.add_table(trades), by="Sym", workers=2)
+        >>> len(run.result), sum(run.shares)
+        (1000, 1000)
     """
 
     def __init__(self, sim: PartitionedSimulation, returned: object) -> None:
@@ -160,11 +166,25 @@ class PartitionedRun:
 
     @property
     def statistics(self) -> "pd.DataFrame":
-        """One row per cycle, as from one process. A cycle takes as long as its slowest worker."""
+        """One row per cycle, as from one process. A cycle takes as long as its slowest worker.
+
+        Example:
+            >>> trades = replay.sample_market(quotes=0, trades=1000)[1]
+            >>> run = replay.run_partitioned(lambda sim: sim.add_table(trades), by="Sym", workers=2)
+            >>> int(run.statistics["CycleRows"].sum())
+            1000
+        """
         return self.simulation.statistics
 
     def summary(self) -> Summary:
-        """That of one process, with a note on how even the shares were."""
+        """That of one process, with a note on how even the shares were.
+
+        Example:
+            >>> trades = replay.sample_market(quotes=0, trades=1000)[1]
+            >>> run = replay.run_partitioned(lambda sim: sim.add_table(trades), by="Sym", workers=2)
+            >>> run.summary().rows
+            1000
+        """
         summary = self.simulation.summary()
         notes = [f"The rows from {label} may not be in the order of one process." for label in self._unsure]
         return replace(summary, notes=(*summary.notes, *notes))
@@ -173,7 +193,14 @@ class PartitionedRun:
         """Where the time went, as `sim.profile` has it, for one `Worker` after another.
 
         Args:
-            detail: "total", "time" or "slowest".
+            detail: "total" for the whole run, "time" for each stretch of it, or "slowest" for each of the slowest
+                cycles.
+
+        Example:
+            >>> trades = replay.sample_market(quotes=0, trades=1000)[1]
+            >>> run = replay.run_partitioned(lambda sim: sim.add_table(trades), by="Sym", workers=2)
+            >>> run.profile()["Worker"].tolist()
+            [0, 1]
         """
         import pandas as pd
 
@@ -187,6 +214,12 @@ class PartitionedRun:
 
         Args:
             figure: A matplotlib figure to draw in; by default a new one.
+
+        Example:
+            >>> trades = replay.sample_market(quotes=0, trades=1000)[1]
+            >>> run = replay.run_partitioned(lambda sim: sim.add_table(trades), by="Sym", workers=2)
+            >>> len(run.plot().axes)
+            6
         """
         return self.simulation.plot(figure)
 
