@@ -81,7 +81,7 @@ class QueueCosts:
             return cls(idle_wait=idle_wait)
         terms, weights = np.column_stack([totals > 0, rows]).astype(np.float64), 1 / np.sqrt(np.maximum(totals, 1))
         if are_of_one_size(totals):
-            terms[:, 0] = 0  # put it all down to the rows, which errs low at a higher volume
+            terms[:, 0] = 0  # put it all down to the rows, so that the headroom errs low
         parts = weighted_fit(terms, nanos, weights)
         if expected := (terms[scaled_to] @ parts).sum():
             parts *= nanos[scaled_to].sum() / expected
