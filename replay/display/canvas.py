@@ -5,9 +5,13 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
 
 from replay.display.status import format_count
@@ -77,12 +81,36 @@ def legend(ax: Axes) -> None:
         box = ax.legend(named, ["name"] * len(named), fontsize="small", edgecolor="none", **place)
         for entry, line in zip(box.get_texts(), named, strict=True):
             entry.set(text=line.get_label(), parse_math=False)
+        if fits_by_title:
+            ax.add_artist(_TitleGuard(ax, box))
+
+
+class _TitleGuard(Artist):
+    """Moves a legend into the chart if it would cover the title, which is known only once the figure is laid out."""
+
+    def __init__(self, ax: Axes, legend: Legend) -> None:
+        super().__init__()
+        self._ax, self._legend = ax, legend
+        self.set_in_layout(False)
+
+    def draw(self, renderer: RendererBase) -> None:
+        ax, legend = self._ax, self._legend
+        if ax.get_legend() is not legend:
+            return
+        box = legend.get_window_extent(renderer)
+        titles = [
+            each for each in ax.get_children() if isinstance(each, Text) and each.get_text() == ax.get_title("left")
+        ]
+        if any(box.overlaps(title.get_window_extent(renderer)) for title in titles):
+            legend.set_bbox_to_anchor(None)
+            legend.set_loc("best")
+            legend.set_frame_on(True)
 
 
 def _inches_across(ax: Axes) -> float:
     """Of the chart's place in its figure, since the Axes has not been laid out yet."""
     place = ax.get_subplotspec()
-    share = 1 if place is None else len(place.colspan) / place.get_gridspec().ncols
+    share = ax.get_position().width if place is None else len(place.colspan) / place.get_gridspec().ncols
     return share * ax.figure.bbox.width / ax.figure.dpi
 
 

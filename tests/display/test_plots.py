@@ -204,3 +204,16 @@ def test_wrong_arguments_are_named(sim):
         plot.progress(sim.statistics, names=["quotes"])
     with pytest.raises(replay.SettingError, match="target: a bare number"):
         plot.cycle_time(sim.statistics, target=100)
+
+
+@pytest.mark.parametrize("chart", [plot.arrival_rate, plot.ratio])
+@pytest.mark.parametrize(("share", "is_by_title"), [(0.35, False), (0.9, True)])
+def test_a_legend_never_covers_the_title(sim, chart, share, is_by_title):
+    ax = Figure(figsize=(9, 3)).add_subplot()
+    chart(sim.statistics, ax=ax)
+    ax.set_position((0.05, 0.2, share, 0.6))  # as a neighbour's long labels do, once the figure is laid out
+    rendered(ax.figure)
+    (title,) = ax.findobj(lambda each: hasattr(each, "get_text") and each.get_text() == ax.get_title("left"))
+    legend = ax.get_legend().get_window_extent()
+    assert not legend.overlaps(title.get_window_extent())
+    assert (legend.y1 > ax.bbox.y1) == is_by_title
