@@ -35,7 +35,22 @@ class Timer:
         """None once it has fired or been cancelled."""
 
     def cancel(self) -> None:
-        """Make sure that it does not fire. It is no error if it has fired or been cancelled already."""
+        """Make sure that it does not fire. It is no error if it has fired or been cancelled already.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> rows = {"Timestamp": ["09:30", "09:31", "09:36"], "Size": [10, 20, 30]}
+            >>> trades = sim.add_table(pl.DataFrame(rows), date="2024-03-01")
+            >>> timers = []
+            >>> def on_trade(row, ctx):
+            ...     if timers:
+            ...         timers.pop().cancel()
+            ...     timers.append(ctx.call_after("2m", lambda ctx: ctx.emit("quiet", Size=row.Size)))
+            >>> tables = replay.process({trades: on_trade}, outputs={"quiet": {"Size": pl.Int64}})
+            >>> _ = sim.run()
+            >>> tables["quiet"]["Size"].to_list()
+            [20]
+        """
         if self.function is not None:
             self.function, self.arguments = None, ()
             self._timers.note_cancelled()
@@ -102,7 +117,19 @@ class Context:
 
     @property
     def warming_up(self) -> bool:
-        """Whether `now` is before the simulation's `start`. Rows emitted then are history."""
+        """Whether `now` is before the simulation's `start`. Rows emitted then are history.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation(start="2024-03-01 09:31")
+            >>> rows = {"Timestamp": ["09:30", "09:31", "09:36"], "Size": [10, 20, 30]}
+            >>> trades = sim.add_table(pl.DataFrame(rows), date="2024-03-01")
+            >>> def on_trade(row, ctx):
+            ...     ctx.emit("seen", Early=ctx.warming_up)
+            >>> tables = replay.process({trades: on_trade}, outputs={"seen": {"Early": pl.Boolean}})
+            >>> _ = sim.run()
+            >>> tables["seen"]["Early"].to_list()
+            [True, False, False]
+        """
         return self._start is not None and self.now < self._start
 
     def emit(self, output: str, /, **values: Any) -> None:
@@ -111,6 +138,18 @@ class Context:
         Args:
             output: One of the names in `outputs`.
             **values: A value for each of its columns. None is null, and times and durations are nanoseconds.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> rows = {"Timestamp": ["09:30", "09:31", "09:36"], "Size": [10, 20, 30]}
+            >>> trades = sim.add_table(pl.DataFrame(rows), date="2024-03-01")
+            >>> def on_trade(row, ctx):
+            ...     if row.Size > 10:
+            ...         ctx.emit("orders", Size=row.Size // 2)
+            >>> tables = replay.process({trades: on_trade}, outputs={"orders": {"Size": pl.Int64}})
+            >>> _ = sim.run()
+            >>> tables["orders"]["Size"].to_list()
+            [10, 15]
         """
         if self._caller is None:
             raise _outside_error()
@@ -130,6 +169,19 @@ class Context:
             delay: A duration such as "30s", or nanoseconds. With 0, it fires after this time's rows.
             fn: The function to call.
             *args: Further arguments for it.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> rows = {"Timestamp": ["09:30", "09:31", "09:36"], "Size": [10, 20, 30]}
+            >>> trades = sim.add_table(pl.DataFrame(rows), date="2024-03-01")
+            >>> def fill(ctx, size):
+            ...     ctx.emit("fills", Size=size)
+            >>> def on_trade(row, ctx):
+            ...     ctx.call_after("30s", fill, row.Size)
+            >>> tables = replay.process({trades: on_trade}, outputs={"fills": {"Size": pl.Int64}})
+            >>> _ = sim.run()
+            >>> tables["fills"]["Timestamp"].dt.strftime("%T").to_list()
+            ['09:30:30', '09:31:30']
         """
         nanos = delay if type(delay) is int else _delay_nanos(delay)
         return self._set(self.now + nanos, fn, args)
@@ -142,6 +194,20 @@ class Context:
                 If it has passed, the timer fires after the rows of `now`.
             fn: The function to call.
             *args: Further arguments for it.
+
+        Example:
+            >>> sim = replay.AutoTuningSimulation()
+            >>> rows = {"Timestamp": ["09:30", "09:31", "09:36"], "Size": [10, 20, 30]}
+            >>> trades = sim.add_table(pl.DataFrame(rows), date="2024-03-01")
+            >>> sizes = []
+            >>> def on_trade(row, ctx):
+            ...     if not sizes:
+            ...         ctx.call_at("09:35", lambda ctx: ctx.emit("totals", Size=sum(sizes)))
+            ...     sizes.append(row.Size)
+            >>> tables = replay.process({trades: on_trade}, outputs={"totals": {"Size": pl.Int64}})
+            >>> _ = sim.run()
+            >>> tables["totals"]["Size"].to_list()
+            [30]
         """
         if isinstance(time, datetime.time) or (isinstance(time, str) and _TIME_OF_DAY.fullmatch(time)):
             if getattr(time, "tzinfo", None) is not None:
