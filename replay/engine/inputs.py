@@ -1,6 +1,8 @@
 """The arguments of aggregates and windows, as columns of a batch."""
 
+import re
 from collections.abc import Iterable
+from difflib import get_close_matches
 
 import polars as pl
 
@@ -8,8 +10,23 @@ from replay.engine.node import Node
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.order import hidden_name
 from replay.engine.rows.row_wise import RowWise, copied_column
-from replay.errors import QueryError, suggestion
+from replay.errors import QueryError
 from replay.formulas import Call, calls_user_function
+
+_OUR_NAMES = {
+    **dict.fromkeys(["mean", "average"], "avg"),
+    **dict.fromkeys(["vwap", "weighted_avg", "weighted_mean"], "wavg"),
+    **dict.fromkeys(["n_unique", "nunique"], "count_distinct"),
+    **dict.fromkeys(["len", "size"], "count"),
+    **dict.fromkeys(["stdev", "stddev"], "std"),
+    **dict.fromkeys(["ewm", "ewma", "ewm_mean"], "ema"),
+    **dict.fromkeys(["ffill", "forward_fill"], "fill"),
+    "variance": "var",
+    "percentile": "quantile",
+    "shift": "lag",
+    "diff": "delta",
+}
+"""By what pandas, polars and SQL call the same statistic."""
 
 
 def calls_python(expressions: Iterable[pl.Expr]) -> bool:
@@ -20,14 +37,23 @@ def calls_python(expressions: Iterable[pl.Expr]) -> bool:
 def require_function(call: Call, known: dict[str, str], operation: str) -> None:
     """Check a call against the usage of each known function, such as `lag(column[, rows])`."""
     if call.function not in known:
-        raise QueryError(
-            f"{operation} has no function {call.function!r}.{suggestion(call.function, known)}"
-            f" It has: {', '.join(known)}."
-        )
+        hint = f" Did you mean {meant!r}?" if (meant := _function_meant(call.function, known)) else ""
+        raise QueryError(f"{operation} has no function {call.function!r}.{hint} It has: {', '.join(known)}.")
     usage = known[call.function]
     most = usage.count(",") + 1
     if not most - usage.count("[") <= len(call.arguments) <= most:
         raise QueryError(f"{call.output!r} must be written as {call.output}={call.function}({usage}).")
+
+
+def _function_meant(name: str, known: Iterable[str]) -> str | None:
+    """The same statistic under our name, or with a slip mended. A name that is only similar computes something else."""
+    family = re.match(r"(?:(rolling|cum)_?)?", name := name.lower())
+    assert family is not None
+    prefix, statistic = f"{family[1]}_" if family[1] else "", name[family.end() :]
+    statistic = _OUR_NAMES.get(statistic, statistic)
+    siblings = [each.removeprefix(prefix) for each in known if each.startswith(prefix)]
+    nearest = get_close_matches(statistic, siblings, n=1, cutoff=1 if statistic in _OUR_NAMES.values() else 0.75)
+    return prefix + nearest[0] if nearest else None
 
 
 def require_new(name: str, taken: dict[str, pl.DataType]) -> None:

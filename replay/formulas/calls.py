@@ -1,5 +1,6 @@
 """Specifications like "Vwap=wavg(Price, Size)", for the operators that look across rows."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from replay.errors import FormulaError, QueryError, SettingError
-from replay.formulas.expressions import check_row_wise, polars_errors, show
+from replay.formulas.expressions import check_row_wise, polars_errors, remedy_for, show
+from replay.formulas.functions import is_row_function
 from replay.formulas.parameters import Parameters
 from replay.formulas.syntax import Syntax, error_at, parse, split_assignment
 from replay.formulas.terms import FixedDuration, constant_value
@@ -60,6 +62,7 @@ def call_from_text(text: str, schema: pl.Schema, parameters: Parameters) -> Call
             "Expected one call, like Volume=sum(Size). Put arithmetic inside the call, or in an update that follows."
         )
         raise error_at(text, node.position, reason)
+    _refuse_nested_calls(text, node, node.token)
     translator = Translator(text, schema, parameters)
     arguments = tuple(_argument(translator, child) for child in node.children)
     return Call(output or _default_output(text, node.token, arguments), node.token, arguments)
@@ -81,8 +84,22 @@ def call_from_expression(expr: pl.Expr, schema: pl.Schema) -> Call:
     function, arguments = equivalent
     for argument in arguments:
         if isinstance(argument, pl.Expr):
-            check_row_wise(argument, schema)
+            check_row_wise(argument, schema, " Do that in an earlier step, and use its column here.")
     return Call(outputs[0], function, arguments)
+
+
+def _refuse_nested_calls(text: str, node: Syntax, outer: str) -> None:
+    """The usual advice, to use update_by or agg_by, would name the method that the user is calling."""
+    for child in node.children:
+        _refuse_nested_calls(text, child, outer)
+        is_across_rows = child.kind == "call" and not is_row_function(child.token)
+        if is_across_rows and (method := re.match(r"Use (update_by|agg_by)", remedy_for(child.token) or "")):
+            reason = (
+                f"{child.token}() looks at other rows, so it cannot be inside {outer}(). First give it a column of its"
+                f" own, as in {method[1]}('Inner={child.token}(...)', by). Then use that column in"
+                f" {'update' if is_row_function(outer) else 'a second step'}."
+            )
+            raise error_at(text, child.position, reason)
 
 
 def _argument(translator: Translator, node: Syntax) -> Argument:

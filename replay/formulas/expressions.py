@@ -48,7 +48,7 @@ def remedy_for(function: str) -> str | None:
     return None
 
 
-def check_row_wise(expr: pl.Expr, schema: pl.Schema) -> pl.Schema:
+def check_row_wise(expr: pl.Expr, schema: pl.Schema, further_advice: str = "") -> pl.Schema:
     """The columns that `expr` gives. It must fit `schema` and depend on nothing but its own row."""
     with polars_errors(f"Cannot use {show(expr)}", schema):
         outputs = pl.DataFrame(schema=schema).select(expr).schema
@@ -58,7 +58,7 @@ def check_row_wise(expr: pl.Expr, schema: pl.Schema) -> pl.Schema:
     remedy = next(filter(None, map(remedy_for, called)), _GENERAL_REMEDY)
     raise QueryError(
         f"{show(expr)} does not give one value per row from that row alone, so its result would depend on "
-        f"how the rows fall into cycles. {remedy}"
+        f"how the rows fall into cycles. {remedy}{further_advice}"
     )
 
 

@@ -11,6 +11,7 @@ from replay.formulas.buckets import bucket_end, bucket_start
 from replay.formulas.coercion import align_times, read_as_temporal, resolve_quoted, unify
 from replay.formulas.comparisons import compare
 from replay.formulas.expressions import remedy_for
+from replay.formulas.syntax import WORD_REMEDIES
 from replay.formulas.terms import FixedDuration, Term, cast, constant_value, kind_of, require_kind
 from replay.times.durations import MAX_NANOS, NANOS_PER_SECOND
 from replay.times.ticks import nanos_per_tick
@@ -21,7 +22,13 @@ type _Function = Callable[..., pl.Expr]
 _EPOCH_UNITS = {"Nanos": 1, "Micros": 10**3, "Millis": 10**6, "Seconds": NANOS_PER_SECOND}
 
 
+def is_row_function(name: str) -> bool:
+    return name in _FUNCTIONS
+
+
 def call_function(name: str, arguments: Sequence[Term]) -> pl.Expr:
+    if name.lower() in WORD_REMEDIES:
+        raise FormulaError(f"There is no function {name!r}. {WORD_REMEDIES[name.lower()]}")
     if name not in _FUNCTIONS and (remedy := remedy_for(name)):
         raise FormulaError(f"{name}() looks at other rows, and a formula sees one row at a time. {remedy}")
     return _call(_FUNCTIONS, "function", name, arguments)

@@ -60,12 +60,22 @@ BRACKETED: /{BRACKETED_NAME}/
 
 _ASSIGNMENT = re.compile(rf"\s*+({BRACKETED_NAME}|\w[\w ]*+)\s*+=(?!=)")
 _CONTEXT_CHARACTERS = 50
+WORD_REMEDIES = {
+    "and": "Write && for 'and'.",
+    "or": "Write || for 'or'.",
+    "not": "Write ! for 'not', as in !(Price > 10).",
+    "if": "Write a choice as condition ? a : b.",
+    "case": "Write a choice as condition ? a : b.",
+    "is": "Write isNull(X) or !isNull(X), and otherwise ==.",
+    "between": "Write inRange(X, low, high).",
+    "like": "Write X.startsWith(`A`), X.contains(`A`) or X.matches(`A.*`).",
+}
+"""For the words of Python and SQL that formulas do not have."""
 _REMEDIES = {
-    r"(?i)and\b": "Write && for 'and'.",
-    r"(?i)or\b": "Write || for 'or'.",
+    r"~": WORD_REMEDIES["not"],
     r"\^|(?<=\*)\*": "For a power, write pow(x, y).",
     r"[<>]": "Comparisons do not chain: write a < x && x < b.",
-    r",": "Pass each formula as an argument of its own.",
+    r",": "Pass several formulas as a list, with a string for each.",
     r"`[^`]*$|'[^']*$|\"[^\"]*$": "This quote is never closed.",
     r"\w": "An operator is missing. A name with spaces goes in square brackets, like [Bid Size].",
 }
@@ -133,8 +143,11 @@ def _parser() -> "Lark":
 
 def _describe_unexpected(text: str, position: int) -> str:
     word = re.sub(r"(?s)^(\w{1,30}|.).*", r"\1", text[position:])
-    remedies = (remedy for start, remedy in _REMEDIES.items() if re.compile(start).match(text, position))
-    return f"Unexpected {word!r} in the formula. {next(remedies, _GENERAL_REMEDY)}"
+    # A leading word such as `not` is read as a column's name, so the parser stops only at what follows it.
+    before = re.findall(r"\w+$", text[:position].rstrip()[-_CONTEXT_CHARACTERS:])
+    remedies = [WORD_REMEDIES[each] for each in map(str.lower, [*before, word]) if each in WORD_REMEDIES]
+    remedies += [remedy for start, remedy in _REMEDIES.items() if re.compile(start).match(text, position)]
+    return f"Unexpected {word!r} in the formula. {next(iter(remedies), _GENERAL_REMEDY)}"
 
 
 def _to_syntax(tree: "ParseTree", text: str, depth: int) -> Syntax:

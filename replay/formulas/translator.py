@@ -144,7 +144,12 @@ class Translator:
             nearest = suggestion(name, [*self._parameters.names, *_KEYWORDS, *self._schema])
             if nearest != suggestion(name, self._schema):
                 raise FormulaError(f"There is no column or parameter {name!r}.{nearest}")
-        return self._column(name)
+        try:
+            return self._column(name)
+        except FormulaError as error:
+            raise FormulaError(
+                f"{error} Write text in quotes, as in `{name}`, and pass a Python variable in params={{{name!r}: ...}}."
+            ) from None
 
     def _parameter(self, name: str) -> Constant | tuple[Constant, ...] | None:
         if name in self._parameters.used and name in self._schema:

@@ -3,6 +3,7 @@
 Importing an operator compiles its kernels, so a method imports its operator only when it is called.
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
@@ -39,4 +40,11 @@ class Building(Outputs):
         return [compile_call(each, self._node.visible, params) for each in flattened([formulas])]
 
     def _names(self, names: Names | None) -> list[str]:
-        return parse_names(names, self._node.visible)
+        found = parse_names(names, self._node.visible)
+        for name in found:
+            if name not in self._node.visible and re.match(r".*=|\w+\(", name):
+                raise QueryError(
+                    f"Expected the name of a column, but {name!r} is a formula. Give several aggregates as one list, as"
+                    " in ['V=sum(Size)', 'N=count()']. To group or sort by a formula, make it a column with update."
+                )
+        return found

@@ -4,6 +4,7 @@ import builtins
 import logging
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -37,7 +38,10 @@ def import_ray() -> Any:
     try:
         import ray
     except ModuleNotFoundError as error:
-        raise SettingError("Workers need Ray. Install it with: pip install 'table-replay[ray]'") from error
+        remedy = "Install it with"
+        if sys.version_info[:2] > (3, 14):
+            remedy = "It has no build for this Python, so make an environment with Python 3.14, and there run"
+        raise SettingError(f"Workers need Ray. {remedy}: pip install 'table-replay[ray]'") from error
     return ray
 
 

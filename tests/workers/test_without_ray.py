@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from helpers import at
@@ -18,7 +19,9 @@ def test_one_process_imports_nothing_of_workers():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_without_ray_the_error_says_what_to_install(monkeypatch):
+@pytest.mark.parametrize(("version", "remedy"), [((3, 14), "Install it with"), ((3, 15), "with Python 3.14")])
+def test_without_ray_the_error_says_what_to_install(monkeypatch, version, remedy):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(replay.SettingError, match=r"table-replay\[ray\]"):
+    monkeypatch.setattr("replay.workers.local_ray.sys", SimpleNamespace(version_info=version))
+    with pytest.raises(replay.SettingError, match=remedy + r".*table-replay\[ray\]"):
         replay.run_partitioned(lambda sim: sim.add_table(at(0, Sym=["A"])), "Sym", 2)
