@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 _COLUMNS_LISTED = 20
-_REPR = reprlib.Repr()
-_REPR.maxstring = _REPR.maxother = 120
 
 
 class ReplayError(Exception):
@@ -87,6 +85,18 @@ class OutputError(ReplayError, OSError):
         Traceback (most recent call last):
         replay.errors.OutputError: ...trades.parquet...
     """
+
+
+class _OneLineRepr(reprlib.Repr):
+    def repr_instance(self, value: object, level: int) -> str:
+        """Frames and series are named by their type, since a part of their rows would say less."""
+        is_frame = hasattr(type(value), "__arrow_c_stream__")
+        return (
+            f"a {type(value).__name__}" if is_frame or "\n" in (text := super().repr_instance(value, level)) else text
+        )
+
+
+_REPR = _OneLineRepr(maxstring=120, maxother=120)
 
 
 def short_repr(value: object) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from replay.errors import SettingError, StateError
+from replay.errors import SettingError, StateError, short_repr
 from replay.measure.fit import fit_cost, rows_per_cycle
 from replay.measure.loading import as_polars
 from replay.outputs.formats import to_pandas
@@ -41,7 +41,7 @@ def sweep(
         [[1000000, 2000], [10000000, 2000]]
     """
     if not callable(query):
-        raise SettingError(f"sweep needs a function query(sim), but got {query!r}.")
+        raise SettingError(f"sweep needs a function query(sim), but got {short_repr(query)}.")
     targets = list(target_cycles) if isinstance(target_cycles, Iterable) and not isinstance(target_cycles, str) else []
     if not targets or "target_cycle" in options:
         raise SettingError("Give the targets as a list, as in target_cycles=['10ms', '100ms'].")

@@ -17,6 +17,7 @@ from replay.sources.feed import Feed
 from replay.sources.opening import Source, read_whole
 from replay.sources.recording import Recording
 from replay.table import Table
+from replay.table.snapshots import refuse_table_before_its_run
 from replay.times.durations import MAX_NANOS, Duration
 from replay.times.instants import format_instant
 
@@ -51,6 +52,7 @@ class _CountingSimulation(AutoTuningSimulation):
         rows = _CountedRows(frame, self.view.timer)
         node = SourceNode(_NAME, frame.schema, None, rows.release)
         self._loop.add(rows.feed)
+        self._loop.checks_window = False  # its `start` stands for `initial_size`, which may take every row
         self._query.add_source_paths(paths)
         history = self._query.add(node, [])
         history.is_shared = True
@@ -91,6 +93,7 @@ class AutoTuningIncrementalReleaseFilter:
         initial_size = whole_number(initial_size, "initial_size", 0)
         initial_release = whole_number(initial_release, "initial_release", 1)
         target = positive_duration(target_cycle, "target_cycle") * positive_number(target_factor, "target_factor")
+        refuse_table_before_its_run(source)
         paths: list[Path] = []
         frame = read_whole(source, note_paths=paths.extend)
         first_step = np.timedelta64(min(initial_release, frame.height + 1) * _NANOS_PER_ROW - 1, "ns")

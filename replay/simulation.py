@@ -12,7 +12,7 @@ from replay.clock.tuning import Tuning
 from replay.controls import Controls
 from replay.engine.operators.rows.source import SourceNode
 from replay.engine.operators.rows.time_table import TimeTable
-from replay.errors import QueryError, SettingError, StateError
+from replay.errors import QueryError, SettingError, StateError, short_repr
 from replay.measure.profile import Detail
 from replay.measure.statistics import StatisticsHistory, StatisticsSource
 from replay.measure.summary import Summary, summarise
@@ -35,6 +35,7 @@ from replay.sources.volume import Copier, VolumeFeed, with_new_keys
 from replay.table import Table
 from replay.table.labels import label_of
 from replay.table.outputs import PathName
+from replay.table.snapshots import refuse_table_before_its_run
 from replay.times.durations import Duration
 from replay.times.instants import Instant
 from replay.times.zones import Ambiguous, Nonexistent
@@ -119,14 +120,19 @@ class AutoTuningSimulation(Controls):
             history=history,
             skip_gaps=skip_gaps,
             keep_rows=None if keep_rows is None else whole_number(keep_rows, "keep_rows", 0),
-            memory_budget=None if memory_budget is None else whole_number(memory_budget, "memory_budget", 0),
+            memory_budget=None if memory_budget is None else whole_number(memory_budget, "memory_budget, in bytes,", 0),
             volume=checked_volume(volume),
             new_keys=key_names(new_keys),
         )
         if not isinstance(logger, logging.Logger | logging.LoggerAdapter | None):
-            raise SettingError(f"The first argument is a logger, not {logger!r}. Give the other options by name.")
+            raise SettingError(
+                f"The first argument is a logger, not {short_repr(logger)}. Give the other options by name, and the"
+                " data to add_table."
+            )
         if not isinstance(timer, Timer | None):
-            raise SettingError(f"timer needs monotonic_ns, time_ns and sleep, as ManualTimer has, but got {timer!r}.")
+            raise SettingError(
+                f"timer needs monotonic_ns, time_ns and sleep, as ManualTimer has, but got {short_repr(timer)}."
+            )
         super().__init__(settings, timer or SystemTimer(), logger or logging.getLogger("replay"))
         self._progress = progress
         self._query.copy_lookup = partial(with_new_keys, new_keys=settings.new_keys, volume=settings.volume)
@@ -183,6 +189,7 @@ class AutoTuningSimulation(Controls):
             (datetime.datetime(2024, 3, 1, 9, 30, 0, 250000), 10.5, 'IBM')
         """
         self._require_unstarted()
+        refuse_table_before_its_run(source)
         volume = None if volume is None else checked_volume(volume)
         recording = self._open(
             source,
@@ -319,11 +326,19 @@ class AutoTuningSimulation(Controls):
             (1000, True)
         """
         loop, query = self._loop, self._query
-        held_back = sum(each.rows_held_back for each in query.steps())
-        return summarise(loop.log, loop.feeds, loop.volumes, self.settings.target_cycle_ns, held_back).with_run_notes(
+        return summarise(
+            loop.log,
+            loop.feeds,
+            loop.volumes,
+            target_ns=self.settings.target_cycle_ns,
+            held_back=sum(each.rows_held_back for each in query.steps()),
             missed_rows=query.missed_rows(),
             ran_beside_another=self._driver.ran_beside_another,
-            outlet_notes=[*loop.in_flight.notes(), *(file.note for file in query.files if file.note)],
+            other_notes=[
+                *loop.window_notes,
+                *loop.in_flight.notes(),
+                *(file.note for file in query.files if file.note),
+            ],
         )
 
     def capacity(self, max_lag: Duration = "1s") -> "Capacity":

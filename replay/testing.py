@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 
 import polars as pl
 
-from replay.errors import QueryError, SettingError
+from replay.errors import QueryError, SettingError, short_repr
 from replay.simulation import AutoTuningSimulation
 from replay.table import Table
 from replay.times.durations import MAX_NANOS, Duration, duration_nanos, format_duration
@@ -173,7 +173,7 @@ def assert_step_invariant(
         AssertionError: With steps of ...
     """
     if steps is not None and (isinstance(steps, str) or not isinstance(steps, Sized) or not len(steps)):
-        raise SettingError(f"Give the steps as a list, as in steps=['1s', '1m'], not {steps!r}.")
+        raise SettingError(f"Give the steps as a list, as in steps=['1s', '1m'], not {short_repr(steps)}.")
 
     def build(step_ns: int) -> tuple[AutoTuningSimulation, dict[str, Table]]:
         sim = AutoTuningSimulation(timer=ManualTimer(), progress=False, min_step="1ns")

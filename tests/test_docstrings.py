@@ -11,6 +11,8 @@ import pytest
 from crews import InProcess
 
 import replay
+from replay.engine.operators.process.context import Context, Timer
+from replay.measure.summary import Summary
 
 
 def docstrings_with_examples():
@@ -35,16 +37,23 @@ def test_example_prints_what_it_shows(docstring, tmp_path, monkeypatch):
 
 
 def public_objects():
-    """The functions and classes that users import, and the methods and properties of those classes."""
+    """The functions and classes that users import, and the methods and properties of those and of a handler's `ctx`."""
     for module in (replay, replay.plot, replay.testing):
         for name in module.__all__:
             value = getattr(module, name)
             if not inspect.ismodule(value):
                 yield pytest.param(value, id=f"{module.__name__}.{name}")
-            for member_name, member in inspect.getmembers_static(value) if inspect.isclass(value) else ():
-                member = getattr(member, "fget", None) or getattr(member, "__func__", member)
-                if inspect.isfunction(member) and not member_name.startswith("_"):
-                    yield pytest.param(member, id=f"{module.__name__}.{name}.{member_name}")
+            if inspect.isclass(value):
+                yield from public_members(value, f"{module.__name__}.{name}")
+    for value in (Context, Timer, Summary):
+        yield from public_members(value, value.__name__)
+
+
+def public_members(value, name):
+    for member_name, member in inspect.getmembers_static(value):
+        member = getattr(member, "fget", None) or getattr(member, "__func__", member)
+        if inspect.isfunction(member) and not member_name.startswith("_"):
+            yield pytest.param(member, id=f"{name}.{member_name}")
 
 
 def parameters_of(value):

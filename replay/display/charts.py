@@ -12,7 +12,7 @@ from replay.display import canvas
 from replay.display.canvas import REFERENCE, chart, in_counts, in_durations, legend, note
 from replay.display.cycles import Cycles, Statistics, quotient
 from replay.display.markup import shortened
-from replay.errors import SettingError, require_column
+from replay.errors import SettingError, require_column, short_repr
 from replay.measure.fit import fit_cost, rows_per_cycle
 from replay.run.settings import positive_duration, positive_number
 from replay.times.durations import NANOS_PER_SECOND, Duration, format_duration
@@ -174,7 +174,9 @@ def progress(statistics: Statistics, ax: Axes | None = None, *, names: Sequence[
     tables = len(fractions[0])
     names = [f"table {number + 1}" for number in range(tables)] if names is None else names
     if isinstance(names, str) or len(names) != tables:
-        raise SettingError(f"names must be a list with a name for each of the {tables} tables, not {names!r}.")
+        raise SettingError(
+            f"names must be a list with a name for each of the {tables} tables, not {short_repr(names)}."
+        )
     for number, name in enumerate(names):
         shares = fractions.list.get(number).to_numpy()
         cycles.draw(ax, shares, name, start=0 if cycles.is_from_first_row and shares[0] < 1 else shares[0])

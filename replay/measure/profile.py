@@ -8,7 +8,7 @@ import polars as pl
 
 from replay.engine.node import Node
 from replay.engine.profiled import Profiled
-from replay.errors import SettingError
+from replay.errors import SettingError, short_repr
 from replay.outputs.formats import to_pandas
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Profile:
 
     def frame(self, detail: Detail, zone: str | None) -> "pd.DataFrame":
         if detail not in ("total", "time", "slowest"):
-            raise SettingError(f"detail must be 'total', 'time' or 'slowest', not {detail!r}.")
+            raise SettingError(f"detail must be 'total', 'time' or 'slowest', not {short_repr(detail)}.")
         if detail == "total":
             return to_pandas(self._totals())
         steps, rows = self._all(), []

@@ -1,7 +1,7 @@
 """A run in a few figures."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -57,23 +57,6 @@ class Summary:
     ran_beside_another: bool = False
     """Whether another simulation of the process ran at the same time, which makes this one look slower."""
 
-    def with_run_notes(
-        self, missed_rows: Mapping[str, int], ran_beside_another: bool, outlet_notes: Sequence[str]
-    ) -> Summary:
-        notes = [
-            f"{label} failed, and missed {count:,} row{'s' * (count > 1)}." for label, count in missed_rows.items()
-        ]
-        if ran_beside_another:
-            notes.append(
-                "Another simulation was running in this process at the same time, so these times are too long."
-            )
-        return replace(
-            self,
-            missed_rows=dict(missed_rows),
-            ran_beside_another=ran_beside_another,
-            notes=(*self.notes, *notes, *outlet_notes),
-        )
-
     def lines(self) -> list[tuple[str, str]]:
         """Each figure's name and value, as they are printed.
 
@@ -115,7 +98,15 @@ class Summary:
 
 
 def summarise(
-    log: StatisticsLog, feeds: Sequence[Feed], volumes: Sequence[float], target_ns: int, held_back: int
+    log: StatisticsLog,
+    feeds: Sequence[Feed],
+    volumes: Sequence[float],
+    *,
+    target_ns: int,
+    held_back: int,
+    missed_rows: Mapping[str, int],
+    ran_beside_another: bool,
+    other_notes: Sequence[str],
 ) -> Summary:
     cycles, zone = log.cycles, log.zone
     nanos, lags = log.field("nanos", cycles), log.field("lag", cycles)
@@ -136,6 +127,9 @@ def summarise(
         notes.append(
             f"Held back {held_back:,} row{'s' * (held_back > 1)} still open at `end`. Give a later end to get them."
         )
+    notes += [f"{label} failed, and missed {count:,} row{'s' * (count > 1)}." for label, count in missed_rows.items()]
+    if ran_beside_another:
+        notes.append("Another simulation was running in this process at the same time, so these times are too long.")
     is_paced = bool((lags != NO_LAG).any())
     lag_p50, lag_p99 = RowLags.of(log, feeds, volumes).median_and_p99() if is_paced else (None, None)
     per_nano = 1 / wall if wall else float("nan")
@@ -160,5 +154,7 @@ def summarise(
         skipped_rows={each.name: each.skipped_rows for each in recordings if each.skipped_rows},
         backward_steps={each.name: steps for each in recordings if (steps := each.backward_steps())},
         held_back_rows=held_back,
-        notes=tuple(notes),
+        notes=(*notes, *other_notes),
+        missed_rows=dict(missed_rows),
+        ran_beside_another=ran_beside_another,
     )

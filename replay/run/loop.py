@@ -7,7 +7,7 @@ import numpy as np
 
 from replay.clock.data_clock import DataClock
 from replay.clock.pacing import Pacer
-from replay.clock.span import span_of
+from replay.clock.span import empty_window_notes, span_of
 from replay.clock.timer import Stopwatch, Timer
 from replay.engine.profiled import Profiled
 from replay.measure.profile import Profile
@@ -64,6 +64,9 @@ class Loop:
         """None until the run has begun."""
         self.phase = _PREPARE
         self.cycles_computed = 0
+        self.checks_window = True
+        """Whether `start` and `end` are the user's, who must hear of it if they leave no rows."""
+        self.window_notes: list[str] = []
         self._now = timer.monotonic_ns
         self._tick = query.tick
         self._began = self._oldest_ns = 0
@@ -106,7 +109,14 @@ class Loop:
         """All that comes before the first cycle and is charged to none."""
         clock = self.open()
         if self.phase is _PREPARE:
-            start = self.log.start = self._tick.start = self.settings.window(self.log.zone)[0]
+            start, end = self.settings.window(self.log.zone)
+            self.log.start = self._tick.start = start
+            if self.checks_window:
+                self.window_notes = empty_window_notes(
+                    [feed.recording for feed in self.feeds], start, end, self.log.zone
+                )
+                for note in self.window_notes:
+                    self.logger.warning("%s", note)
             self._tick.is_cut_short = any(feed.recording.passes_end for feed in self.feeds)
             if start is not None:
                 self._load_history(start - 1)

@@ -95,7 +95,8 @@ class Settings:
                 raise SettingError(f"{what} must be True or False, not {short_repr(flag)}.")
         if str(self.tuning) not in RULES:
             raise SettingError(
-                f"tuning must be one of {', '.join(RULES)}, not {self.tuning!r}.{suggestion(str(self.tuning), RULES)}"
+                f"tuning must be one of {', '.join(RULES)}, not {short_repr(self.tuning)}."
+                f"{suggestion(str(self.tuning), RULES)}"
             )
         require_window(self.start, self.end)
 

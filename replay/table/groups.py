@@ -4,7 +4,7 @@ from typing import Self
 
 import polars as pl
 
-from replay.errors import SettingError
+from replay.errors import SettingError, short_repr
 from replay.formulas import Call
 from replay.run.settings import positive_duration
 from replay.table.building import Building, Formulas, Names, Params
@@ -123,8 +123,8 @@ class Groups(Building):
         period_ns, keys, readers = positive_duration(period, "period"), self._names(by), self._query.readers
         if isinstance(fill, str):
             raise SettingError(
-                f"fill is True or False, not {fill!r}. To carry values into the empty bars, follow fill=True with"
-                " update_by, as in update_by('Close=fill(Close)', 'Sym')."
+                f"fill is True or False, not {short_repr(fill)}. To carry values into the empty bars, follow"
+                " fill=True with update_by, as in update_by('Close=fill(Close)', 'Sym')."
             )
         offset_ns = 0 if offset is None else duration_nanos(offset, "offset")
         bars = self._derived(

@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from replay.engine.change import Kind
 from replay.engine.node import Node
-from replay.errors import require_column
+from replay.engine.rows.numbers import LOWEST
+from replay.errors import QueryError, SourceError, require_column
 from replay.outputs.formats import to_arrow, to_pandas
 from replay.outputs.history import ARRANGED_FOR_PREVIEW, History
 from replay.run.query import Query
@@ -68,6 +69,11 @@ class Snapshots:
         return True
 
     def __getitem__(self, column: str) -> pl.Series:
+        if not isinstance(column, str):  # also for `list(table)` and `for`, which ask for item 0
+            raise QueryError(
+                "A live table cannot be iterated, and takes only a column's name in brackets. Choose rows with"
+                " where('Price > 1') and columns with view('Sym', 'Price'), or take its rows so far with to_polars()."
+            )
         require_column(column, self.schema)
         return self.to_polars()[column]
 
@@ -166,6 +172,15 @@ class Snapshots:
                 stack += [(parent, depth + 1) for parent in reversed(node.parents)]
             seen.add(node)
         return _Text("\n".join(lines))
+
+
+def refuse_table_before_its_run(source: object) -> None:
+    """A live table is an Arrow stream of its rows so far, so it would pass for a source with none."""
+    if isinstance(source, Snapshots) and source._query.tick.clock == LOWEST:
+        raise SourceError(
+            f"{source.name!r} is a live table, and has no rows until its simulation runs. Build on it as it is, or"
+            " pass the frame or file that it came from. To replay its result, run its simulation first."
+        )
 
 
 class _Text(str):
