@@ -19,6 +19,8 @@ _SURPRISE = 3.0
 _MOST_TABLES_APART = 16
 _FEW_ROWS = 100
 """A cycle with far fewer rows than this is put down to the fixed part, until more rows say otherwise."""
+_LULL_ROWS, _LULL_TIME, _LULL_MEMORY = 0.02, 0.1, 8
+"""A lull has cycles with at most this share of the most rows and of the target. The fixed part follows so many."""
 _PARTS, _MOST_ROWS, _AMOUNTS, _GAIN, _OUTLIER_AMOUNTS, _OUTLIER, _NOISE, _BIAS = range(8)
 """The vectors of the state. A cycle's amounts are 1 for the fixed part, then its rows per table.
 
@@ -71,10 +73,26 @@ def _reset_uncertainty(state: Array, covariance: Array, nanos: float, ratio: flo
     covariance[0, 0] = max(nanos - state[_PARTS, 0], state[_PARTS, 0]) ** 2 / 4
 
 
-@kernel((writes(np.float64, 2), writes(np.float64, 2), INTS, FLOAT))
-def _observe(state: Array, covariance: Array, rows: Array, nanos: float) -> float:
+@inlined
+def _learn_from_lull(state: Array, rows: Array, nanos: float, target_ns: float) -> bool:
+    """Idle operators are skipped, so a night's cycles would pass for a change of cost. They say nothing of a row's."""
+    expected, of_most_rows, is_lull = state[_PARTS, 0], 0.0, True
+    for table in range(len(rows)):
+        expected += state[_PARTS, table + 1] * rows[table]
+        of_most_rows += state[_PARTS, table + 1] * state[_MOST_ROWS, table + 1]
+        is_lull &= rows[table] <= _LULL_ROWS * state[_MOST_ROWS, table + 1]
+    is_lull &= max(nanos, expected) < _LULL_TIME * target_ns < of_most_rows
+    if is_lull:
+        state[_PARTS, 0] = max(state[_PARTS, 0] + (nanos - expected) / _LULL_MEMORY, 0.0)
+    return is_lull
+
+
+@kernel((writes(np.float64, 2), writes(np.float64, 2), INTS, FLOAT, FLOAT))
+def _observe(state: Array, covariance: Array, rows: Array, nanos: float, target_ns: float) -> float:
     """Update the parts from one cycle, and return the factor by which to distrust them in the next."""
     nanos = max(nanos, 1.0)
+    if _learn_from_lull(state, rows, nanos, target_ns):
+        return 1.0
     drift = _COMMON_DRIFT * (_BIASED_DRIFT if abs(state[_BIAS, 0]) > _MOST_BIAS else 1)
     for part in range(len(covariance)):
         amount = state[_AMOUNTS, part] = rows[part - 1] if part else 1
@@ -111,11 +129,11 @@ def _observe(state: Array, covariance: Array, rows: Array, nanos: float) -> floa
 class CostModel:
     """Tables have a cost per row each, unless there are so many that learning them all would outlast the run."""
 
-    def __init__(self, tables: int) -> None:
+    def __init__(self, tables: int, target_ns: int) -> None:
         self.is_pooled = tables > _MOST_TABLES_APART
         """Whether all tables count as one."""
         size = 2 if self.is_pooled else tables + 1
-        self._tables = tables
+        self._tables, self._target_ns = tables, float(target_ns)
         self._state = np.zeros((8, size))
         self._state[_NOISE] = _FIRST_NOISE**2
         self._covariance = np.zeros((size, size))
@@ -129,7 +147,7 @@ class CostModel:
         """Learn from a cycle that released `rows` of each table."""
         if self.is_pooled:
             rows = rows.sum(keepdims=True)
-        self.caution = _observe(self._state, self._covariance, rows, float(nanos))
+        self.caution = _observe(self._state, self._covariance, rows, float(nanos), self._target_ns)
         self.parts = self._parts.tolist()
         if self.is_pooled:
             self.parts[1:] *= self._tables

@@ -39,7 +39,7 @@ class DataClock:
         self.now = self.origin = origin
         self.end = self.stop_at = end
         """`stop_at` is a time, up to the end, that no step passes."""
-        self.cost = CostModel(len(tables))
+        self.cost = CostModel(len(tables), target_ns)
         self.rule = RULES[tuning](tables, self.cost, bounds, target_ns, logger)
         self.speed: float | None = None
         self.pacer: Pacer | None = None

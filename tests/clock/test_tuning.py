@@ -182,3 +182,14 @@ def test_many_tables_that_start_one_after_another_take_few_cycles():
     seconds = np.arange(300 * 60).reshape(300, 60)
     tables = [pl.DataFrame({"Timestamp": pl.Series(each * 10**9).cast(pl.Datetime("ns"))}) for each in seconds]
     assert len(replayed(tables, lambda cycle, *rows: MS + US * sum(rows))) <= 3 * 5  # the data lasts five hours
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_eta_holds_through_the_nights(real_market, seed):
+    def per_batch(cycle, quotes, trades):
+        return 50 * US + (400 * US + 60 * quotes if quotes else 0) + (1500 * US + 5500 * trades if trades else 0)
+
+    statistics = replayed(real_market, per_batch, seed)
+    left = statistics["CycleNanos"].sum() - statistics["CycleNanos"].cum_sum()
+    ratios = (statistics["ETANanos"] / left).filter(left.is_between(0.05 * left[0], 0.9 * left[0]))
+    assert ratios.is_between(0.8, 1.2).all()
