@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from replay.engine.jit import inlined, writes
+from replay.engine.jit import Array, inlined, writes
 from replay.engine.rows.column import Column, column_of, flat_layout
 from replay.errors import QueryError
 
@@ -14,6 +14,11 @@ _LARGEST_GUESS = 2.0**63 - 1024
 """The largest float that is an int64."""
 INT_STATE, FLOAT_STATE = writes(np.int64, 2), writes(np.float64, 2)
 """A row of numbers per key."""
+
+
+def sortable[Bits: (int, Array)](bits: Bits) -> Bits:
+    """Float bits as integers that sort as the floats do. It is its own inverse."""
+    return bits ^ ((bits >> 63) & HIGHEST)  # type: ignore[no-any-return]
 
 
 @inlined

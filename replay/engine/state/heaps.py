@@ -18,7 +18,7 @@ import polars as pl
 
 from replay.engine.jit import Array, inlined, writes
 from replay.engine.rows.column import Column, column_of_numbers
-from replay.engine.rows.numbers import HIGHEST, INT_STATE, real_type
+from replay.engine.rows.numbers import HIGHEST, INT_STATE, real_type, sortable
 from replay.engine.state.rings import BASE, SIZE
 from replay.errors import QueryError
 from replay.formulas import Call
@@ -32,10 +32,7 @@ _NOWHERE = 2**31 - 1
 _INFINITY, _NAN = 0x7FF << 52, 0xFFF << 51
 
 
-@inlined
-def _in_order(bits: int) -> int:
-    """Float bits as integers that sort as the floats do. It is its own inverse."""
-    return bits ^ ((bits >> 63) & HIGHEST)
+_sortable = inlined(sortable)
 
 
 @inlined
@@ -77,7 +74,7 @@ def _push(keys: Array, entries: Array, links: Array, code: int, heap: int, value
 def add(keys: Array, entries: Array, links: Array, code: int, number: int, value: int, is_real: bool) -> None:
     """Give the queue's entry `number` a value. NaN sorts after every number, as in polars."""
     if is_real:
-        value = _NAN if value & HIGHEST > _INFINITY else _in_order(value)
+        value = _NAN if value & HIGHEST > _INFINITY else _sortable(value)
     lower_top = ~entries[np.uint64(keys[code, BASE] + keys[code, SIZE] - 1), _VALUE]
     heap = -np.int64((keys[code, _LOWER_COUNT] > 0) & (value < lower_top))
     _push(keys, entries, links, code, heap, value, number & _NOWHERE)
@@ -125,7 +122,7 @@ def quantile(keys: Array, entries: Array, links: Array, code: int, q: float, is_
     upper = entries[np.uint64(base), _VALUE] if fraction > 0 else lower
     if not is_real:
         return lower + np.int64(np.uint64(fraction * np.uint64(upper - lower))), True
-    low, high = np.int64(_in_order(lower)).view(np.float64), np.int64(_in_order(upper)).view(np.float64)
+    low, high = np.int64(_sortable(lower)).view(np.float64), np.int64(_sortable(upper)).view(np.float64)
     return np.float64(low if lower == upper else low + fraction * (high - low)).view(np.int64), True
 
 

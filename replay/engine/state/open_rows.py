@@ -83,6 +83,9 @@ class OpenRows:
             return slots
         return slots[self._order.arrange(self.rows.store.take(slots), self.rows.slots.ids[slots])]
 
+    def groups_in_use(self) -> Array:
+        return self.group_of[self.rows.slots.in_use()]
+
     @contextmanager
     def on_trial(self, groups: Array) -> Iterator[None]:
         """The one batch that the block folds into these distinct groups is taken back at its end."""

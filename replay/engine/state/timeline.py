@@ -81,7 +81,7 @@ class Timeline:
         return Timed(Change(held.store.take(slots), held.slots.ids[slots]), self._held.group_of[slots])
 
     def keys_in_use(self) -> Array:
-        return self._held.group_of[self._held.rows.slots.in_use()]
+        return self._held.groups_in_use()
 
     def state_bytes(self) -> int:
         return self._held.state_bytes() + self._by_time.state_bytes()

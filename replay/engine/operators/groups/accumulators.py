@@ -40,7 +40,6 @@ from replay.engine.state.dictionary import Dictionary
 from replay.engine.state.group_state import GroupState, Undo
 from replay.engine.state.keys import KeyReaders
 from replay.engine.state.store import NOTHING, ColumnStore
-from replay.errors import QueryError
 from replay.formulas import Call
 
 _NO_FLOATS = np.empty(0, np.float64)
@@ -332,5 +331,4 @@ def accumulator(call: Call, inputs: Inputs) -> Accumulator:
         return RealSum(call, real_type(dtype), np.float64, 3, *names)
     if function in ("var", "std") and is_number:
         return Spread(call, real_type(dtype), np.float64, 4, *names)
-    kinds = " and ".join(str(each) for _, each in arguments)
-    raise QueryError(f"{function} in {call.output!r} cannot be taken of {kinds}. Cast the column to a number first.")
+    raise call.type_error(*(each for _, each in arguments))

@@ -9,7 +9,7 @@ import polars as pl
 
 from replay.engine.jit import Array
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.numbers import HIGHEST, as_int64
+from replay.engine.rows.numbers import HIGHEST, as_int64, sortable
 from replay.engine.state.keys import Key
 from replay.errors import QueryError, short_repr
 from replay.times.durations import duration_nanos
@@ -26,11 +26,6 @@ def _family(dtype: pl.DataType) -> str | None:
 
 def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, np.timedelta64)
-
-
-def _in_order(bits: Array) -> Array:
-    """Float bits as integers that sort as the floats do. It is its own inverse."""
-    return bits ^ ((bits >> 63) & HIGHEST)  # type: ignore[no-any-return]
 
 
 class AsOfMatch:
@@ -71,7 +66,7 @@ class AsOfMatch:
         name, scale = (self.left, self.left_scale) if on_left else (self.right, self.right_scale)
         if self._is_real:
             reals = rows.series(name).cast(pl.Float64).to_numpy() + 0.0  # adding zero makes -0.0 positive
-            return _in_order(reals.view(np.int64)), ~np.isnan(reals)
+            return sortable(reals.view(np.int64)), ~np.isnan(reals)
         column = as_int64(rows.series(name), name) if self._is_number else rows.column(name)
         ticks, valid = column.numbers(np.int64), column.mask()
         if scale > 1 and (np.abs(ticks[valid]) > HIGHEST // scale).any():
@@ -82,7 +77,7 @@ class AsOfMatch:
         assert self.tolerance is not None
         if self._is_real:
             with np.errstate(invalid="ignore"):
-                return np.abs(_in_order(left).view(np.float64) - _in_order(right).view(np.float64)) > self.tolerance
+                return np.abs(sortable(left).view(np.float64) - sortable(right).view(np.float64)) > self.tolerance
         return (right - left if self.forward else left - right).view(np.uint64) > self.tolerance
 
     def last_match_of(self, left: Array) -> Array:

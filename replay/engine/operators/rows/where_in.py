@@ -132,5 +132,5 @@ class WhereIn(Node):
         return Change(kept.rows, kept.ids, final, removed)
 
     def keys_in_use(self) -> Array:
-        held = NO_POSITIONS if self._held is None else self._held.group_of[self._held.rows.slots.in_use()]
+        held = NO_POSITIONS if self._held is None else self._held.groups_in_use()
         return np.concatenate([held, positions(self._members.is_in)])

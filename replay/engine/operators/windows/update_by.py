@@ -125,7 +125,7 @@ class UpdateBy(Node):
         return Change(self._with_outputs(own, rows, held.group_of[slots]), held.rows.slots.ids[slots], is_final)
 
     def keys_in_use(self) -> Array:
-        held = NO_POSITIONS if self._held is None else self._held.group_of[self._held.rows.slots.in_use()]
+        held = NO_POSITIONS if self._held is None else self._held.groups_in_use()
         return np.concatenate([held, *(window.drop_expired() for window in self._time_windows)])
 
     def _with_outputs(self, rows: Batch, inputs: Batch, codes: Array) -> Batch:

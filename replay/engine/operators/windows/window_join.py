@@ -225,5 +225,4 @@ class WindowJoin(Node):
         return None if oldest is None else oldest * self._unit
 
     def keys_in_use(self) -> Array:
-        waiting = self._waiting.group_of[self._waiting.rows.slots.in_use()]
-        return np.concatenate([waiting, self._log.keys_in_use(), self._right.keys_in_use()])
+        return np.concatenate([self._waiting.groups_in_use(), self._log.keys_in_use(), self._right.keys_in_use()])
