@@ -253,8 +253,8 @@ class AutoTuningSimulation(Controls):
             node = SourceNode(recording.name, table.recording.schema, recording.time_column, table.release)
             history = self._query.add(node, [])
         history.is_shared, history.reread = table.recording.in_memory, table.recording.head
-        for loss in recording.losses:
-            self.logger.warning("%s", loss)
+        for warning in recording.warnings:
+            self.logger.warning("%s", warning)
         return Table(self._query, node, history)
 
     def time_table(self, period: Duration) -> Table:

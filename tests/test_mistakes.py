@@ -1,5 +1,6 @@
 """What people who know pandas, polars or SQL try first. Each test follows the advice that it is given."""
 
+import logging
 import re
 
 import polars as pl
@@ -179,3 +180,57 @@ def test_beside_other_rows_only_a_table_without_even_history_is_noted(window, na
 def test_a_filter_that_starts_with_every_row_has_no_window_to_warn_of(caplog):
     assert len(replay.AutoTuningIncrementalReleaseFilter(TRADES, initial_size=3).run().table) == 3
     assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("function", "format"),
+    [
+        (lambda batch: batch.assign(X=1), "pandas"),
+        (lambda batch: batch.loc[:, ["Size"]], "pandas"),
+        (lambda batch: batch.drop_columns("Sym"), "arrow"),
+    ],
+)
+def test_a_function_for_another_kind_of_frame_is_offered_the_format(function, format):
+    assert f"format={format!r}" in refusal_of(lambda trades: trades.map_batches(function))
+    assert result_of(lambda trades: trades.map_batches(function, format=format))["Size"].to_list() == [1, 2, 6]
+
+
+@pytest.mark.parametrize("frame", [TRADES, TRADES.to_pandas(), TRADES.to_arrow()])
+def test_one_column_is_no_table(frame):
+    with pytest.raises(replay.SourceError, match="is one column, not a table"):
+        stepping().add_table(frame["Price"])
+    assert stepping().add_table(frame).columns == TRADES.columns
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "offered"),
+    [
+        ("write_parquet", "x.csv", ".parquet"),
+        ("write_parquet", "x.CSV.gz", ".parquet"),
+        ("write_csv", "x.parquet", ".csv"),
+        ("write_csv", "x.tsv", ".csv"),
+        ("write_csv", "x.tsv.gz", ".csv.gz"),
+        ("trace", "x.jsonl", ".parquet"),
+    ],
+)
+def test_a_file_named_for_another_format_gets_a_warning(method, name, offered, tmp_path, caplog):
+    options = {"level": logging.CRITICAL} if method == "trace" else {}
+    for each in (name, f"x{offered}"):
+        result_of(lambda trades, each=each: getattr(trades, method)(tmp_path / each, **options))
+    (warning,) = caplog.messages
+    assert name in warning and offered in warning.partition("End the name in")[2]
+    sim = stepping()
+    sim.add_table(tmp_path / f"x{offered}")
+    assert sim.run().summary().rows == 3
+
+
+@pytest.mark.parametrize(("zone", "utc_hours"), [("EST", [14, 13, 14]), ("MST", [16, 15, 16])])
+def test_a_zone_that_only_sounds_local_is_taken_with_a_warning(zone, utc_hours, caplog):
+    def utc_hour(tz):
+        sim = stepping()
+        table = sim.add_table(pl.DataFrame({"Timestamp": ["2024-07-01 09:30"]}), tz=tz)
+        sim.run()
+        return table["Timestamp"].dt.convert_time_zone("UTC").dt.hour().item()
+
+    hours = [utc_hour(zone), *map(utc_hour, re.findall(r"'(\w+/[^']+)'", caplog.text))]
+    assert hours == utc_hours and len(caplog.messages) == 1

@@ -75,6 +75,6 @@ def located(error: BaseException, file: Path) -> Failure:
     # The line takes the place of the note that says where the step was declared. Others say where rows were left.
     message = " ".join([message, *(note for note in notes if not (lines and ", declared at " in note))])
     if not lines:
-        return Failure(message)
+        return Failure(f"{file}: {message}" if isinstance(error, SyntaxError) else message)
     linecache.checkcache(str(file))
     return Failure(f"{file}:{lines[-1]}: {source_line(str(file), lines[-1])} -> {message}")

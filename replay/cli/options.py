@@ -13,6 +13,14 @@ from replay.errors import SettingError
 type Option = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
+class _Count(click.IntRange):
+    """click would say that a value is "not a valid integer range"."""
+
+    def __init__(self, unit: str, least: int) -> None:
+        super().__init__(min=least)
+        self.name = f"whole number of {unit}"
+
+
 def _positive(ctx: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
     if value is not None and not 0 < value < math.inf:
         raise click.BadParameter(f"{value:g} is not a positive number.")
@@ -60,10 +68,10 @@ history_option = click.option(
     "--history/--no-history", default=True, show_default=True, help="Load the rows before --start."
 )
 keep_rows_option = click.option(
-    "--keep-rows", type=click.IntRange(min=0), metavar="N", help="Keep only each table's last N rows."
+    "--keep-rows", type=_Count("rows", 0), metavar="N", help="Keep only each table's last N rows."
 )
 memory_budget_option = click.option(
-    "--memory-budget", type=click.IntRange(min=0), metavar="BYTES", help="Spill results beyond this to disk."
+    "--memory-budget", type=_Count("bytes", 0), metavar="BYTES", help="Spill results beyond this to disk."
 )
 max_lag_option = duration_option("--max-lag", "1s", "The lag that still counts as keeping up.")
 time_limit_option = duration_option("--time-limit", "60s", "How long the trials may take.")
@@ -72,7 +80,7 @@ new_keys_option = click.option(
     "--new-keys", metavar="A,B", help="Columns in which each copy of a row gets values of its own."
 )
 workers_option = click.option(
-    "--workers", type=click.IntRange(min=1), metavar="N", help="Share the rows out among N processes. Needs --by."
+    "--workers", type=_Count("workers", 1), metavar="N", help="Share the rows out among N processes. Needs --by."
 )
 by_option = click.option("--by", metavar="COLUMN", help="The key that the workers share the rows out by.")
 

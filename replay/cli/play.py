@@ -131,6 +131,7 @@ def play(
 def _open(
     files: Sequence[str], per_file: Mapping[str, Sequence[str]], start: str | None, end: str | None
 ) -> dict[str, "Recording"]:
+    from replay.clock.span import empty_window_notes
     from replay.sources.opening import open_recording
     from replay.sources.recording import require_one_clock
     from replay.times.instants import window_nanos
@@ -150,8 +151,11 @@ def _open(
         recording = open_recording(file, fallback_name=file, window=window, **_source_options(given))
         require_one_clock(recordings, recording)
         recordings.append(recording)
-        for loss in recording.losses:
-            click.echo(loss, err=True)
+        for warning in recording.warnings:
+            click.echo(warning, err=True)
+    zone = next((each.zone for each in recordings if each.rows), recordings[0].zone)
+    for note in empty_window_notes(recordings, *window(zone), zone):
+        click.echo(note, err=True)
     uses = Counter(each.name for each in recordings)
     tags = [each.name if uses[each.name] == 1 else file for each, file in zip(recordings, files, strict=True)]
     if len(set(tags)) < len(tags) or (per_file["name"] and len(uses) < len(tags)):

@@ -1,6 +1,7 @@
 """A file that defines `query(sim)`, run as a script would be."""
 
 import runpy
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
@@ -43,6 +44,13 @@ def query_of(file: Path, *outputs: Path | None) -> Callable[["AutoTuningSimulati
 
     `outputs` are the command's own files, which must be none of the query's.
     """
+    from replay.sources.paths import format_by_name
+
+    if format_by_name(file):
+        raise click.UsageError(
+            f"{file} is named like data, but this command takes a Python file that defines query(sim). Call"
+            f" sim.add_table in such a file, or write the rows out with: replay play {shlex.quote(str(file))}"
+        )
     paths = [path.resolve() for path in outputs if path is not None]
     if len({file.resolve(), *paths}) <= len(paths):
         raise click.UsageError("The query, --stats and --report must be different files.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import polars as pl
 import pyarrow as pa
 
-from replay.errors import QueryError, SettingError
+from replay.errors import QueryError, SettingError, short_repr
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +60,7 @@ def converter(format: Format) -> Callable[[pl.DataFrame], Any]:
         "arrow": to_arrow,
     }
     if format not in converters:
-        raise SettingError(f"format must be 'polars', 'pandas' or 'arrow', not {format!r}.")
+        raise SettingError(f"format must be 'polars', 'pandas' or 'arrow', not {short_repr(format)}.")
     return converters[format]
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import polars as pl
@@ -62,7 +62,7 @@ def _with_nan_in_lists(returned: pl.DataFrame, given: pl.DataFrame) -> pl.DataFr
 class BatchFunction:
     def __init__(self, name: str, function: Callable[[Any], Any], format: Format, given: pl.Schema) -> None:
         self._name, self._function, self._convert, self._given = name, function, converter(format), given
-        self._through_pandas = format == "pandas"
+        self._format, self._through_pandas = format, format == "pandas"
         self._convert(pl.DataFrame(schema=given))  # so that no cycle is charged for importing pandas
 
     def __call__(self, frame: pl.DataFrame) -> pl.DataFrame:
@@ -93,9 +93,13 @@ class BatchFunction:
         try:
             found = self(pl.DataFrame(schema=self._given)).schema
         except UserCodeError as failure:
+            remedy = "Fix it, or if it needs rows, declare its output with schema={...}."
+            if not isinstance(failure.error, IndexError | ZeroDivisionError):  # these come of having no rows
+                others = " or ".join(f"format={each!r}" for each in get_args(Format) if each != self._format)
+                remedy = f"The batch is a frame of {self._format}: if it expects another kind, pass {others}. {remedy}"
             raise QueryError(
                 f"{self._name} was called on an empty batch to learn its output columns, and raised"
-                f" {failure.error!r}. Fix it, or if it needs rows, declare its output with schema={{...}}."
+                f" {failure.error!r}. {remedy}"
             ) from failure.error
         if not self._through_pandas:
             return found

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, get_args
 
 import polars as pl
 
-from replay.errors import SettingError, SourceError
+from replay.errors import SettingError, SourceError, short_repr
 from replay.sources.formats.choice import open_inputs
 from replay.sources.formats.frames import time_index_name
 from replay.sources.inputs import Input, Request, locating
@@ -70,7 +70,7 @@ def open_recording(
     unit, format = ("s", None) if format == "%s" else (unit, format)
     day = only_day(date)
     if date is not None and day is None:
-        raise SettingError(f"date={date!r} is not one clear date. Write it like '2024-03-01'.")
+        raise SettingError(f"date={short_repr(date)} is not one clear date. Write it like '2024-03-01'.")
     options = TimeOptions(unit, None if format is None else Format(str(format)), zone, day, past_midnight)
     if ts_column == DEFAULT_TIME_COLUMN:
         ts_column = time_index_name(source, DEFAULT_TIME_COLUMN) or ts_column
@@ -120,6 +120,7 @@ def _record(
         backward_steps=steps,
         passes_end=any(each.passes_end for each in timed),
         paths=_paths(inputs),
+        option_warnings=request.zone.warnings if request.zone else (),
         require_unchanged=_naming(name)(require_unchanged),
     )
 
@@ -181,7 +182,9 @@ def _time_columns(ts_column: object) -> tuple[str, ...]:
         return (ts_column,)
     if isinstance(ts_column, tuple | list) and [type(name) for name in set(ts_column)] == [str, str]:
         return tuple(ts_column)
-    raise SettingError(f"ts_column={ts_column!r} must be a column's name, or a pair such as ('Date', 'Time').")
+    raise SettingError(
+        f"ts_column={short_repr(ts_column)} must be a column's name, or a pair such as ('Date', 'Time')."
+    )
 
 
 def _columns(columns: str | Sequence[str] | None) -> tuple[str, ...] | None:

@@ -121,13 +121,19 @@ def format_of(path: Path) -> Format:
     return known
 
 
+def format_by_name(path: Path) -> Format | None:
+    """The format that the suffix names, or the one before it if that is a compression's."""
+    suffix = path.suffix.lower()
+    return _FORMATS.get(Path(path.stem).suffix.lower() if suffix in _COMPRESSED else suffix)
+
+
 def _known_format(path: Path) -> Format | None:
     """By the name, or else by the first bytes: Hive's files have no suffix, and a `.parquet.gz` is plain Parquet."""
     suffix = path.suffix.lower()
     if suffix in _FORMATS:
         return _FORMATS[suffix]
     with reading(path), path.open("rb") as file:
-        by_name = _FORMATS.get(Path(path.stem).suffix.lower(), "csv") if suffix in _COMPRESSED else None
+        by_name = (format_by_name(path) or "csv") if suffix in _COMPRESSED else None
         return _MAGIC.get(file.read(4), by_name)
 
 

@@ -38,6 +38,8 @@ class Recording:
     """Whether the source goes on after the window's end."""
     paths: tuple[Path, ...] = ()
     """The user's files that the rows come from."""
+    option_warnings: tuple[str, ...] = ()
+    """About options that are valid, but are seldom what the user means."""
     require_unchanged: Callable[[], None] = lambda: None
     """Raises if memory that the rows share with the user has been written to. It reads all of that memory."""
 
@@ -50,6 +52,11 @@ class Recording:
         """A sentence for each kind of row that was left out."""
         kinds = ("Dropped", self.dropped_rows, "a null time"), ("Skipped", self.skipped_rows, "too few or many values")
         return tuple(f"{verb} {_rows(count)} of {self.name!r} with {why}." for verb, count, why in kinds if count)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What to tell the user when the table is added."""
+        return (*self.option_warnings, *self.losses)
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -20,11 +20,14 @@ from replay.outputs.sending import Sender
 from replay.outputs.sinks import Sink, Trace
 from replay.outputs.user_function import name_of
 from replay.run.settings import positive_duration, whole_number
+from replay.sources.paths import format_by_name
 from replay.table.labels import label_of
 from replay.table.snapshots import Snapshots
 from replay.times.durations import Duration
 
 type PathName = str | os.PathLike[str]
+
+_OTHER_SEPARATORS = {".tsv", ".psv"}
 
 
 class Outputs(Snapshots):
@@ -189,8 +192,21 @@ class Outputs(Snapshots):
         )
 
     def _written(self, label: str, file: OutputFile) -> Self:
+        self._warn_of_misleading_name(file)
         self._query.attach_sink(Sink(label, self._node, file), self._history)
         return self
+
+    def _warn_of_misleading_name(self, file: OutputFile) -> None:
+        format, contents, remedy = (
+            ("csv", "comma-separated text", ".csv, .csv.gz or .csv.zst; for Parquet, use write_parquet")
+            if isinstance(file, CsvFile)
+            else ("parquet", "Parquet", ".parquet; for CSV, use write_csv")
+        )
+        if format_by_name(file.path) not in (None, format) or _OTHER_SEPARATORS & set(
+            map(str.lower, file.path.suffixes)
+        ):
+            message = "%s will hold %s, which is not what its name tells a reader. End the name in %s."
+            self._query.logger.warning(message, file.path, contents, remedy)
 
     def trace(self, path: PathName | None = None, *, level: int = logging.DEBUG) -> Self:
         """Record the rows that pass while `level` is enabled on the simulation's logger. Returns this table.
@@ -217,6 +233,7 @@ class Outputs(Snapshots):
                 self._query.sink_path(path, ".csv" if is_csv else ".parquet"),
             )
             file = kind(target, self.schema, is_kept=self._query.keeps_files)
+            self._warn_of_misleading_name(file)
         level = whole_number(level, "level", 0)
         self._query.attach(Trace(label_of("trace", path), self._node, file, self._query.logger, level), file)
         return self

@@ -29,7 +29,7 @@ def using(value: object, what: str) -> Iterator[None]:
 
 def require_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise SettingError(f"{option}={value!r} is not one of {', '.join(map(repr, choices))}.")
+        raise SettingError(f"{option}={short_repr(value)} is not one of {', '.join(map(repr, choices))}.")
 
 
 def refuse(faulty: pl.Series, values: pl.Series, problem: str) -> None:

@@ -41,6 +41,9 @@ ZONE_ALIASES = {
     "z": "UTC",
 }
 
+_WINTER_TIMES = {"EST": ("Etc/GMT+5", "America/New_York"), "MST": ("Etc/GMT+7", "America/Denver")}
+"""IANA zones with one offset, which people take for a place that has daylight saving: a clearer name, and the place."""
+
 
 def known_zone(name: str) -> str | None:
     """The name that polars gives this zone, or None if it has no such zone."""
@@ -149,6 +152,16 @@ class Zone:
             )
         require_choice("ambiguous", self.ambiguous, get_args(Ambiguous))
         require_choice("nonexistent", self.nonexistent, get_args(Nonexistent))
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        if self.name not in _WINTER_TIMES:
+            return ()
+        fixed, place = _WINTER_TIMES[self.name]
+        return (
+            f"The zone {self.name!r} has no daylight saving, so in summer it is an hour behind {place!r}. Give that"
+            f" zone for local times, or {fixed!r} if the offset is fixed.",
+        )
 
     def apply(self, wall: pl.Series) -> pl.Series:
         """Show zoned times in this zone, and read naive ones as its wall clock."""

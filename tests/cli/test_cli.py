@@ -208,3 +208,21 @@ def test_ctrl_c_finishes_the_sinks_and_shows_how_far_it_got():
     result = cli("run stopped.py")
     assert result.exit_code == 130 and "so far" in result.stderr
     assert 0 < pl.read_parquet("out.parquet").height < 50_000
+
+
+@pytest.mark.parametrize("command", ["run", "capacity"])
+@pytest.mark.parametrize("file", ["quotes.parquet", "trades.csv"])
+def test_data_in_place_of_a_query_is_sent_to_play(command, file):
+    assert_fails(cli(f"{command} {file}"), 2, "query(sim)", f"replay play {file}")
+    assert cli(f"play {file}").stdout.startswith('{"table"')
+
+
+def test_a_file_that_is_not_text_is_named():
+    Path("query.py").write_bytes(b"\0")
+    assert_fails(cli("run query.py"), 1, "query.py", "null bytes")
+
+
+def test_the_memory_budget_names_its_unit():
+    Path("small.py").write_text("def query(sim): sim.add_table('trades.csv')")
+    assert_fails(cli("run small.py --memory-budget 1GB"), 2, "whole number of bytes")
+    assert cli("run small.py --memory-budget 1000000000").exit_code == 0

@@ -260,3 +260,13 @@ def test_exec_fails_with_the_program():
 def test_flags_that_do_not_fit_are_refused(flags):
     evenly(3, MS).write_parquet("a.parquet")
     assert CliRunner().invoke(commands, ["play", "a.parquet", *flags]).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("window", "lines"), [("--start 1971-01-01", 0), ("--end 1969-01-01", 0), ("--end 1971-01-01", 3)]
+)
+def test_a_window_with_no_rows_is_reported(window, lines):
+    evenly(3).write_parquet("rows.parquet")
+    result = cli(f"play rows.parquet {window}")
+    assert (result.exit_code, len(result.stdout.splitlines())) == (0, lines)
+    assert result.stderr.startswith("No row of 'rows'") == (not lines)

@@ -51,13 +51,25 @@ def open_frame(source: Any, request: Request) -> Input:
     if is_pandas := is_instance(source, "pandas", "DataFrame"):
         frame = from_arrow(_pandas_as_arrow(source, request), request)
     elif hasattr(source, "__arrow_c_stream__"):
-        frame = source if isinstance(source, pl.DataFrame) else from_arrow(pa.table(source), request)
+        frame = source if isinstance(source, pl.DataFrame) else from_arrow(_read_stream(source), request)
     else:
         raise SourceError(
             f"A {type(source).__name__} cannot be replayed. Pass a pandas or polars frame, an Arrow table, "
             "stream or dataset, a DuckDB relation, or the path of a file or folder."
         )
     return Input(None, frame.schema, [frame.height], lambda _, names: frame[names], is_frame=True, is_mutable=is_pandas)
+
+
+def _read_stream(source: Any) -> pa.Table:
+    try:
+        return pa.table(source)
+    except pa.ArrowInvalid as error:
+        if "non-struct" not in str(error):
+            raise
+        raise SourceError(
+            f"This {type(source).__name__} is one column, not a table. Pass a frame that holds it, such as"
+            " frame[['Timestamp', 'Price']] or series.to_frame()."
+        ) from None
 
 
 def from_arrow(table: pa.Table, request: Request) -> pl.DataFrame:
