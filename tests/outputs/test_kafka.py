@@ -132,16 +132,16 @@ def test_every_row_of_a_day_arrives_once_in_each_keys_order_across_a_restart(ser
             if batch["N"][-1] > len(trades) / 2 and not has_crashed:
                 own.process.kill()  # with this batch in flight
                 has_crashed = True
-                sender.timeout_ns = sender._cluster._timeout_ns = 10**9
+                sender._cluster._timeout_ns = 10**9
 
         table.subscribe(crash_half_way)
-        with pytest.raises(
-            replay.OutputError, match=r"(did not answer|yet to acknowledge) .* rows sent were confirmed"
-        ):
+        with pytest.raises(replay.OutputError, match=r"did not answer .* rows sent were confirmed"):
             sim.run()
+        # The producer must hold no message, or it would send it again on its own.
+        assert all(each.unacknowledged == len(each.given_back) + len(each._values) for each in sender._flights)
         own.stop()
         own.start()
-        sender.timeout_ns = sender._cluster._timeout_ns = 180 * 10**9
+        sender._cluster._timeout_ns = 180 * 10**9
         assert sim.run().state == "complete"
         arrived = rows_in(own.servers, topic)
     assert arrived.sort("Sym", maintain_order=True)["N"].equals(trades.sort("Sym", "N")["N"].cast(pl.Int64))

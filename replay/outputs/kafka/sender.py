@@ -31,6 +31,7 @@ _DEFAULTS = {
 _ASK_EVERY_NS, _LONGEST_POLL_NS = 20_000_000, 5_000_000
 _ASK_MEMBERS_EVERY_NS = 500_000_000
 _ASK_SECONDS, _CONNECT_SECONDS = 1, 5
+_MOST_PURGES, _PURGE_SECONDS = 50, 0.05
 _SEND_TIME = "Give timestamp='send'"
 _REMEDIES = {
     KafkaError.INVALID_TIMESTAMP: f"The topic does not take the rows' times. {_SEND_TIME}.",
@@ -118,7 +119,10 @@ class KafkaSender(Sender):
         self._client_errors.clear()
         is_exposed = self._settings.timestamp == "data" and self._refusal is None
         if is_cut_off and is_exposed and any(flight.unacknowledged for flight in self._flights):
-            self._give_back_queue(in_flight=True)
+            for _ in range(_MOST_PURGES):  # one purge can miss messages that are on their way back for a retry
+                self._give_back_queue(in_flight=True)
+                if not self._producer.flush(_PURGE_SECONDS):
+                    break
             self._refusal, self.is_open = "The brokers are down.", False
             self.open(self._cluster.check)
 
