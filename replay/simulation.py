@@ -2,7 +2,7 @@
 
 import datetime
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, ValuesView
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from replay.measure.statistics import StatisticsHistory, StatisticsSource
 from replay.measure.summary import Summary, summarise
 from replay.run import process
 from replay.run.loop import Loop
+from replay.run.query import OF_ANOTHER_SIMULATION
 from replay.run.settings import (
     Settings,
     checked_volume,
@@ -217,12 +218,19 @@ class AutoTuningSimulation(Controls):
         volume = self.settings.volume if own_volume is None else own_volume
         return feed if volume == 1 else VolumeFeed(feed, Copier(feed.recording.name, self.settings.new_keys), volume)
 
-    def _require_only_built(self) -> None:
-        """Check what a `query(sim)` has done, where trials or workers are to run it."""
+    def _build(self, query: QueryFunction) -> Any:
+        """Call a `query(sim)` that trials or workers are to run, check what it has done, and return its result."""
+        with self._query.being_built():
+            returned = query(self)
+        parts = returned.values() if isinstance(returned, Mapping) else returned
+        tables = parts if isinstance(parts, list | tuple | ValuesView) else [returned]
+        if any(isinstance(table, Table) and table._query is not self._query for table in tables):
+            raise QueryError(OF_ANOTHER_SIMULATION)
         if not self._loop.feeds:
             raise QueryError("query(sim) added no table. Call sim.add_table in it, on the simulation that it is given.")
         if self.state != "ready":
             raise QueryError("query(sim) ran the simulation. Let it only build the tables, which are then run for you.")
+        return returned
 
     def _require_unstarted(self) -> None:
         if self._loop.clock is not None or self._driver.state in (State.RUNNING, State.PAUSED):

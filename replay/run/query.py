@@ -1,11 +1,14 @@
 """Everything that has been declared on a simulation's tables, and how one cycle passes through it."""
 
+import itertools
 import logging
 import os
 import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,13 +23,21 @@ from replay.engine.operators.rows.time_table import TimeTable
 from replay.engine.profiled import Profiled
 from replay.engine.rows.numbers import LOWEST
 from replay.engine.state.keys import KeyReaders
-from replay.errors import OutputError, SourceError, StateError
+from replay.errors import OutputError, QueryError, SourceError, StateError
 from replay.outputs.history import Contents, History
 from replay.outputs.outlets import Outlet, SendingOutlet, Subscriber
 from replay.outputs.output_files import OutputFile
 from replay.outputs.partial_files import target_path
 from replay.outputs.sinks import Sink
 from replay.run.turns import Turns
+
+_query_numbers = itertools.count()
+_being_built = ContextVar("being_built", default=-1)
+"""The number of the query that a user's `query(sim)` is building. It may not add to an older one."""
+OF_ANOTHER_SIMULATION = (
+    "query(sim) uses a table of another simulation, which would not be run or measured. Add its source to `sim`"
+    " inside the function, or take its rows with to_polars() beforehand."
+)
 
 
 class Stage:
@@ -144,8 +155,15 @@ class Query:
         self.senders: list[SendingOutlet] = []
         self._is_complete = False
         self._keep_rows = keep_rows
+        self._number = next(_query_numbers)
+
+    def being_built(self) -> AbstractContextManager[object]:
+        return _being_built.set(self._number)
 
     def _stage(self, node: Node) -> Stage:
+        """Where a new operator or outlet on this table belongs."""
+        if self._number < _being_built.get():
+            raise QueryError(OF_ANOTHER_SIMULATION)
         return self.statistics if node.follows_statistics else self.data
 
     def add(self, node: Node, inputs: list[History]) -> History:

@@ -195,6 +195,7 @@ class Findings:
     def _unused(self, verdict: Capacity) -> str | None:
         called = {step for result in self.bench.results for step in result.profile.query("Calls > 0")["Step"]}
         unused = [step for number, step in enumerate(self.bench.steps) if number not in called]
+        unused = [step for step in unused if not step[0].startswith("timers(")]  # a process need set none
         if not (unused and verdict.keeps_up):
             return None
         return f"No rows reached {format_step(*unused[0])}, so its cost is not in these figures."

@@ -38,7 +38,7 @@ def fit_cycles(
 
     `idle_waits` has each step that sends rows to another system, and `commits` those of them whose consumer commits.
     """
-    samples, latest = Samples.joined(runs), runs[-1]
+    samples, latest = Samples.joined(runs).with_rows(), runs[-1].with_rows()
     if not len(samples.nanos):
         return before
     is_latest = np.concatenate([np.zeros(len(samples.nanos) - len(latest.nanos), np.bool_), latest.is_paced])

@@ -36,7 +36,7 @@ def is_inside(start: float, end: float, intervals: Sequence[Interval]) -> bool:
 
 @dataclass(frozen=True)
 class Samples:
-    """A row for each of some cycles that had rows: all the slow and the bridging ones, and a share of the rest."""
+    """A row for each of some cycles that had work: all the slow and the bridging ones, and a share of the rest."""
 
     start: Array
     end: Array
@@ -63,6 +63,9 @@ class Samples:
     @classmethod
     def joined(cls, parts: Sequence[Samples]) -> Samples:
         return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
+
+    def with_rows(self) -> Samples:
+        return Samples(*(getattr(self, each.name)[self.rows.any(axis=1)] for each in fields(self)))
 
 
 @dataclass(eq=False)

@@ -31,8 +31,7 @@ class TrialSimulation(AutoTuningSimulation):
         super().__init__(**options)
         self.loop, self.tables, self._opened = self._loop, list[VolumeFeed](), opened
         self.loop.query.keeps_files = False
-        self._returned = query(self)  # a table keeps its rows only while it is held, and that work must count
-        self._require_only_built()
+        self._returned = self._build(query)  # a table keeps its rows only while it is held, and that work must count
 
     def has_new_keys(self, table: int) -> bool:
         return any(name in self.tables[table].recording.schema for name in self.settings.new_keys)

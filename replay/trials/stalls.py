@@ -21,12 +21,15 @@ _LONGER, _FAR = 1.25, 3
 _FEWEST_FOR_TREND, _LEAST_POWER = 5, 0.2
 
 
-def stalls_in(result: Result, step: int, cost: StepCost, max_lag_ns: int) -> list[Stall]:
-    """The calls that took over twice their usual time, the longest first. The first call warms the step up."""
+def stalls_in(result: Result, step: int, cost: StepCost, max_lag_ns: float) -> list[Stall]:
+    """The calls that took over twice their usual time, the longest first.
+
+    The first call only warms a step up, unless the step is seldom called, as a daily timer is.
+    """
     samples = result.samples
     usual = cost.usual(*step_history(samples, step))
     excess = samples.step_nanos[:, step] - usual
-    is_warm = (samples.step_calls_before[:, step] > 0) | (excess > _LARGE_SHARE * max_lag_ns)
+    is_warm = (samples.step_calls_before[:, step] > 0) | (excess > _LARGE_SHARE * max_lag_ns) | cost.is_seldom_called
     cycles = np.flatnonzero((excess > np.maximum(usual, SLOW_SHARE * max_lag_ns)) & is_warm)
     return [
         Stall(step, samples.start[each], samples.end[each], excess[each], samples.history_volume[each])
@@ -38,7 +41,12 @@ def believed_stalls(results: Sequence[Result], step: int, cost: StepCost, max_la
     """One step's stalls over all the runs, each as closely placed as any run saw it."""
     found = {result: stalls_in(result, step, cost, max_lag_ns) for result in results}
     large = [stall for stalls in found.values() for stall in stalls if stall.nanos > _LARGE_SHARE * max_lag_ns]
-    if len(large) < min(2, len(results)) and not _come_again(list(found.values())):
+    busiest = max(results, key=lambda result: result.load.volume)
+    if cost.is_seldom_called and found[busiest] and busiest.load.volume > results[0].load.volume:
+        # At a lower volume, the same calls may have been too short to notice.
+        shares = {result: result.load.volume / busiest.load.volume for result in results}
+        found = {result: stalls_in(result, step, cost, share * max_lag_ns) for result, share in shares.items()}
+    elif len(large) < min(2, len(results)) and not _come_again(list(found.values())):
         return []
     scaling = _scaling(found, step)
     # At another volume, a stall that a count of rows triggers comes at another time. It is still the same stall.
@@ -98,7 +106,12 @@ def _scaling(found: dict[Result, list[Stall]], step: int) -> Scaling:
     """Where the two kinds of evidence differ, the one that gives the longer stalls is believed."""
     first = next(result for result, stalls in found.items() if stalls)
     others = [result for result, stalls in found.items() if stalls and result.load != first.load]
-    others = [result for result in others if not _follow_the_batch(result, found[result], step)]
+    others = [
+        result
+        for result in others
+        if not _follow_the_batch(result, found[result], step)
+        or _nanos_per_row(result, step) > _LONGER * _nanos_per_row(first, step)
+    ]
     candidates = [_by_trend(first, found[first], step)]
     if others:
         through = min(first.reached, others[-1].reached)
@@ -115,6 +128,10 @@ def _scaling(found: dict[Result, list[Stall]], step: int) -> Scaling:
 
 def _nanos(stall: Stall) -> float:
     return stall.nanos
+
+
+def _nanos_per_row(result: Result, step: int) -> float:
+    return float(result.samples.step_nanos[:, step].sum() / max(result.samples.step_rows[:, step].sum(), 1))
 
 
 def _follow_the_batch(result: Result, stalls: list[Stall], step: int) -> bool:

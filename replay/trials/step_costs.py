@@ -47,6 +47,10 @@ class StepCost:
     growth: tuple[Growth, ...]
     evidence: Evidence = Evidence()
 
+    @property
+    def is_seldom_called(self) -> bool:
+        return not self.parts.any()
+
     def grown(self, rows: Array, calls_before: Array, rows_before: Array) -> Array:
         parts = [each.cost(calls_before if each.by_calls else rows_before, rows) * (rows > 0) for each in self.growth]
         return sum(parts, np.zeros(len(rows)))

@@ -23,6 +23,8 @@ SLOW_SHARE = 0.01
 """A step's excess time is worth a look from this share of `max_lag`."""
 _SAMPLED_AT_FIRST = 2000
 """After so many paced cycles every second is kept, after twice as many every third, and so on."""
+_RARE_CALLS = 100
+"""So many first calls of each step are all kept, since a daily timer has no others."""
 _CHECK_EVERY_NS = 20_000_000
 _LONGEST_OVERTIME = 3
 """In multiples of `max_lag`: how long a stretch goes on past its end to see where a rising lag leads."""
@@ -259,7 +261,9 @@ class Trial:
             self.query_error = error
             raise
         pacer, rows = clock.pacer, list(map(sub, rows_left, [table.rows_left for table in tables], strict=True))
-        if unplayed and pacer and any(rows) and (missing := round(unplayed.nanos(self.now, calls, rows_in))):
+        step_rows = list(map(sub, [step.rows_in for step in steps], rows_in, strict=True))
+        has_work = any(rows) or any(step_rows)
+        if unplayed and pacer and has_work and (missing := round(unplayed.nanos(self.now, calls, rows_in))):
             pacer.let_pass(missing)
             self._is_projected |= missing > SLOW_SHARE * self._max_lag_ns
         ended = self._now()
@@ -268,7 +272,6 @@ class Trial:
         self._between_ns = began - ended
         (nanos, lag), step_nanos = loop.log.last_nanos_and_lag(), [step.last_nanos for step in steps]
         self.cycles, self.rows, self._last_nanos = self.cycles + 1, self.rows + sum(rows), nanos
-        step_rows = list(map(sub, [step.rows_in for step in steps], rows_in, strict=True))
         cycle = (loop.log.cycles - 1, start, self.now, pacer is not None, nanos, self._between_ns, self.history_volume)
         self._unconfirmed.append(_Cycle(*cycle, rows, step_nanos, step_rows, calls, rows_in))
         if self.senders:
@@ -286,7 +289,9 @@ class Trial:
             cycle = self._with_service(cycles.popleft())
             is_sampled = (cycle.number + 1) % (1 + (cycle.number + 1) // _SAMPLED_AT_FIRST) == 0
             is_slow = max(cycle.nanos, *cycle.step_nanos) > SLOW_SHARE * self._max_lag_ns
-            if any(cycle.rows) and (is_sampled or is_slow or not cycle.is_paced):
+            has_work = any(cycle.rows) or any(cycle.step_rows)  # timers and time tables need no rows
+            is_rare = min(compress(cycle.calls_before, cycle.step_rows), default=_RARE_CALLS) < _RARE_CALLS
+            if has_work and (is_sampled or is_slow or is_rare or not cycle.is_paced):
                 self._records.extend([*cycle[1:7], *chain.from_iterable(cycle[7:])])
             if cycle.is_paced and ((lag := log.lag_of(cycle.number)) or any(cycle.rows)):
                 self._judge(cycle, lag + self._cold_ns)
@@ -300,9 +305,8 @@ class Trial:
 
     def _judge(self, cycle: _Cycle, lag: int) -> None:
         # A first call warms its step up. Unless that takes long, it says nothing of what slows the query down.
-        if self.failure is not None or (
-            lag < self._max_lag_ns / 2 and 0 in compress(cycle.calls_before, cycle.step_nanos)
-        ):
+        is_warm_up = any(cycle.rows) and 0 in compress(cycle.calls_before, cycle.step_nanos)
+        if self.failure is not None or (is_warm_up and lag < self._max_lag_ns / 2):
             return
         self._recent.append((cycle.end, list(cycle.step_nanos)))
         if lag > self._worst_lag:

@@ -66,7 +66,6 @@ class PartitionedSimulation(AutoTuningSimulation):
     def check(self) -> None:
         """Refuse a query that cannot be split, now that it is built. No row has been read, and no worker started."""
         query, by = self._query, self._key.name
-        self._require_only_built()
         columns = dict.fromkeys(name for survey in self._surveys for name in survey.recording.schema)
         require_column(by, columns, "by must name a column of some table, but the data", SettingError)
         self.nodes = query.data.graph.nodes[:]

@@ -81,7 +81,7 @@ def run_on(
     folders = Folders(workers, are_kept=True)
     try:
         sim = PartitionedSimulation(by, folders, Opened(), **options)
-        returned = query(sim)
+        returned = sim._build(query)
         sim.check()
         _require_gatherable(returned, has_snapshots=sim._query._has_been_read)
         with start_crew(workers) as crew:
