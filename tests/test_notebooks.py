@@ -27,6 +27,7 @@ def pictures(notebook):
     return [sum("image/png" in output.get("data", {}) for output in cell.get("outputs", [])) for cell in notebook.cells]
 
 
+@pytest.mark.slow
 @each_notebook
 def test_it_runs_cleanly_and_draws_the_plots_that_are_stored(path, tmp_path):
     stored = pictures(nbformat.read(path, 4))

@@ -52,6 +52,7 @@ def slow_query(monkeypatch):
 
 
 @pytest.mark.parametrize("command", "".join(blocks("sh")).splitlines())
+@pytest.mark.slow
 def test_the_commands_in_the_docs_run(command):
     result = cli(command.removeprefix("replay "))
     assert result.exit_code == 0, result.stderr

@@ -44,6 +44,7 @@ def verdict_of(trigger, work_ns, **options):
     return replay.capacity(query, timer=timer, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row_ns", [50_000, 6000, 1000])
 @pytest.mark.parametrize("trigger", [by_timer, by_time_table])
 def test_a_refit_on_all_rows_limits_the_headroom(trigger, row_ns):

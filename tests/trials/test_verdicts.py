@@ -14,6 +14,7 @@ import replay
 from replay.testing import ManualTimer
 from replay.trials.budget import Budget
 
+pytestmark = pytest.mark.slow
 ROWS = bursty(300)
 
 
