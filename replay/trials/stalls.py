@@ -18,7 +18,7 @@ _LARGE_SHARE = 0.1
 _STEADY: Scaling = (0.0, 0.0)
 _LONGER, _FAR = 1.25, 3
 """Stalls follow the volume if they get so many times longer. Volumes so many times apart settle whether they do."""
-_FEWEST_FOR_TREND, _LEAST_POWER = 5, 0.2
+_FEWEST_FOR_TREND, _LEAST_POWER, _CLEARLY_BETTER = 5, 0.2, 0.6
 
 
 def stalls_in(result: Result, step: int, cost: StepCost, max_lag_ns: float) -> list[Stall]:
@@ -136,10 +136,20 @@ def _nanos_per_row(result: Result, step: int) -> float:
 
 def _follow_the_batch(result: Result, stalls: list[Stall], step: int) -> bool:
     """Flushing a buffer takes longer after a larger batch, not after a longer history. Trials meet that as it is."""
+    if len(stalls) < _FEWEST_FOR_TREND:
+        return False
     rows, _, rows_before = _history_at(result, stalls, step)
-    terms = np.column_stack([np.log1p(rows), np.log1p(rows_before + rows), np.ones(len(rows))])
-    by_batch, by_history, _ = np.linalg.lstsq(terms, np.log([each.nanos for each in stalls]))[0]
-    return len(stalls) >= _FEWEST_FOR_TREND and bool(by_batch > max(by_history, _LEAST_POWER))
+    sizes = np.log([each.nanos for each in stalls])
+
+    def fit(counts: Array) -> tuple[float, float]:
+        """The power of the counts that the stalls follow, and the scatter that it leaves."""
+        terms = np.column_stack([np.log1p(counts), np.ones(len(counts))])
+        parts = np.linalg.lstsq(terms, sizes)[0]
+        return float(parts[0]), float(np.std(sizes - terms @ parts))
+
+    # Batches grow along with the history, and to blame them wrongly is a false pass, so they must fit clearly better.
+    (power, by_batch), (_, by_history) = fit(rows), fit(rows_before + rows)
+    return power > _LEAST_POWER and by_batch < _CLEARLY_BETTER * by_history
 
 
 def _history_at(result: Result, stalls: list[Stall], step: int) -> list[Array]:
