@@ -16,7 +16,7 @@ def follow_the_batch(rows, rows_before, millis):
 
 
 def test_pauses_that_lengthen_are_not_put_down_to_batches_that_grow_too():
-    rows, rows_before = [4e4, 6e4, 9e4, 1.4e5, 2e5, 3e5], [1e5, 4e5, 5e5, 2e6, 2.2e6, 4e6]
+    rows, rows_before = [5e4, 9e4, 6e4, 2e5, 1.5e5, 2.5e5], [1e5, 4e5, 5e5, 2e6, 2.2e6, 4e6]
     assert not follow_the_batch(rows, rows_before, [120, 180, 170, 400, 390, 600])
 
 
