@@ -1,4 +1,4 @@
-"""`python -m benchmarks [SECTION [CASE...]]` prints the tables of docs/benchmarks.md."""
+"""`python -m benchmarks [SECTION [CASE...]]` prints the tables of docs/benchmarks.md and benchmarks-detail.md."""
 
 import importlib
 import sys
