@@ -40,7 +40,7 @@ def _share_lost(bench: Bench, reference: Result, cycles: Array) -> float:
     expected, nanos = samples.step_rows[cycles], samples.step_nanos[cycles]
     lost = nanos * np.maximum(expected - found, 0) / np.maximum(expected, 1)
     # A step that is seldom called, as when bars close, is charged as a stall whether or not it gets its rows.
-    regular = [step for step, cost in bench.step_costs.items() if cost.parts.any()]
+    regular = [step for step, cost in bench.step_costs.items() if not cost.is_seldom_called]
     return float(lost[:, regular].sum() / max(nanos.sum(), 1))
 
 

@@ -65,7 +65,8 @@ class Samples:
         return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
 
     def with_rows(self) -> Samples:
-        return Samples(*(getattr(self, each.name)[self.rows.any(axis=1)] for each in fields(self)))
+        has_rows = self.rows.any(axis=1)
+        return Samples(*(getattr(self, each.name)[has_rows] for each in fields(self)))
 
 
 @dataclass(eq=False)
