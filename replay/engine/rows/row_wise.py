@@ -1,12 +1,16 @@
 """Working out row-wise polars expressions on a batch, at the least cost for a small one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import polars as pl
 
+from replay.engine.jit import Array
+from replay.engine.rows.array_formula import ArrayFormula, array_formula
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.column import Column, column_of
+from replay.engine.rows.column import Column, column_of, column_of_numbers
 from replay.engine.rows.order import hidden_name
 from replay.formulas import overflow_check
 
@@ -29,26 +33,65 @@ def columns_read(expression: pl.Expr, schema: pl.Schema) -> list[str]:
 
 
 class RowWise:
-    """Expressions that do not read each other's results. Only the columns that they read are shown to polars."""
+    """Expressions that do not read each other's results."""
 
     def __init__(self, expressions: Sequence[pl.Expr], schema: pl.Schema) -> None:
         self._copies = {each.meta.output_name(): name for each in expressions if (name := copied_column(each))}
-        self._expressions = [each for each in expressions if not copied_column(each)]
-        read = {name for each in self._expressions for name in columns_read(each, schema)}
-        self._inputs = [name for name in schema if name in read] or schema.names()[:1]  # constants need a height
-        self._checks = [check for each in self._expressions if (check := overflow_check(each, schema))]
-        sample = pl.DataFrame(schema=schema)
-        self._outputs = sample.select(self._expressions).columns
-        self._order = sample.select(expressions).columns
-        # polars passes operands to its threads, which trebles a small call's cost, unless each has an expression.
-        missing = pl.thread_pool_size() - len(self._expressions)
-        padding = [pl.first().alias(hidden_name()) for _ in range(missing if missing <= _MOST_PADDING else 0)]
-        self._padded = [*self._expressions, *padding]
+        self._on_arrays: dict[str, tuple[pl.DataType, ArrayFormula]] = {}
+        others = []
+        for each in (each for each in expressions if not copied_column(each)):
+            if found := array_formula(each, schema, _exact_check(each, schema)):
+                self._on_arrays[each.meta.output_name()] = found
+            else:
+                others.append(each)
+        self._in_polars = _InPolars(others, schema) if others else None
+        self._order = pl.DataFrame(schema=schema).select(expressions).columns
 
     def columns(self, rows: Batch) -> dict[str, Column]:
-        found = {name: rows.column(original) for name, original in self._copies.items()}
-        if not self._expressions:
-            return found
+        found: dict[str, Any] = dict.fromkeys(self._order)
+        for name, original in self._copies.items():
+            found[name] = rows.column(original)
+        for name, (dtype, formula) in self._on_arrays.items():
+            found[name] = column_of_numbers(dtype, *formula(rows))
+        if self._in_polars is not None:
+            found |= self._in_polars.columns(rows)
+        return found
+
+    def passes(self, rows: Batch) -> Array:
+        """Where the only expression, a condition, is true."""
+        for _, formula in self._on_arrays.values():
+            flags, valid = formula(rows)
+            return flags & valid if len(valid) else flags
+        series = self.columns(rows).popitem()[1].series()
+        return (series.fill_null(False) if series.has_nulls() else series).to_numpy()
+
+
+def _exact_check(expression: pl.Expr, schema: pl.Schema) -> Callable[[Batch], None]:
+    """Raises if the expression overflows in a batch. Few ever need it, so it is built when first called."""
+    built = cache(partial(overflow_check, expression, schema))
+
+    def check(rows: Batch) -> None:
+        if check_frame := built():
+            check_frame(rows.frame_of(list(dict.fromkeys(columns_read(expression, schema)))))
+
+    return check
+
+
+class _InPolars:
+    """One call for all the expressions, which is shown only the columns that they read."""
+
+    def __init__(self, expressions: Sequence[pl.Expr], schema: pl.Schema) -> None:
+        self._expressions = expressions
+        read = {name for each in expressions for name in columns_read(each, schema)}
+        self._inputs = [name for name in schema if name in read] or schema.names()[:1]  # constants need a height
+        self._checks = [check for each in expressions if (check := overflow_check(each, schema))]
+        self._outputs = pl.DataFrame(schema=schema).select(expressions).columns
+        # polars passes operands to its threads, which trebles a small call's cost, unless each has an expression.
+        missing = pl.thread_pool_size() - len(expressions)
+        padding = [pl.first().alias(hidden_name()) for _ in range(missing if missing <= _MOST_PADDING else 0)]
+        self._padded = [*expressions, *padding]
+
+    def columns(self, rows: Batch) -> dict[str, Column]:
         # polars divides by a constant through its reciprocal, except in a chunk of one row. The last digit would then
         # depend on the step, so no such chunk is shown to it.
         frame = (rows.take(_TWICE, self._inputs) if rows.length == 1 else rows).frame_of(self._inputs).rechunk()
@@ -56,7 +99,5 @@ class RowWise:
         results = frame.with_columns_seq(self._padded) if is_small else frame.with_columns(self._expressions)
         for check in self._checks if rows.length else ():
             check(frame)
-        for name in self._outputs:
-            column = column_of(results.get_column(name))
-            found[name] = column.slice(0, 1) if rows.length == 1 else column
-        return {name: found[name] for name in self._order} if self._copies else found
+        found = {name: column_of(results.get_column(name)) for name in self._outputs}
+        return {name: column.slice(0, 1) for name, column in found.items()} if rows.length == 1 else found

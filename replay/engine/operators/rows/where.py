@@ -1,6 +1,8 @@
 """Keeps the rows for which every condition is true. A null condition is not true."""
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import polars as pl
@@ -17,7 +19,7 @@ from replay.engine.rows.row_wise import THREADED_FROM_ROWS, RowWise
 class Where(Node):
     def __init__(self, label: str, parent: Node, conditions: Sequence[pl.Expr]) -> None:
         super().__init__(label, parent)
-        condition = conditions[0] if len(conditions) == 1 else pl.all_horizontal(*conditions, True)
+        condition = reduce(operator.and_, conditions) if conditions else pl.lit(True)
         self._condition = RowWise([condition.alias("passes")], parent.visible)
         self._counter = RowCounter()
         appends = parent.kind is Kind.APPENDS
@@ -40,11 +42,12 @@ class Where(Node):
 
     def compute(self, tick: Tick) -> Change | None:
         change = self.incoming
-        passes = self._condition.columns(change.rows)["passes"].series()
+        is_kept = self._condition.passes(change.rows)
         appends = self.kind is Kind.APPENDS
         if appends and change.rows.length >= THREADED_FROM_ROWS:
-            return self._counter.appended(Batch.of_frame(change.rows.frame().filter(passes)), tick.is_history)
-        is_kept = (passes.fill_null(False) if passes.has_nulls() else passes).to_numpy()
+            return self._counter.appended(
+                Batch.of_frame(change.rows.frame().filter(pl.Series(is_kept))), tick.is_history
+            )
         kept = change.take(positions(is_kept), self.schema)
         if appends:
             return self._counter.appended(kept.rows, tick.is_history)
