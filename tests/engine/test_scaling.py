@@ -40,7 +40,7 @@ def test_late_cycles_do_no_more_work_than_early_ones(name, monkeypatch):
 
         return method
 
-    for owner, method in [(ColumnStore, "pick"), (ColumnStore, "put"), (GroupFinder, "ends")]:
+    for owner, method in [(ColumnStore, "pick"), (ColumnStore, "take"), (ColumnStore, "put"), (GroupFinder, "ends")]:
         monkeypatch.setattr(owner, method, counted(getattr(owner, method)))
 
     rows, rng = np.arange(8000), np.random.default_rng(0)

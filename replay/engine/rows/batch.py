@@ -45,7 +45,7 @@ class Block:
 class Batch:
     """Rows `start` to `stop` of a block, if there is one, with the columns in `added`."""
 
-    __slots__ = ("added", "block", "length", "start", "stop")
+    __slots__ = ("_encoded", "added", "block", "length", "start", "stop")
 
     def __init__(
         self, block: Block | None, start: int, stop: int, added: Mapping[str, Column] = _NOTHING_ADDED
@@ -55,6 +55,7 @@ class Batch:
         self.stop = stop
         self.length = stop - start
         self.added = added
+        self._encoded: tuple[KeyReader, int, Array] | None = None
 
     @staticmethod
     def of_frame(frame: pl.DataFrame) -> "Batch":
@@ -81,7 +82,9 @@ class Batch:
         """Each row's key, as a small integer."""
         block = self.block
         if block is None or (self.added and not reader.names.isdisjoint(self.added)):
-            return reader.encode(self)
+            if self._encoded is None or self._encoded[:2] != (reader, reader.space.generation):
+                self._encoded = reader, reader.space.generation, reader.encode(self)
+            return self._encoded[2]
         first, stop, codes, generation = block.codes.get(reader, _NO_CODES)
         if self.start < first or self.stop > stop or generation != reader.space.generation:
             first, stop = self.start, min(max(self.stop, self.start + _FEWEST_ENCODED), block.rows)

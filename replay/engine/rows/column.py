@@ -1,7 +1,7 @@
 """One column of a batch, in the form that kernels can read."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from replay.engine.jit import ALL_VALID, POSITIONS, Array, allocate, kernel, reads, writes
+from replay.engine.parallel import SHARED_FROM_ROWS, in_parallel
 
 CARRIERS = (np.int8, np.int16, np.int32, np.int64, np.complex128)
 """Kernels copy values as raw bits, in whichever of these types is as wide. The widest holds a string of 12 bytes."""
@@ -67,9 +68,17 @@ def _take(values: Array, rows: Array, out: Array) -> None:
 
 def take(values: Array, rows: Array) -> Array:
     """Like `values[rows]`, without widening the positions first."""
-    taken = allocate(len(rows), values.dtype)
-    _take(values, rows, taken)
+    length = len(rows)
+    taken = allocate(length, values.dtype)
+    if length < SHARED_FROM_ROWS:
+        _take(values, rows, taken)
+    else:
+        in_parallel(partial(_take_share, values, rows, taken), 0, length)
     return taken
+
+
+def _take_share(values: Array, rows: Array, taken: Array, start: int, stop: int) -> None:
+    _take(values, rows[start:stop], taken[start:stop])
 
 
 class FlatColumn:
@@ -144,15 +153,27 @@ def column_of(series: pl.Series) -> Column:
     return BoxedColumn(series if series.n_chunks() == 1 else series.rechunk())
 
 
+class NumberColumns:
+    """Makes columns of one type from the int64 or float64 results of kernels."""
+
+    def __init__(self, dtype: pl.DataType) -> None:
+        self._boxed_as = None if flat_layout(dtype) else dtype
+        self._arrow_type, self._carrier = flat_layout(dtype) or (pa.int64(), np.dtype(np.int64))
+        self._number = np.dtype(f"f{self._carrier.itemsize}") if dtype.is_float() else self._carrier
+
+    def of(self, numbers: Array, valid: Array = ALL_VALID) -> Column:
+        if len(valid) and np.count_nonzero(valid) == len(valid):
+            valid = ALL_VALID
+        column = FlatColumn(self._arrow_type, np.ascontiguousarray(numbers, self._number).view(self._carrier), valid)
+        return column if self._boxed_as is None else BoxedColumn(column.series().cast(self._boxed_as))
+
+
+number_columns = lru_cache(maxsize=256)(NumberColumns)
+
+
 def column_of_numbers(dtype: pl.DataType, numbers: Array, valid: Array = ALL_VALID) -> Column:
     """A column of `dtype` from the int64 or float64 results of a kernel."""
-    layout = flat_layout(dtype)
-    if layout is None:
-        return BoxedColumn(column_of_numbers(pl.Int64(), numbers, valid).series().cast(dtype))
-    arrow_type, carrier = layout
-    valid = ALL_VALID if np.count_nonzero(valid) == len(valid) else valid
-    narrowed = numbers.astype(f"f{carrier.itemsize}" if dtype.is_float() else carrier, copy=False)
-    return FlatColumn(arrow_type, np.ascontiguousarray(narrowed).view(carrier), valid)
+    return number_columns(dtype).of(numbers, valid)
 
 
 def concat_columns(columns: Sequence[Column]) -> Column:

@@ -10,7 +10,7 @@ import polars as pl
 from replay.engine.jit import Array
 from replay.engine.rows.array_formula import ArrayFormula, array_formula
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.column import Column, column_of, column_of_numbers
+from replay.engine.rows.column import Column, NumberColumns, column_of
 from replay.engine.rows.order import hidden_name
 from replay.formulas import overflow_check
 
@@ -37,11 +37,11 @@ class RowWise:
 
     def __init__(self, expressions: Sequence[pl.Expr], schema: pl.Schema) -> None:
         self._copies = {each.meta.output_name(): name for each in expressions if (name := copied_column(each))}
-        self._on_arrays: dict[str, tuple[pl.DataType, ArrayFormula]] = {}
+        self._on_arrays: dict[str, tuple[NumberColumns, ArrayFormula]] = {}
         others = []
         for each in (each for each in expressions if not copied_column(each)):
             if found := array_formula(each, schema, _exact_check(each, schema)):
-                self._on_arrays[each.meta.output_name()] = found
+                self._on_arrays[each.meta.output_name()] = NumberColumns(found[0]), found[1]
             else:
                 others.append(each)
         self._in_polars = _InPolars(others, schema) if others else None
@@ -51,8 +51,8 @@ class RowWise:
         found: dict[str, Any] = dict.fromkeys(self._order)
         for name, original in self._copies.items():
             found[name] = rows.column(original)
-        for name, (dtype, formula) in self._on_arrays.items():
-            found[name] = column_of_numbers(dtype, *formula(rows))
+        for name, (columns, formula) in self._on_arrays.items():
+            found[name] = columns.of(*formula(rows))
         if self._in_polars is not None:
             found |= self._in_polars.columns(rows)
         return found

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.engine.jit import POSITIONS, Array, grown, kernel
+from replay.engine.jit import FLAG, POSITIONS, Array, grown, kernel
 from replay.engine.rows.numbers import INT_STATE
 
 type Undo = Callable[[], None]
@@ -16,6 +16,17 @@ def _clear(state: Array, groups: Array) -> None:
     for group in groups:
         for field in range(state.shape[1]):
             state[np.uint32(group), field] = 0
+
+
+@kernel((INT_STATE, POSITIONS, INT_STATE, FLAG))
+def _copy(state: Array, groups: Array, fields: Array, back: bool) -> None:
+    for position in range(len(groups)):
+        group = np.uint32(groups[position])
+        for field in range(len(fields)):
+            if back:
+                state[group, field] = fields[field, position]
+            else:
+                fields[field, position] = state[group, field]
 
 
 class GroupState:
@@ -33,12 +44,17 @@ class GroupState:
 
     def checkpoint(self, groups: Array) -> Undo:
         """A function that takes back the next batch folded into these distinct groups."""
-        saved = self.state[groups]
+        saved = self._bits(groups)
+        return lambda: _copy(self.state.view(np.int64), groups, saved, True)
 
-        def undo() -> None:
-            self.state[groups] = saved
+    def fields(self, groups: Array) -> Array:
+        """The groups' state, one array per field."""
+        return self._bits(groups).view(self.state.dtype)
 
-        return undo
+    def _bits(self, groups: Array) -> Array:
+        fields = np.empty((self.state.shape[1], len(groups)), np.int64)
+        _copy(self.state.view(np.int64), groups, fields, False)
+        return fields
 
     def clear(self, groups: Array) -> None:
         _clear(self.state.view(np.int64), groups)

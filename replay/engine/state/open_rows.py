@@ -11,8 +11,9 @@ import numpy as np
 import polars as pl
 
 from replay.engine.change import Change, RowsById
-from replay.engine.jit import NO_POSITIONS, POSITIONS, Array, grown, kernel, writes
+from replay.engine.jit import MASK, NO_POSITIONS, POSITIONS, Array, grown, kernel, writes
 from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import take
 from replay.engine.rows.numbers import LOWEST
 from replay.engine.rows.order import Order
 from replay.engine.state.group_state import GroupState
@@ -21,18 +22,21 @@ from replay.engine.state.sorted_index import SortedIndex
 
 _FIRST_KEPT_OPEN = 2
 _ID, _TIME = range(2)
+_JOINING, _LEAVING, _LEFT_GROUP = range(3)
 
 
-@kernel((POSITIONS, POSITIONS, POSITIONS, writes(np.bool_), writes(np.int32), writes(np.int32)))
-def _find_moves(
-    slots: Array, groups: Array, group_of: Array, is_held: Array, joining: Array, leaving: Array
+@kernel((POSITIONS, POSITIONS, MASK, writes(np.int32), writes(np.bool_), writes(np.bool_), writes(np.int32, 2)))
+def _move(
+    slots: Array, groups: Array, final: Array, group_of: Array, is_final: Array, is_held: Array, moves: Array
 ) -> tuple[int, int]:
     """List the rows that join a group and those that leave one, and return how many there are of each."""
     joined = left = 0
     for row, slot in enumerate(slots):
         if not is_held[slot] or group_of[slot] != groups[row]:
-            joining[joined] = leaving[left] = slot
+            moves[_JOINING, joined] = moves[_LEAVING, left] = slot
+            moves[_LEFT_GROUP, left] = group_of[slot]
             joined, left, is_held[slot] = joined + 1, left + is_held[slot], True
+        group_of[slot], is_final[slot] = groups[row], final[row]
     return joined, left
 
 
@@ -58,18 +62,17 @@ class OpenRows:
             self.group_of, self.is_final = grown(self.group_of, capacity), grown(self.is_final, capacity)
             self._is_held = grown(self._is_held, capacity)
         # A row that stays in its group keeps its place among the members.
-        joining, leaving = np.empty((2, len(slots)), np.int32)
-        joined, left = _find_moves(slots, groups, self.group_of, self._is_held, joining, leaving)
-        touched = groups
-        if left or len(gone):
-            leaving = np.concatenate([gone, leaving[:left]])
-            touched = np.concatenate([groups, self.group_of[leaving]])
-            self._remove_from(self._members, leaving)
-            self._is_held[gone] = False
-            self.rows.slots.release(gone)
-        self.group_of[slots], self.is_final[slots] = groups, change.final
+        moves, touched = np.empty((3, len(slots)), np.int32), groups
+        joined, left = _move(slots, groups, change.final, self.group_of, self.is_final, self._is_held, moves)
+        if left:
+            old_groups, old_ids = moves[_LEFT_GROUP, :left], take(self.rows.slots.ids, moves[_LEAVING, :left])
+            self._members.remove(old_groups, old_ids, old_ids)
+            touched = np.concatenate([touched, old_groups])
+        if len(gone):
+            touched = np.concatenate([touched, take(self.group_of, gone)])
+            self.drop(gone)
         if joined:
-            self._add_to(self._members, joining[:joined])
+            self._add_to(self._members, moves[_JOINING, :joined])
         return self._finder.ends(touched, size)[0]
 
     def newly_final(self, touched: Array) -> Array:
@@ -105,12 +108,12 @@ class OpenRows:
             self.rows.slots.release(slots)
 
     def _remove_from(self, index: SortedIndex, slots: Array) -> None:
-        ids = self.rows.slots.ids[slots]
-        index.remove(self.group_of[slots], ids, ids)
+        ids = take(self.rows.slots.ids, slots)
+        index.remove(take(self.group_of, slots), ids, ids)
 
     def _add_to(self, index: SortedIndex, slots: Array) -> None:
-        ids = self.rows.slots.ids[slots]
-        index.insert(self.group_of[slots], ids, ids, slots)
+        ids = take(self.rows.slots.ids, slots)
+        index.insert(take(self.group_of, slots), ids, ids, slots)
 
     def state_bytes(self) -> int:
         return self.rows.state_bytes() + self._members.state_bytes() + self.group_of.nbytes

@@ -25,7 +25,7 @@ from replay.engine.jit import (
 )
 from replay.engine.parallel import SHARED_FROM_ROWS, in_parallel
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.column import CARRIERS, BoxedColumn, Column, FlatColumn, flat_layout, gather
+from replay.engine.rows.column import CARRIERS, BoxedColumn, Column, FlatColumn, flat_layout, gather, take
 from replay.engine.rows.text import PinnedText, with_own_text
 
 NOTHING = ~0
@@ -123,6 +123,15 @@ class ColumnStore:
             found = _valid_picks(picks, ALL_VALID if incoming is None else incoming.valid, self._valid)
         return FlatColumn(self._arrow_type, values, found)
 
+    def take(self, slots: Array, or_null: bool) -> Column:
+        if self._heap is not None:
+            return BoxedColumn(self._heap.pick(~slots, None))
+        valid = ALL_VALID
+        if or_null or self._tracks_nulls:
+            valid = take(self._valid, slots)
+            valid = ALL_VALID if np.count_nonzero(valid) == len(valid) else valid
+        return FlatColumn(self._arrow_type, take(self._values, slots), valid)
+
     def put(self, slots: Array, column: Column, rows: Array) -> None:
         if self._heap is not None or isinstance(column, BoxedColumn):
             self._boxed().put(slots, column.take(rows).series())
@@ -202,9 +211,9 @@ class RowStore:
 
     def take(self, slots: Array, names: Iterable[str] | None = None, *, or_null: bool = False) -> Batch:
         """The rows in these slots, which must have been put. With `or_null`, slot 0 may be among them."""
-        picks, stores, found = ~slots, self.columns, None if or_null else ALL_VALID
-        taken = {name: stores[name].pick(picks, None, found) for name in (stores if names is None else names)}
-        return Batch.of_columns(taken, len(slots))
+        stores = self.columns
+        taken = {name: stores[name].take(slots, or_null) for name in (stores if names is None else names)}
+        return Batch(None, 0, len(slots), taken)
 
     def put(self, slots: Array, batch: Batch, rows: Array) -> None:
         for name, store in self.columns.items():

@@ -11,6 +11,7 @@ from replay.engine.jit import (
     ALL_VALID,
     FLAG,
     FLOATS,
+    INT,
     INTS,
     MASK,
     NO_INTS,
@@ -25,7 +26,7 @@ from replay.engine.jit import (
     writes,
 )
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.column import BoxedColumn, Column, column_of, column_of_numbers
+from replay.engine.rows.column import BoxedColumn, Column, NumberColumns, column_of
 from replay.engine.rows.numbers import (
     FLOAT_STATE,
     INT_STATE,
@@ -111,29 +112,23 @@ def _extreme(state: Array, groups: Array, values: Array, valid: Array, largest: 
             state[group, 0], state[group, 1] = 1, value if is_best else best
 
 
-@kernel((reads(np.int64, 2), POSITIONS, writes(np.int64, 2)))
-def _by_field(state: Array, groups: Array, fields: Array) -> None:
-    for field in range(len(fields)):
-        for position in range(len(groups)):
-            fields[field, position] = state[np.uint32(groups[position]), field]
+@kernel((FLOAT_STATE, POSITIONS, INT, writes(np.float64), writes(np.bool_)))
+def _divide(state: Array, groups: Array, divisor: int, means: Array, valid: Array) -> None:
+    for position, group in enumerate(groups):
+        means[position], valid[position] = state[group, 1] / state[group, divisor], state[group, 0] > 0
 
 
 class Accumulator(GroupState):
     def __init__(self, call: Call, dtype: pl.DataType, number: type[np.number[Any]], width: int, *inputs: str) -> None:
         super().__init__(number, width)
         self.call, self.dtype, self.inputs = call, dtype, inputs
+        self._columns = NumberColumns(dtype)
 
     def fold(self, groups: Array, rows: Batch) -> None:
         raise NotImplementedError
 
     def finish(self, groups: Array) -> Column:
         raise NotImplementedError
-
-    def _fields(self, groups: Array) -> Array:
-        """The groups' state, one array per field."""
-        fields = np.empty((self.state.shape[1], len(groups)), np.int64)
-        _by_field(self.state.view(np.int64), groups, fields)
-        return fields.view(self.number)
 
     def _read(self, rows: Batch) -> tuple[Array, Array]:
         column = rows.column(self.inputs[0])
@@ -145,7 +140,7 @@ class Count(Accumulator):
         _count(self.state, groups, rows.column(self.inputs[0]).valid if self.inputs else ALL_VALID)
 
     def finish(self, groups: Array) -> Column:
-        return column_of_numbers(self.dtype, self._fields(groups)[0])
+        return self._columns.of(self.fields(groups)[0])
 
 
 class ExactSum(Count):
@@ -153,19 +148,19 @@ class ExactSum(Count):
         _sum_exactly(self.state, groups, *self._read(rows))
 
     def finish(self, groups: Array) -> Column:
-        total, carried = self._fields(groups)
-        if np.count_nonzero(carried):
+        sums = self.fields(groups)
+        if np.count_nonzero(sums[1]):
             raise overflow_error(self.call.output, self.dtype)
-        return column_of_numbers(self.dtype, total)
+        return self._columns.of(sums[0])
 
 
 class ExactMean(ExactSum):
     """Of integers or times, from their 128-bit sum. A mean time is rounded toward zero, to a whole tick."""
 
     def finish(self, groups: Array) -> Column:
-        sums, whole, real = self._fields(groups), np.empty(len(groups), np.int64), np.empty(len(groups))
+        sums, whole, real = self.fields(groups), np.empty(len(groups), np.int64), np.empty(len(groups))
         _means(sums, whole, real)
-        return column_of_numbers(self.dtype, real if self.dtype.is_float() else whole, sums[2] > 0)
+        return self._columns.of(real if self.dtype.is_float() else whole, sums[2] > 0)
 
 
 class RealSum(Accumulator):
@@ -181,11 +176,11 @@ class RealSum(Accumulator):
         _sum(self.state, groups, values, valid, weights)
 
     def finish(self, groups: Array) -> Column:
-        count, total, weight = self._fields(groups)
         if self.call.function == "sum":
-            return column_of_numbers(self.dtype, total)
-        with np.errstate(all="ignore"):
-            return column_of_numbers(self.dtype, total / (weight if len(self.inputs) > 1 else count), count > 0)
+            return self._columns.of(self.fields(groups)[1])
+        means, valid = np.empty(len(groups)), np.empty(len(groups), np.bool_)
+        _divide(self.state, groups, 2 if len(self.inputs) > 1 else 0, means, valid)
+        return self._columns.of(means, valid)
 
 
 class Spread(Accumulator):
@@ -193,9 +188,9 @@ class Spread(Accumulator):
         _spread(self.state, groups, *self._read(rows))
 
     def finish(self, groups: Array) -> Column:
-        count, _, squares, _ = self._fields(groups)
+        count, _, squares, _ = self.fields(groups)
         variance = squares / np.maximum(count - 1, 1)
-        return column_of_numbers(self.dtype, np.sqrt(variance) if self.call.function == "std" else variance, count > 1)
+        return self._columns.of(np.sqrt(variance) if self.call.function == "std" else variance, count > 1)
 
 
 class Extreme(Accumulator):
@@ -203,8 +198,8 @@ class Extreme(Accumulator):
         _extreme(self.state, groups, *self._read(rows), self.call.function == "max")
 
     def finish(self, groups: Array) -> Column:
-        seen, best = self._fields(groups)
-        return column_of_numbers(self.dtype, best, seen > 0)
+        seen, best = self.fields(groups)
+        return self._columns.of(best, seen > 0)
 
 
 class CountDistinct(Count):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from replay.engine.change import Change, Kind, RowCounter, never_history
-from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, grown, positions
+from replay.engine.jit import INTS, MASK, NO_INTS, NO_POSITIONS, POSITIONS, Array, grown, kernel, positions, writes
 from replay.engine.lineage import Ids, Lineage, grouped_by
 from replay.engine.node import Node, Tick
 from replay.engine.operators.groups.aggregates import Aggregates
@@ -20,8 +20,45 @@ from replay.engine.state.open_rows import AgeingRows, OpenRows
 from replay.formulas import Call
 
 NO_ID = -1
+_GROUP, _OPEN_GROUP, _OPEN_SLOT = range(3)
 _THINNED_FROM_ROWS, _SPARE_FINAL_ROWS = 256, 32
 """Dropping final rows has a fixed cost, so it waits until a change brings this many, or this many are held."""
+
+
+@kernel((POSITIONS, POSITIONS, MASK, writes(np.int32, 2)))
+def _list_open(slots: Array, group_of: Array, is_final: Array, listed: Array) -> int:
+    """List each row's group; and the open rows, with theirs. Returns how many are open."""
+    count = 0
+    for row, slot in enumerate(slots):
+        listed[_GROUP, row] = listed[_OPEN_GROUP, count] = group_of[slot]
+        listed[_OPEN_SLOT, count] = slot
+        count += not is_final[slot]
+    return count
+
+
+@kernel((POSITIONS, POSITIONS, POSITIONS, *[writes(np.int32)] * 2, INTS, *[writes(np.int64)] * 3))
+def _renumber(
+    touched: Array,
+    groups: Array,
+    slots: Array,
+    first: Array,
+    last: Array,
+    row_ids: Array,
+    group_ids: Array,
+    ids: Array,
+    given_up: Array,
+) -> int:
+    """Turn `first` and `last` into slots, and give each group its first row's id. Counts the ids given up."""
+    for position, group in enumerate(touched):
+        given_up[position], group_ids[group] = group_ids[group], NO_ID
+    for position, group in enumerate(groups):
+        first[position], last[position] = slots[first[position]], slots[last[position]]
+        ids[position] = group_ids[group] = row_ids[first[position]]
+    count = 0
+    for position, group in enumerate(touched):
+        old = given_up[count] = given_up[position]
+        count += old != NO_ID and old != group_ids[group]
+    return count
 
 
 class Grouping(Node):
@@ -98,11 +135,11 @@ class Grouping(Node):
         """Fold the final rows in, and return what is left to hold: the open rows, and each group's ends."""
         if change.is_all_open:
             return change, rows, groups
-        parent, ids, names = self.parents[0], change.ids, self._aggregates.inputs.schema
-        is_kept, final = ~change.final, positions(change.final)
-        self._aggregates.fold(groups[final], rows.take(final, self._aggregates.accumulated))
+        final = positions(change.final)
+        self._aggregates.fold(take(groups, final), rows.take(final, self._aggregates.accumulated))
         if len(final) < _THINNED_FROM_ROWS:
             return change, rows, groups
+        parent, ids, names, is_kept = self.parents[0], change.ids, self._aggregates.inputs.schema, ~change.final
         final = final[parent.order.arrange(rows.take(final, parent.hidden), ids[final])]
         _, first, last = self._finder.ends(groups[final], len(self._ids))
         is_kept[final[first]] = is_kept[final[last]] = True
@@ -111,34 +148,38 @@ class Grouping(Node):
         return kept, kept.rows, groups[is_kept]
 
     def _fold_held(self, held: OpenRows, slots: Array) -> None:
-        self._aggregates.fold(held.group_of[slots], held.rows.store.take(slots, self._aggregates.accumulated))
+        self._aggregates.fold(take(held.group_of, slots), held.rows.store.take(slots, self._aggregates.accumulated))
 
     def _results(self, touched: Array, lasts: Batch | None = None) -> tuple[Array, Batch, Array, Array]:
         """Those of the groups that have rows, their results and ids, and the ids to remove."""
         held, size = self._held, len(self._ids)
         if held is None:
             return touched, self._rows(touched, lasts), take(self._ids, touched), NO_INTS
-        slots = held.members(touched)
-        group_of, is_final = held.group_of[slots], held.is_final[slots]
-        groups, first, last = self._finder.ends(group_of, size)
-        aggregates, first, last = self._aggregates, slots[first], slots[last]
-        old_ids, ids = self._ids[touched], held.rows.slots.ids[first]
-        self._ids[touched] = NO_ID
-        self._ids[groups] = ids
-        removed = old_ids[old_ids != self._ids[touched]]
-        if len(removed):  # another group may have taken the id
-            removed = removed[(removed != NO_ID) & ~np.isin(removed, ids)]
+        aggregates, store, slots = self._aggregates, held.rows.store, held.members(touched)
+        listed = np.empty((3, len(slots)), np.int32)
+        open_rows = _list_open(slots, held.group_of, held.is_final, listed)
+        groups, first, last = self._finder.ends(listed[_GROUP], size)
+        ids, removed = np.empty(len(groups), np.int64), np.empty(len(touched), np.int64)
+        count = _renumber(touched, groups, slots, first, last, held.rows.slots.ids, self._ids, ids, removed)
+        removed = np.setdiff1d(removed[:count], ids, assume_unique=True) if count else NO_INTS  # ids may change hands
 
         with held.on_trial(groups):
-            self._fold_held(held, slots[~is_final])
-            firsts = held.rows.store.take(first, aggregates.first_store.columns)
-            lasts = held.rows.store.take(last, aggregates.last_store.columns)
+            if aggregates.accumulators:
+                rows = store.take(listed[_OPEN_SLOT, :open_rows], aggregates.accumulated)
+                aggregates.fold(listed[_OPEN_GROUP, :open_rows], rows)
+            firsts, lasts = (
+                store.take(first, aggregates.first_store.columns),
+                store.take(last, aggregates.last_store.columns),
+            )
             rows = aggregates.rows(groups, self._leading_columns(groups), firsts=firsts, lasts=lasts)
 
         # Of a group's final rows, only the first and the last can ever matter again.
-        if np.count_nonzero(is_final) > 2 * len(groups) + self._spare_rows:
-            _, first, last = self._finder.ends(group_of[is_final], size)
-            held.retire(np.delete(slots[is_final], np.concatenate([first, last])))
+        if len(slots) - open_rows > 2 * len(groups) + self._spare_rows:
+            is_spare = take(held.is_final, slots)
+            final = positions(is_spare)
+            _, first, last = self._finder.ends(take(listed[_GROUP], final), size)
+            is_spare[final[first]] = is_spare[final[last]] = False
+            held.retire(slots[is_spare])
         return groups, rows, ids, removed
 
     def _rows(self, groups: Array, lasts: Batch | None = None) -> Batch:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -108,13 +109,19 @@ class Aggregates:
         self, groups: Array, leading: Mapping[str, Column], *, firsts: Batch | None = None, lasts: Batch | None = None
     ) -> Batch:
         """The results of these groups. `firsts` and `lasts` are their end rows, if those are not the stored ones."""
-        firsts = firsts or self.first_store.take(groups)
-        lasts = lasts or self.last_store.take(groups)
-        columns = {name: firsts.column(original) for name, original in self.firsts.items()}
-        columns |= {name: lasts.column(original) for name, original in self.lasts.items()}
-        columns |= {name: each.finish(groups) for name, each in self.accumulators.items()}
-        columns |= leading
-        return Batch.of_columns({name: columns[name] for name in self.schema}, len(groups))
+        columns: dict[str, Any] = dict.fromkeys(self.schema)
+        columns.update(leading)
+        if self.firsts:
+            firsts = firsts or self.first_store.take(groups)
+            for name, original in self.firsts.items():
+                columns[name] = firsts.column(original)
+        if self.lasts:
+            lasts = lasts or self.last_store.take(groups)
+            for name, original in self.lasts.items():
+                columns[name] = lasts.column(original)
+        for name, each in self.accumulators.items():
+            columns[name] = each.finish(groups)
+        return Batch.of_columns(columns, len(groups))
 
     def state_bytes(self) -> int:
         stores = self.first_store.state_bytes() + self.last_store.state_bytes()

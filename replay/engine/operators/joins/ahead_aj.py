@@ -7,7 +7,19 @@ time order and become final in that order, so the queue is a range of ids.
 import numpy as np
 
 from replay.engine.change import Change, Kind
-from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, first_positions, grown, positions
+from replay.engine.jit import (
+    INT,
+    INTS,
+    NO_INTS,
+    NO_POSITIONS,
+    POSITIONS,
+    Array,
+    allocate,
+    first_positions,
+    grown,
+    kernel,
+    writes,
+)
 from replay.engine.node import Backlog, Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.operators.joins.latest_rows import LatestRows
@@ -17,6 +29,43 @@ from replay.engine.state.store import RowStore
 from replay.times.ticks import nanos_per_tick
 
 _SPARE_SLOTS = 1024
+
+
+@kernel((INTS, *[INT] * 5, POSITIONS, writes(np.int32), INT, INT, writes(np.int32), writes(np.int64), writes(np.bool_)))
+def _list_shown(
+    times: Array,
+    reached: int,
+    first: int,
+    waiting: int,
+    first_new: int,
+    first_open_on_left: int,
+    put: Array,
+    picks: Array,
+    first_new_pick: int,
+    id_of_slot_0: int,
+    slots: Array,
+    ids: Array,
+    final: Array,
+) -> tuple[int, int, int, int]:
+    """List the rows that are put, become final or have a new match, and move the waiting ones' picks to the front.
+
+    Returns how many rows and picks that makes, and the slots that are now the first to wait and the first open one.
+    """
+    end, now_waiting = waiting + len(picks), waiting
+    while now_waiting < end and times[now_waiting] <= reached:
+        now_waiting += 1
+    now_first, count, matched, next_put = min(now_waiting, first_open_on_left), 0, 0, 0
+    for slot in range(first, end):
+        is_put = next_put < len(put) and put[next_put] == slot
+        next_put += is_put
+        is_matched_anew = slot >= first_new or (slot >= waiting and picks[slot - waiting] >= first_new_pick)
+        if is_put or is_matched_anew or slot < now_first:
+            slots[count], ids[count], final[count] = slot, slot + id_of_slot_0, slot < now_first
+            count += 1
+            if slot >= waiting:
+                picks[matched] = picks[slot - waiting]
+                matched += 1
+    return count, matched, now_waiting, now_first
 
 
 class AheadAj(Node):
@@ -46,7 +95,9 @@ class AheadAj(Node):
             nanos_per_tick(left.schema[each]) for each in (self._time, self._clock)
         )
         self._right = LatestRows(right, spec)
-        self._left_rows, self._joined = RowStore(left.schema), RowStore(spec.added)
+        self._left_rows = RowStore(left.schema)
+        self._joined = None if left.kind is Kind.APPENDS else RowStore(spec.added)
+        """The matches, for rows whose time has come while they can still change on the left."""
         self._times, self._clock_times, self._codes = NO_INTS, NO_INTS, NO_POSITIONS
         self._id_of_slot_0 = -1
         self._first = self._first_waiting = self._first_open_on_left = self._end = 1
@@ -63,22 +114,23 @@ class AheadAj(Node):
         put, first_new = (NO_POSITIONS, self._end) if left.change is None else self._take_in(left.change)
 
         first, waiting, end = self._first, self._first_waiting, self._end
-        times = self._times[waiting:end]
-        picks = self._right.match(times, self._codes[waiting:end])
-        is_shown = np.zeros(end - first, np.bool_)
-        is_rematched = np.greater_equal(picks, self._right.first_new, out=is_shown[waiting - first :])
-        is_rematched[first_new - waiting :] = True
-        if len(rows := positions(is_rematched)):
-            matched = Batch.of_columns(self._right.columns(picks[rows]), len(rows))
-            self._joined.put(rows + waiting, matched, first_positions(len(rows)))
-
-        self._first_waiting += int(times.searchsorted(reached, "right"))
-        self._first = min(self._first_waiting, self._first_open_on_left)
-        is_shown[: self._first - first] = is_shown[put - first] = True
-        if not len(slots := positions(is_shown) + first):
+        picks = self._right.match(self._times[waiting:end], self._codes[waiting:end])
+        slots, ids, final = (
+            allocate(end - first, np.int32),
+            allocate(end - first, np.int64),
+            allocate(end - first, np.bool_),
+        )
+        count, matched, self._first_waiting, self._first = _list_shown(
+            self._times, reached, first, waiting, first_new, self._first_open_on_left, put, picks,
+            self._right.first_new, self._id_of_slot_0, slots, ids, final,
+        )  # fmt: skip
+        if not count:
             return None
-        shown = self._left_rows.take(slots).beside(self._joined.take(slots).added)
-        return Change(shown, slots + np.int64(self._id_of_slot_0), slots < self._first)
+        slots, joined = slots[:count], self._right.columns(picks[:matched])
+        if self._joined is not None:
+            self._joined.put(slots[count - matched :], Batch.of_columns(joined, matched), first_positions(matched))
+            joined = dict(self._joined.take(slots).added)
+        return Change(self._left_rows.take(slots).beside(joined), ids[:count], final[:count])
 
     def _take_in(self, change: Change) -> tuple[Array, int]:
         """Hold the left rows, and return their slots and the first slot that is new."""
@@ -87,9 +139,13 @@ class AheadAj(Node):
             self._make_room(rows.length)
         slots, first_new = (change.ids - self._id_of_slot_0).astype(np.int32), self._end
         self._left_rows.put(slots, rows, first_positions(rows.length))
-        self._times[slots], self._codes[slots] = rows.times(self._time), rows.codes(self._keys)
-        self._clock_times[slots] = rows.times(self._clock)
-        self._end = max(self._end, slots.item(-1) + 1)
+        self._end = end = max(first_new, slots.item(-1) + 1)
+        new = slice(rows.length - (end - first_new), None)  # times and keys do not change
+        self._times[first_new:end], self._codes[first_new:end] = (
+            rows.times(self._time)[new],
+            rows.codes(self._keys)[new],
+        )
+        self._clock_times[first_new:end] = rows.times(self._clock)[new]
         self._first_open_on_left += int(np.count_nonzero(change.final))
         return slots, first_new
 
@@ -99,7 +155,7 @@ class AheadAj(Node):
         size = 1 + 2 * len(held) + rows + _SPARE_SLOTS
         arrays = [grown(array, size) for array in (self._times, self._clock_times, self._codes)]
         self._times, self._clock_times, self._codes = arrays
-        for store in (self._left_rows, self._joined):
+        for store in filter(None, (self._left_rows, self._joined)):
             store.reserve(len(self._times))
             store.put(held - moved_by, store.take(held), first_positions(len(held)))
         for array in arrays:

@@ -2,7 +2,6 @@
 
 from replay.engine.change import Kind
 from replay.engine.node import Node
-from replay.engine.operators.joins.ahead_aj import AheadAj
 from replay.engine.operators.joins.clock_aj import ClockAj
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.operators.joins.leads import is_fixed, lead_ns
@@ -34,4 +33,6 @@ def _join_on_the_clock(label: str, left: Node, right: Node, spec: JoinSpec) -> N
             return ClockRaj(label, left, right, spec)
     if lead is None or lead < 0 or as_of.forward or right.kind is not Kind.APPENDS or spec.lateness is not None:
         return None
+    from replay.engine.operators.joins.ahead_aj import AheadAj
+
     return AheadAj(label, left, right, spec) if all(is_fixed(left, key) for key in spec.left_keys.names) else None
