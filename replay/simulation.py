@@ -1,10 +1,12 @@
 """The simulation: its options, its tables and what it measured."""
 
+import dataclasses
 import datetime
 import logging
-from collections.abc import Callable, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from replay.clock.timer import SystemTimer, Timer
@@ -50,6 +52,25 @@ if TYPE_CHECKING:
 
 type QueryFunction = Callable[[AutoTuningSimulation], object]
 """The user's `query(sim)`, which adds tables and builds on them."""
+
+
+def members_of(value: Any) -> Mapping[Any, Any]:
+    """By name, key or position, for the containers in which a `query(sim)` may return its tables."""
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    if isinstance(value, list | tuple | ValuesView):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else {}
+
+
+def walk(value: object, *containers: int) -> Iterator[Any]:
+    """A value and its members at any depth. `containers` are the ids of those that it is in, since they may loop."""
+    if id(value) not in containers:
+        yield value
+        for member in members_of(value).values():
+            yield from walk(member, id(value), *containers)
 
 
 def _first_time(loop: Loop) -> int | None:
@@ -222,9 +243,7 @@ class AutoTuningSimulation(Controls):
         """Call a `query(sim)` that trials or workers are to run, check what it has done, and return its result."""
         with self._query.being_built():
             returned = query(self)
-        parts = returned.values() if isinstance(returned, Mapping) else returned
-        tables = parts if isinstance(parts, list | tuple | ValuesView) else [returned]
-        if any(isinstance(table, Table) and table._query is not self._query for table in tables):
+        if any(isinstance(each, Table) and each._query is not self._query for each in walk(returned)):
             raise QueryError(OF_ANOTHER_SIMULATION)
         if not self._loop.feeds:
             raise QueryError("query(sim) added no table. Call sim.add_table in it, on the simulation that it is given.")

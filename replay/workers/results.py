@@ -1,10 +1,8 @@
 """What a query returned, put together again from the workers' shares."""
 
 import copy
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, ValuesView
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import polars as pl
@@ -16,34 +14,26 @@ from replay.engine.rows.batch import Batch
 from replay.errors import QueryError
 from replay.run.query import Query
 from replay.run.turns import Turns
+from replay.simulation import members_of, walk
 from replay.sources.formats.frames import is_instance
 from replay.table import Table
 from replay.workers.messages import Share
 from replay.workers.ordering import arranged
 
 
-def _members(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        names = vars(value) if isinstance(value, SimpleNamespace) else [each.name for each in dataclasses.fields(value)]
-        return {name: getattr(value, name) for name in names}
-    return value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list | tuple) else {}
-
-
-def _holds_table(value: object) -> bool:
-    return isinstance(value, Table) or any(map(_holds_table, _members(value).values()))
-
-
-def holds_empty_frame(value: Any) -> bool:
-    if isinstance(value, pl.DataFrame | pa.Table) or is_instance(value, "pandas", "DataFrame"):
-        return not len(value)
-    return any(map(holds_empty_frame, _members(value).values()))
+def holds_empty_frame(value: object) -> bool:
+    return any(
+        (isinstance(each, pl.DataFrame | pa.Table) or is_instance(each, "pandas", "DataFrame")) and not len(each)
+        for each in walk(value)
+    )
 
 
 def mapped(returned: Any, convert: Callable[[Any], Any]) -> Any:
-    """The same containers, with each table converted, and each value that holds no table."""
-    if isinstance(returned, Table) or not _holds_table(returned):
+    """The same containers, with each table converted, and each value that holds no table or cannot be rebuilt."""
+    is_view = isinstance(returned, Mapping | ValuesView) and not isinstance(returned, dict)
+    if is_view or isinstance(returned, Table) or not any(isinstance(each, Table) for each in walk(returned)):
         return convert(returned)
-    members = {name: mapped(member, convert) for name, member in _members(returned).items()}
+    members = {name: mapped(member, convert) for name, member in members_of(returned).items()}
     if isinstance(returned, tuple):
         return getattr(returned, "_make", tuple)(members.values())
     result = copy.copy(returned)

@@ -1,5 +1,8 @@
 """A table that is left over from an earlier notebook cell would not be measured."""
 
+from dataclasses import make_dataclass
+from types import SimpleNamespace
+
 import pytest
 from helpers import counting
 
@@ -13,6 +16,10 @@ USES = {
     "returned": lambda old: old,
     "returned in a list": lambda old: [old],
     "returned by name": lambda old: {"old": old},
+    "returned in a view": lambda old: {"old": old}.values(),
+    "returned deep down": lambda old: {"all": [SimpleNamespace(old=(old,))]},
+    "returned in a dataclass": lambda old: make_dataclass("Tables", ["old"])([old]),
+    "returned in a list that holds itself": lambda old: (tables := [[old]]).insert(0, tables) or tables,
 }
 
 
