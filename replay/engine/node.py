@@ -49,6 +49,9 @@ class Backlog:
 class Node(Profiled):
     """An operator in a query. A subclass calls `declare` once in its constructor, and implements `compute`."""
 
+    passes_rows_at_once = False
+    """Whether it puts each row of its first parent in the cycle that brings it, in order of id, and removes none."""
+
     def __init__(self, label: str, *parents: Node) -> None:
         super().__init__(label)
         self.parents = parents

@@ -3,7 +3,6 @@
 from replay.formulas.buckets import bucket_grid
 from replay.formulas.calls import Call
 from replay.formulas.compiler import Formula, compile_call, compile_columns, compile_condition
-from replay.formulas.estimates import dtypes_of
 from replay.formulas.expressions import calls_user_function, operands_of
 from replay.formulas.names import Pair, parse_names, parse_pairs
 from replay.formulas.overflow import overflow_check
@@ -19,7 +18,6 @@ __all__ = [
     "compile_call",
     "compile_columns",
     "compile_condition",
-    "dtypes_of",
     "operands_of",
     "overflow_check",
     "parse_names",

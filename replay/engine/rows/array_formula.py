@@ -14,7 +14,7 @@ import polars as pl
 from replay.engine.jit import ALL_VALID, Array, allocate
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.numbers import HIGHEST, fits_int64
-from replay.formulas import calls_user_function, dtypes_of, operands_of, overflow_check
+from replay.formulas import calls_user_function, operands_of, overflow_check
 from replay.times.ticks import nanos_per_tick
 
 type Values = tuple[Array, Array]
@@ -37,14 +37,16 @@ def array_formula(
     """The type and the function of an expression, or None if it needs polars. The check is called only in doubt."""
     if expression.meta.has_multiple_outputs() or calls_user_function(expression):
         return None
+    no_rows = pl.LazyFrame(schema={name: schema[name] for name in expression.meta.root_names()})
 
     def term(node: pl.Expr, depth: int) -> _Term | None:
         if not node.meta.root_names():
-            return _constant(node) if depth and overflow_check(node, schema) is None else None
+            may_wrap = not node.meta.is_literal() and overflow_check(node, schema)
+            return _constant(node) if depth and not may_wrap else None
         if node.meta.is_column():
             return _column(name := node.meta.output_name(), schema[name])
         operands = operands_of(node, schema)
-        (dtype,), step = dtypes_of(node, schema), _outermost(node, operands)
+        (dtype,), step = no_rows.select(node).collect_schema().dtypes(), _outermost(node, operands)
         if depth == _DEEPEST or (step is None and not node.meta.eq(operands[0].cast(dtype))):
             return None
         terms = [found for each in operands if (found := term(each, depth + 1))]

@@ -167,10 +167,8 @@ class Grouping(Node):
             if aggregates.accumulators:
                 rows = store.take(listed[_OPEN_SLOT, :open_rows], aggregates.accumulated)
                 aggregates.fold(listed[_OPEN_GROUP, :open_rows], rows)
-            firsts, lasts = (
-                store.take(first, aggregates.first_store.columns),
-                store.take(last, aggregates.last_store.columns),
-            )
+            firsts = store.take(first, aggregates.first_store.columns)
+            lasts = store.take(last, aggregates.last_store.columns)
             rows = aggregates.rows(groups, self._leading_columns(groups), firsts=firsts, lasts=lasts)
 
         # Of a group's final rows, only the first and the last can ever matter again.

@@ -69,6 +69,8 @@ def _list_shown(
 
 
 class AheadAj(Node):
+    passes_rows_at_once = True
+
     def __init__(self, label: str, left: Node, right: Node, spec: JoinSpec) -> None:
         """The left table may settle, if its keys and as-of times are fixed, and its rows become final in order."""
         super().__init__(label, left, right)
@@ -115,11 +117,7 @@ class AheadAj(Node):
 
         first, waiting, end = self._first, self._first_waiting, self._end
         picks = self._right.match(self._times[waiting:end], self._codes[waiting:end])
-        slots, ids, final = (
-            allocate(end - first, np.int32),
-            allocate(end - first, np.int64),
-            allocate(end - first, np.bool_),
-        )
+        slots, ids, final = (allocate(end - first, dtype) for dtype in (np.int32, np.int64, np.bool_))
         count, matched, self._first_waiting, self._first = _list_shown(
             self._times, reached, first, waiting, first_new, self._first_open_on_left, put, picks,
             self._right.first_new, self._id_of_slot_0, slots, ids, final,
@@ -141,10 +139,8 @@ class AheadAj(Node):
         self._left_rows.put(slots, rows, first_positions(rows.length))
         self._end = end = max(first_new, slots.item(-1) + 1)
         new = slice(rows.length - (end - first_new), None)  # times and keys do not change
-        self._times[first_new:end], self._codes[first_new:end] = (
-            rows.times(self._time)[new],
-            rows.codes(self._keys)[new],
-        )
+        self._times[first_new:end] = rows.times(self._time)[new]
+        self._codes[first_new:end] = rows.codes(self._keys)[new]
         self._clock_times[first_new:end] = rows.times(self._clock)[new]
         self._first_open_on_left += int(np.count_nonzero(change.final))
         return slots, first_new

@@ -3,7 +3,6 @@
 from replay.engine.change import Kind
 from replay.engine.lineage import Ids
 from replay.engine.node import Node
-from replay.engine.operators.joins.ahead_aj import AheadAj
 from replay.engine.operators.rows.update import Update
 
 
@@ -52,6 +51,6 @@ def is_fixed(node: Node, column: str) -> bool:
 
 def _comes_on_time(node: Node) -> bool:
     """Whether each row comes in the cycle that releases it, with the next id, and never leaves."""
-    while node.kind is not Kind.APPENDS and isinstance(node, Update | AheadAj):
+    while node.kind is not Kind.APPENDS and node.passes_rows_at_once:
         node = node.parents[0]
     return node.kind is Kind.APPENDS and node.frontier_is_clock

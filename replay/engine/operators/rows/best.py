@@ -94,10 +94,8 @@ class Best(Node):
         if candidates.slots.capacity > len(self._is_final):
             self._is_final = grown(self._is_final, candidates.slots.capacity)
             self._marks = np.zeros(len(self._is_final), np.int8)
-        ids, is_member_put = (
-            candidates.slots.ids,
-            _mark_changes(before, slots, change.final, self._is_final, self._marks),
-        )
+        ids = candidates.slots.ids
+        is_member_put = _mark_changes(before, slots, change.final, self._is_final, self._marks)
 
         if (self._sort_keys and is_member_put) or (
             len(change.removed) and not candidates.slots.find(take(ids, before)).all()

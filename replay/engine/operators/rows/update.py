@@ -19,6 +19,8 @@ _SOME_MILLIS = pl.Series([1_000_000_007_123, 1_705_320_061_457])
 
 
 class Update(Node):
+    passes_rows_at_once = True
+
     def __init__(
         self,
         label: str,
