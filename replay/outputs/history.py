@@ -14,7 +14,9 @@ from replay.engine.jit import Array, positions
 from replay.engine.node import Node
 from replay.engine.rows.batch import Batch, KeptText, concat_batches
 from replay.engine.rows.column import column_of_numbers
+from replay.engine.rows.numbers import HIGHEST
 from replay.engine.rows.order import HIDDEN
+from replay.engine.state.parked import ParkedRows
 from replay.outputs.spill import Spilled, SpillFile
 
 _ID = HIDDEN + "id"
@@ -40,7 +42,7 @@ class Contents:
     node: Node
     pages: list[Page]
     open_ids: Array | None
-    """The ids of the last page's rows, which are not final, unless the table only appends."""
+    """The ids of the last rows, which are not final, unless the table only appends."""
     length: int
 
     def as_change(self) -> Change:
@@ -68,13 +70,14 @@ class Contents:
         return frame.head(rows) if like.order.keys or like.order.ids_descend else frame.tail(rows)
 
     def _latest(self, rows: int) -> Contents:
-        wanted = min(self.length, rows if self.open_ids is None else max(rows, ARRANGED_FOR_PREVIEW))
+        wanted = min(self.length, rows)
+        if self.open_ids is not None:  # the pages of open rows are in no order, so all are needed
+            wanted = max(min(self.length, max(rows, ARRANGED_FOR_PREVIEW)), len(self.open_ids))
         pages: list[Page] = []
         for page in reversed(self.pages):
             if (missing := wanted - sum(each.length for each in pages)) > 0 or not pages:
                 pages.insert(0, page.tail(min(missing, page.length)))
-        ids = None if self.open_ids is None else self.open_ids[len(self.open_ids) - pages[-1].length :]
-        return Contents(self.node, pages, ids, sum(page.length for page in pages))
+        return Contents(self.node, pages, self.open_ids, min(self.length, sum(page.length for page in pages)))
 
     def _leaders(self, like: Node, rows: int) -> Contents:
         """The rows that come first within each of the pages, which are read one at a time."""
@@ -95,7 +98,7 @@ class Contents:
 
 
 class History:
-    """Final rows go in a log, which can be spilled. Rows that may change are held by id."""
+    """Final rows go in a log, which can be spilled. Rows that may change are parked or held by id."""
 
     def __init__(self, node: Node, keep_rows: int | None) -> None:
         self.node = node
@@ -110,12 +113,13 @@ class History:
         self._recent: list[Batch] = []
         self._final_rows = 0
         self._open = None if node.kind is Kind.APPENDS else RowsById(node.schema)
+        self._parked = ParkedRows(node.schema)
         self._file: SpillFile | None = None
         self._text = KeptText(node.schema)
 
     @property
     def rows_seen(self) -> int:
-        return self._final_rows + (0 if self._open is None else len(self._open))
+        return self._final_rows + (0 if self._open is None else len(self._open) + self._parked.rows)
 
     def __len__(self) -> int:
         return self.rows_seen if self._keep_rows is None else min(self.rows_seen, self._keep_rows)
@@ -126,28 +130,51 @@ class History:
             self._recent.append(change.rows)
             self._final_rows += change.rows.length
             return
-        held.discard(change.removed)
+        if len(change.removed):
+            self._unpark(held, int(change.removed.min()))
+            held.discard(change.removed)
+        for part in change.parts:
+            self._put(held, part)
+
+    def _unpark(self, held: RowsById, lowest_id: int) -> None:
+        for woken in self._parked.pop_from(lowest_id):
+            held.put(woken.ids, woken.rows)
+
+    def _put(self, held: RowsById, change: Change) -> None:
+        first_id, length = change.first_id, change.rows.length
+        if self._parked.rows:
+            self._unpark(held, int(change.ids.min(initial=HIGHEST)) if first_id is None else first_id)
+        is_new = first_id is not None and first_id > held.slots.highest_id
         if change.is_all_open:
-            held.put(change.ids, change.rows)
+            if not (is_new and self._parked.try_push(change)):
+                held.put(change.ids, change.rows)
             return
         if not change.is_all_final:
-            rows = positions(~change.final)
+            is_open = ~change.final
+            rows = positions(is_open)
+            if 2 * (leading := rows.item(0)) > length >= _SMALL_BATCH_ROWS:  # most rows need no copy
+                self._put(held, change.slice(0, leading))
+                self._put(held, change.slice(leading, length))
+                return
             held.put(change.ids_at(rows), change.rows, rows)
             change = change.take(positions(change.final), self.node.schema)
         ids = change.ids
-        held.discard(ids)
+        if not is_new:
+            held.discard(ids)
         self._recent.append(_with_ids(change.rows, ids))
         self._final_rows += len(ids)
 
     def contents(self, most_open_rows: int | None = None) -> Contents:
         """`most_open_rows` saves a preview from copying them all. It has no effect if the table is sorted."""
         pages: list[Page] = [*self._spilled, *self._held, *self._recent]
-        ids = None
-        if self._open is not None:
-            slots = self._open.slots.in_use(None if self.node.order.keys else most_open_rows)
-            ids = self._open.slots.ids[slots]
-            pages.append(_with_ids(self._open.store.take(slots), ids))
-        return Contents(self.node, pages, ids, len(self))
+        if self._open is None:
+            return Contents(self.node, pages, None, len(self))
+        most = None if self.node.order.keys else most_open_rows
+        slots = self._open.slots.in_use(most)
+        still_open = [*self._parked.last(most), Change(self._open.store.take(slots), self._open.slots.ids[slots])]
+        ids = [change.ids for change in still_open]
+        pages += [_with_ids(change.rows, each) for change, each in zip(still_open, ids, strict=True)]
+        return Contents(self.node, pages, np.concatenate(ids), len(self))
 
     def tidy(self) -> None:
         """Join up small batches, count the bytes, and forget rows beyond `keep_rows`."""

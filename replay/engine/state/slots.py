@@ -2,12 +2,24 @@
 
 import numpy as np
 
-from replay.engine.jit import INTS, NO_POSITIONS, POSITIONS, Array, grown, inlined, kernel, mixed, writes
+from replay.engine.jit import (
+    INT,
+    INTS,
+    NO_POSITIONS,
+    POSITIONS,
+    Array,
+    allocate,
+    grown,
+    inlined,
+    kernel,
+    mixed,
+    positions,
+    writes,
+)
 
 _MAP = (writes(np.int32), writes(np.int64))
 _POOL = (writes(np.bool_), writes(np.int32), writes(np.int64))
-_FREE_COUNT, _NEXT_UNUSED = 0, 1
-_ASSIGNED_AT_ONCE = 16_384
+_FREE_COUNT, _NEXT_UNUSED, _HIGHEST_ID = range(3)
 # Ids mostly come in runs, so sixteen neighbours get neighbouring buckets, and a probe jumps over such a run.
 _RUN_BITS, _PROBE_STRIDE = 4, 17
 _PROBES_PER_BUCKET = pow(_PROBE_STRIDE, -1, 2**31)
@@ -33,22 +45,29 @@ def _find(table: Array, ids: Array, wanted: Array, slots: Array) -> None:
         slots[position] = table[_bucket_of(table, ids, wanted[position])]
 
 
-@kernel((*_MAP, *_POOL, INTS, writes(np.int32)))
-def _assign(table: Array, ids: Array, in_use: Array, free: Array, counts: Array, wanted: Array, slots: Array) -> None:
-    for position in range(len(wanted)):
-        bucket = _bucket_of(table, ids, wanted[position]) if len(table) else np.uint64(0)
-        slot = np.int64(table[bucket]) if len(table) else 0
+@kernel((*_MAP, *_POOL, INTS, INT, writes(np.int32)))
+def _assign(
+    table: Array, ids: Array, in_use: Array, free: Array, counts: Array, wanted: Array, first: int, slots: Array
+) -> int:
+    """Assign slots from position `first` until there is no room, and return the position reached."""
+    free_count, unused, highest, position = counts[_FREE_COUNT], counts[_NEXT_UNUSED], counts[_HIGHEST_ID], first
+    while position < len(wanted) and (free_count or unused < len(ids)):
+        each = wanted[np.uint64(position)]
+        bucket = _bucket_of(table, ids, each) if len(table) else np.uint64(0)
+        slot = np.uint32(table[bucket] if len(table) else 0)
         if slot == 0:
-            if counts[_FREE_COUNT]:
-                counts[_FREE_COUNT] -= 1
-                slot = np.int64(free[counts[_FREE_COUNT]])
+            if free_count:
+                free_count -= 1
+                slot = np.uint32(free[np.uint64(free_count)])
             else:
-                slot = counts[_NEXT_UNUSED]
-                counts[_NEXT_UNUSED] += 1
-            ids[slot], in_use[slot] = wanted[position], True
+                slot, unused = np.uint32(unused), unused + 1
+            ids[slot], in_use[slot], highest = each, True, max(highest, each)
             if len(table):
                 table[bucket] = slot
-        slots[position] = slot
+        slots[np.uint64(position)] = slot
+        position += 1
+    counts[_FREE_COUNT], counts[_NEXT_UNUSED], counts[_HIGHEST_ID] = free_count, unused, highest
+    return position
 
 
 @kernel((*_MAP, *_POOL, POSITIONS))
@@ -87,8 +106,9 @@ class Slots:
         """The id that holds each slot."""
         self._in_use = np.zeros(64, np.bool_)
         self._free = np.zeros(64, np.int32)
-        self._counts = np.array([0, 1], np.int64)
+        self._counts = np.array([0, 1, -1], np.int64)
         self._table = np.zeros(4 * 64 * can_find, np.int32)
+        self._arrays = self._table, self.ids, self._in_use, self._free, self._counts
 
     def __len__(self) -> int:
         return int(self._counts.item(_NEXT_UNUSED) - 1 - self._counts.item(_FREE_COUNT))
@@ -96,6 +116,11 @@ class Slots:
     @property
     def capacity(self) -> int:
         return len(self.ids)
+
+    @property
+    def highest_id(self) -> int:
+        """No id that was ever assigned is higher."""
+        return int(self._counts.item(_HIGHEST_ID))
 
     def in_use(self, most: int | None = None) -> Array:
         """The slots that are held; only the last `most` of them, if given."""
@@ -109,26 +134,28 @@ class Slots:
 
     def assign(self, ids: Array) -> Array:
         """Each id's slot, which is a free one if it had none."""
-        slots = np.empty(len(ids), np.int32)
-        # Room is reserved for one slice at a time, so a large batch of a few distinct ids does not inflate the table.
-        for start in range(0, len(ids), _ASSIGNED_AT_ONCE):
-            some = slice(start, start + _ASSIGNED_AT_ONCE)
-            self._reserve(len(self) + 1 + min(len(ids), _ASSIGNED_AT_ONCE))
-            _assign(self._table, self.ids, self._in_use, self._free, self._counts, ids[some], slots[some])
+        slots, done = allocate(len(ids), np.int32), 0
+        # Room is made as it runs out, so a large batch of a few distinct ids does not inflate the table.
+        while (done := _assign(*self._arrays, ids, done, slots)) < len(ids):
+            self._grow()
         return slots
 
     def release(self, slots: Array) -> None:
-        _release(self._table, self.ids, self._in_use, self._free, self._counts, slots)
+        _release(*self._arrays, slots)
 
-    def _reserve(self, needed: int) -> None:
-        if needed > self.capacity:
-            capacity = 1 << (needed - 1).bit_length()
-            self.ids, self._in_use, self._free = (
-                grown(array, capacity) for array in (self.ids, self._in_use, self._free)
-            )
-            if len(self._table):
-                self._table = grown(NO_POSITIONS, 4 * capacity)
-                _rehash(self._table, self.ids, self.in_use())
+    def keep_only(self, slots: Array) -> None:
+        is_dropped = self._in_use.copy()
+        is_dropped[slots] = False
+        self.release(positions(is_dropped))
+
+    def _grow(self) -> None:
+        self.ids, self._in_use, self._free = (
+            grown(array, 2 * len(array)) for array in (self.ids, self._in_use, self._free)
+        )
+        if len(self._table):
+            self._table = grown(NO_POSITIONS, 4 * self.capacity)
+            _rehash(self._table, self.ids, self.in_use())
+        self._arrays = self._table, self.ids, self._in_use, self._free, self._counts
 
     def state_bytes(self) -> int:
         return self.ids.nbytes + self._in_use.nbytes + self._free.nbytes + self._table.nbytes

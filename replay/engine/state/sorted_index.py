@@ -2,7 +2,20 @@
 
 import numpy as np
 
-from replay.engine.jit import FLAG, INT, INTS, POSITIONS, Array, grown, inlined, kernel, prefetch, reads, writes
+from replay.engine.jit import (
+    FLAG,
+    INT,
+    INTS,
+    POSITIONS,
+    Array,
+    allocate,
+    grown,
+    inlined,
+    kernel,
+    prefetch,
+    reads,
+    writes,
+)
 from replay.engine.rows.numbers import HIGHEST, LOWEST
 
 # Each group owns the range from `_START` to `_LIMIT` of one shared array, filled up to `_STOP`. It moves to a larger
@@ -10,6 +23,8 @@ from replay.engine.rows.numbers import HIGHEST, LOWEST
 _START, _STOP, _LIMIT, _PENDING = range(4)
 _VALUE, _TIE, _SLOT = range(3)
 _AHEAD = 8
+_FIRST_RUN = 64
+"""Runs of this many entries are sorted by insertion, and then merged."""
 _MUTABLE, _FROZEN = (writes(np.int64, 2),) * 2, (reads(np.int64, 2),) * 2
 
 
@@ -45,31 +60,63 @@ def _first_from(entries: Array, start: int, stop: int, value: int, tie: int, gue
 
 
 @inlined
+def _entry(entries: Array, place: int) -> tuple[int, int, int]:
+    at = np.uint64(place)
+    return entries[at, _VALUE], entries[at, _TIE], entries[at, _SLOT]
+
+
+@inlined
+def _write(entries: Array, place: int, entry: tuple[int, int, int]) -> None:
+    at = np.uint64(place)
+    entries[at, _VALUE], entries[at, _TIE], entries[at, _SLOT] = entry
+
+
+@inlined
 def _move(entries: Array, place: int, target: int) -> None:
-    for field in range(3):
-        entries[target, field] = entries[place, field]
+    _write(entries, target, _entry(entries, place))
 
 
-@kernel((writes(np.int64, 2), POSITIONS))
-def _count_pending(groups: Array, codes: Array) -> int:
-    """Count each group's new entries, and return the room needed by the groups that outgrow their range."""
+@inlined
+def _sift(entries: Array, start: int, end: int, entry: tuple[int, int, int], gap: int) -> int:
+    """Move the entries before `end` that are above `entry` up by `gap`, put it below them, and return the new end."""
+    while end > start and not _is_below(entries, end - 1, entry[_VALUE], entry[_TIE]):
+        end -= 1
+        _move(entries, end, end + gap)
+    _write(entries, end + gap - 1, entry)
+    return end
+
+
+@inlined
+def _merge(entries: Array, start: int, middle: int, stop: int, spare: int) -> None:
+    """Merge two neighbouring sorted runs. Only the entries in which they overlap are moved, by way of `spare`."""
+    value, tie, _ = _entry(entries, middle - 1)
+    overlap = _first_from(entries, middle, stop, value, tie, middle) - middle
+    for offset in range(overlap):
+        _move(entries, middle + offset, spare + offset)
+    for gap in range(overlap, 0, -1):
+        middle = _sift(entries, start, middle, _entry(entries, spare + gap - 1), gap)
+
+
+@kernel((writes(np.int64, 2), POSITIONS, writes(np.int64)))
+def _count_pending(groups: Array, codes: Array, touched: Array) -> tuple[int, int]:
+    """Count each group's new entries. Returns how many groups it lists, and the room for those that must move."""
+    listed = needed = 0
     for code in codes:
-        groups[code, _PENDING] -= 1
-    needed = 0
-    for code in codes:
-        if groups[code, _PENDING] < 0:
-            groups[code, _PENDING] *= -1
-            if groups[code, _STOP] + groups[code, _PENDING] > groups[code, _LIMIT]:
-                needed += 2 * (groups[code, _STOP] - groups[code, _START]) + groups[code, _PENDING]
-    return needed
+        touched[np.uint64(listed)] = code
+        listed += groups[np.uint32(code), _PENDING] == 0
+        groups[np.uint32(code), _PENDING] += 1
+    for code in touched[:listed]:
+        if groups[code, _STOP] + groups[code, _PENDING] > groups[code, _LIMIT]:
+            needed += 2 * (groups[code, _STOP] - groups[code, _START]) + groups[code, _PENDING]
+    return listed, needed
 
 
-@kernel((*_MUTABLE, INT, POSITIONS, INTS, INTS, POSITIONS, writes(np.int64)))
+@kernel((*_MUTABLE, INT, INTS, POSITIONS, INTS, INTS, POSITIONS))
 def _insert(
-    groups: Array, entries: Array, top: int, codes: Array, values: Array, ties: Array, slots: Array, ends: Array
+    groups: Array, entries: Array, top: int, touched: Array, codes: Array, values: Array, ties: Array, slots: Array
 ) -> None:
-    """Merge sorted entries in from the back, so that only those that they displace are moved."""
-    for code in codes:
+    """Append the entries to their groups, and merge sort them into place, which is linear if they are nearly sorted."""
+    for code in touched:
         start, stop, pending = groups[code, _START], groups[code, _STOP], groups[code, _PENDING]
         if stop + pending > groups[code, _LIMIT]:
             for offset in range(stop - start):
@@ -77,17 +124,23 @@ def _insert(
             groups[code, _START], groups[code, _STOP] = top, top + stop - start
             top += 2 * (stop - start) + pending
             groups[code, _LIMIT] = top
-        ends[code] = groups[code, _STOP] + pending
-    for position in range(len(codes) - 1, -1, -1):
-        code, value, tie = codes[position], values[position], ties[position]
-        old, pending = groups[code, _STOP] - 1, groups[code, _PENDING]
-        while old >= groups[code, _START] and (entries[old, _VALUE], entries[old, _TIE]) > (value, tie):
-            _move(entries, old, old + pending)
-            old -= 1
-        target = old + pending
-        entries[target, _VALUE], entries[target, _TIE], entries[target, _SLOT] = value, tie, slots[position]
-        groups[code, _PENDING] = pending - 1
-        groups[code, _STOP] = old + 1 if pending > 1 else ends[code]
+    for position in range(len(codes)):
+        prefetch(entries, groups[np.uint32(codes[min(position + 2 * _AHEAD, len(codes) - 1)]), _STOP])
+        code = np.uint32(codes[position])
+        _write(entries, groups[code, _STOP], (values[position], ties[position], np.int64(slots[position])))
+        groups[code, _STOP] += 1
+    for code in touched:
+        start, stop = groups[code, _START], groups[code, _STOP]
+        first, groups[code, _PENDING] = stop - groups[code, _PENDING], 0
+        for place in range(first + 1, stop):
+            _sift(entries, place - ((place - first) & (_FIRST_RUN - 1)), place, _entry(entries, place), 1)
+        width = _FIRST_RUN
+        while width < stop - first:
+            for middle in range(first + width, stop, 2 * width):
+                _merge(entries, middle - width, middle, min(middle + width, stop), top)
+            width *= 2
+        if first > start:
+            _merge(entries, start, first, stop, top)
 
 
 @kernel((*_MUTABLE, POSITIONS, INTS, INTS, writes(np.int64)))
@@ -117,14 +170,14 @@ def _remove(groups: Array, entries: Array, codes: Array, values: Array, ties: Ar
         groups[code, _START if from_front else _STOP] = target + from_front
 
 
-@kernel((*_MUTABLE, INT, INT, writes(np.int64), writes(np.int64)))
-def _cut_before(groups: Array, entries: Array, limit: int, last_kept_from: int, starts: Array, sizes: Array) -> None:
+@kernel((*_MUTABLE, INT, INT))
+def _cut_before(groups: Array, entries: Array, limit: int, last_kept_from: int) -> None:
     for code in range(len(groups)):
-        start = groups[code, _START]
-        cut = _first_from(entries, start, groups[code, _STOP], limit, LOWEST, start)
+        start, stop = groups[code, _START], groups[code, _STOP]
+        cut = _first_from(entries, start, stop, limit, LOWEST, stop)
         if cut > start and entries[cut - 1, _VALUE] >= last_kept_from:  # with the entries of the same value
             cut = _first_from(entries, start, cut, entries[cut - 1, _VALUE], LOWEST, cut)
-        starts[code], sizes[code], groups[code, _START] = start, cut - start, cut
+        groups[code, _START] = cut
 
 
 @kernel((*_MUTABLE, POSITIONS))
@@ -201,20 +254,16 @@ class SortedIndex:
         self._top = self._compacted_top = 0
 
     def reserve(self, codes: int) -> None:
-        self._groups, self._scratch = grown(self._groups, codes), grown(self._scratch, codes)
+        if codes >= len(self._scratch):  # `_count_pending` needs a spare
+            self._groups, self._scratch = grown(self._groups, codes + 1), grown(self._scratch, codes + 1)
 
     def insert(self, codes: Array, values: Array, ties: Array, slots: Array) -> None:
-        if not len(codes):
-            return
-        ties_rise = (ties[1:] > ties[:-1]).all()
-        if not (ties_rise and (values[1:] >= values[:-1]).all()):
-            order = values.argsort(kind="stable") if ties_rise else np.lexsort((ties, values))
-            codes, values, ties, slots = codes[order], values[order], ties[order], slots[order]
         if self._top > 2 * self._compacted_top + len(self._groups) + 1024:
             self._compact()
-        needed = _count_pending(self._groups, codes)
-        self._entries = grown(self._entries, self._top + needed)
-        _insert(self._groups, self._entries, self._top, codes, values, ties, slots, self._scratch)
+        touched = np.empty(min(len(codes), len(self._groups)), np.int64)
+        listed, needed = _count_pending(self._groups, codes, touched)
+        self._entries = grown(self._entries, self._top + needed + len(codes))
+        _insert(self._groups, self._entries, self._top, touched[:listed], codes, values, ties, slots)
         self._top += needed
 
     def _compact(self) -> None:
@@ -225,18 +274,16 @@ class SortedIndex:
     def remove(self, codes: Array, values: Array, ties: Array) -> None:
         _remove(self._groups, self._entries, codes, values, ties, self._scratch)
 
-    def remove_before(self, limit: int, last_kept_from: int) -> Array:
-        """Remove the entries below `limit`, and return their slots.
+    def remove_before(self, limit: int, last_kept_from: int) -> None:
+        """Remove the entries below `limit`.
 
         The entries with a group's highest such value stay, if that is at least `last_kept_from`.
         """
-        starts, sizes = np.empty((2, len(self._groups)), np.int64)
-        _cut_before(self._groups, self._entries, limit, last_kept_from, starts, sizes)
-        return self._slots_in(starts, sizes)
+        _cut_before(self._groups, self._entries, limit, last_kept_from)
 
     def nearest(self, codes: Array, values: Array, *, forward: bool, strict: bool) -> tuple[Array, Array]:
         """The slot and value of the last entry up to each value, or the first from it. Slot 0 is none."""
-        slots, found = np.empty(len(codes), np.int32), np.empty(len(codes), np.int64)
+        slots, found = allocate(len(codes), np.int32), allocate(len(codes), np.int64)
         _nearest(self._groups, self._entries, self._scratch, codes, values, forward, strict, slots, found)
         return slots, found
 

@@ -63,13 +63,18 @@ class AsOfMatch:
 
     def values(self, rows: Batch, *, on_left: bool) -> tuple[Array, Array]:
         """Each row's value, and whether it has one: null and NaN match nothing."""
+        values, valid = self.values_and_validity(rows, on_left=on_left)
+        return values, valid if len(valid) else np.ones(len(values), np.bool_)
+
+    def values_and_validity(self, rows: Batch, *, on_left: bool) -> tuple[Array, Array]:
+        """Like `values`, with `ALL_VALID` if every row has one."""
         name, scale = (self.left, self.left_scale) if on_left else (self.right, self.right_scale)
         if self._is_real:
             reals = rows.series(name).cast(pl.Float64).to_numpy() + 0.0  # adding zero makes -0.0 positive
             return sortable(reals.view(np.int64)), ~np.isnan(reals)
         column = as_int64(rows.series(name), name) if self._is_number else rows.column(name)
-        ticks, valid = column.numbers(np.int64), column.mask()
-        if scale > 1 and (np.abs(ticks[valid]) > HIGHEST // scale).any():
+        ticks, valid = column.numbers(np.int64), column.valid
+        if scale > 1 and (np.abs(ticks[column.mask()]) > HIGHEST // scale).any():
             raise QueryError(f"{name!r} has times too far from 1970 for the other table's unit. Give both one unit.")
         return ticks * scale if scale > 1 else ticks, valid
 

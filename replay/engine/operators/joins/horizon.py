@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from replay.engine.jit import FLOAT, INTS, MASK, Array, kernel, positions
+from replay.engine.jit import FLOAT, INTS, POSITIONS, Array, kernel, positions
 from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.asof_match import AsOfMatch
 from replay.engine.operators.joins.join_spec import JoinSpec
@@ -13,12 +13,12 @@ from replay.errors import QueryError
 from replay.times.ticks import nanos_per_tick
 
 
-@kernel((INTS, FLOAT, INTS, FLOAT, MASK))
-def _extremes(clocks: Array, clock_ns: float, values: Array, value_ns: float, has_value: Array) -> tuple[float, int]:
+@kernel((INTS, FLOAT, INTS, FLOAT, POSITIONS))
+def _extremes(clocks: Array, clock_ns: float, values: Array, value_ns: float, codes: Array) -> tuple[float, int]:
     """The longest delay of a value behind its clock time, as a float that cannot overflow, and the lowest value."""
     delay, lowest = 0.0, HIGHEST
     for row in range(len(values)):
-        if has_value[row]:
+        if codes[row]:
             delay, lowest = max(delay, clocks[row] * clock_ns - values[row] * value_ns), min(lowest, values[row])
     return delay, lowest
 
@@ -34,20 +34,22 @@ class Horizon:
         """`clock` is the column from which delays are measured, or None if each is known to be `lateness_ns`."""
         self._left, self._match, self._lateness_ns, self._clock = left, match, lateness_ns, clock
         self._worst_delay_ns, self._value = 0, LOWEST
+        self._clock_ns = 1.0 if clock is None else float(nanos_per_tick(left.schema[clock]))
 
     def advance(self, tick: Tick, at_most: int) -> int:
         oldest_ns = self._left.frontier(tick) - self._lateness_ns - 2 * self._worst_delay_ns
         self._value = max(self._value, min(oldest_ns // self._match.nanos_per_value, at_most))
         return self._value
 
-    def admit(self, rows: Batch, values: Array, has_value: Array) -> None:
+    def admit(self, rows: Batch, values: Array, codes: Array) -> None:
+        """A row that has no value has code 0."""
         if self._clock is None:
             return
-        units = nanos_per_tick(self._left.schema[self._clock]), self._match.nanos_per_value
-        delay_ns, lowest = _extremes(rows.times(self._clock), float(units[0]), values, float(units[1]), has_value)
+        clock_ns, value_ns = self._clock_ns, float(self._match.nanos_per_value)
+        delay_ns, lowest = _extremes(rows.times(self._clock), clock_ns, values, value_ns, codes)
         self._worst_delay_ns = max(self._worst_delay_ns, int(delay_ns))
         if lowest < self._value:
-            row = rows.take(positions(has_value & (values == lowest))[:1], (self._match.left, self._clock))
+            row = rows.take(positions((codes > 0) & (values == lowest))[:1], (self._match.left, self._clock))
             time, clock = (row.series(name).cast(pl.String).item() for name in (self._match.left, self._clock))
             raise QueryError(
                 f"The left row with {self._clock} {clock} has {self._match.left} {time}, which is much further behind"

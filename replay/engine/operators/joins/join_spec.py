@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import polars as pl
 
 from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node
 from replay.engine.operators.joins.asof_match import AsOfMatch
-from replay.engine.operators.joins.lateness import Lateness
 from replay.engine.state.keys import KeyReader, KeyReaders
 from replay.errors import QueryError
 from replay.formulas import Pair, parse_pairs
+
+if TYPE_CHECKING:
+    from replay.engine.operators.joins.lateness import Lateness
 
 Names = str | Sequence[str]
 _LEFT, _RIGHT = "The left table", "The right table"
@@ -73,7 +76,11 @@ def join_spec(
             raise QueryError(f"The join would make two columns named {pair.left!r}. Rename one: joins={renamed!r}.")
         originals[pair.left] = pair.right
     added = {name: right.schema[original] for name, original in originals.items()}
-    promise = None if match is None or lateness is None else Lateness(right, match, lateness)
+    promise = None
+    if match is not None and lateness is not None:
+        from replay.engine.operators.joins.lateness import Lateness  # importing it compiles a kernel
+
+        promise = Lateness(right, match, lateness)
     bar_ends = {**left.bar_ends, **right.bar_ends_in(originals)}
     lineage = Lineage(unchanged(left.schema), [(pair.left, pair.right) for pair in keys], Ids.KEPT)
     key_names = [pair.right for pair in keys]

@@ -1,16 +1,26 @@
 """A promise that a time column is never far behind the clock, which lets joined rows and bars become final."""
 
-import numpy as np
 import polars as pl
 
-from replay.engine.jit import Array, positions
+from replay.engine.jit import INT, INTS, MASK, Array, first_positions, is_valid, kernel
 from replay.engine.node import Node
 from replay.engine.operators.joins.asof_match import AsOfMatch
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.numbers import LOWEST
+from replay.engine.rows.numbers import HIGHEST, LOWEST
 from replay.errors import QueryError
 from replay.times.durations import duration_nanos, format_duration
 from replay.times.ticks import common_datetime, nanos_per_tick
+
+
+@kernel((INTS, INT, INTS, INT, MASK, INT))
+def _first_too_late(clocks: Array, clock_ns: int, values: Array, value_ns: int, valid: Array, lateness_ns: int) -> int:
+    """The first row that breaks the promise, or -1. Values are clamped so that nothing overflows."""
+    limit = HIGHEST // value_ns
+    for row in range(len(values)):
+        earliest = max(clocks[row] * clock_ns, LOWEST + lateness_ns) - lateness_ns
+        if min(max(values[row], -limit), limit) * value_ns < earliest and is_valid(valid, row):
+            return row
+    return -1
 
 
 class Lateness:
@@ -34,10 +44,9 @@ class Lateness:
 
     def require_kept(self, rows: Batch, values: Array, has_value: Array) -> None:
         """Each row is held to its own clock time, so that the step decides nothing."""
-        earliest = np.maximum(rows.times(self._clock) * self._nanos_per_tick, LOWEST + self.nanos) - self.nanos
-        too_late = positions(has_value & (values < -(-earliest // self._match.nanos_per_value)))
-        if len(too_late):
-            row = rows.take(too_late[:1], (self._match.right, self._clock))
+        clocks, value_ns = rows.times(self._clock), self._match.nanos_per_value
+        if (late := _first_too_late(clocks, self._nanos_per_tick, values, value_ns, has_value, self.nanos)) >= 0:
+            row = rows.take(first_positions(1) + late, (self._match.right, self._clock))
             time, clock = (row.series(name).cast(pl.String).item() for name in (self._match.right, self._clock))
             raise QueryError(
                 f"The row with {self._clock} {clock} has {self._match.right} {time}, which is more than"
