@@ -37,7 +37,7 @@ def array_formula(
     """The type and the function of an expression, or None if it needs polars. The check is called only in doubt."""
     if expression.meta.has_multiple_outputs() or calls_user_function(expression):
         return None
-    no_rows = pl.LazyFrame(schema={name: schema[name] for name in expression.meta.root_names()})
+    no_rows = pl.LazyFrame(schema={name: schema[name] for name in expression.meta.root_names() if name in schema})
 
     def term(node: pl.Expr, depth: int) -> _Term | None:
         if not node.meta.root_names():
