@@ -14,21 +14,21 @@ if TYPE_CHECKING:
 Format = Literal["polars", "pandas", "arrow"]
 
 
-def _for_arrow(frame: pl.DataFrame) -> pl.DataFrame:
+def with_arrow_types(frame: pl.DataFrame) -> pl.DataFrame:
     """Arrow has no 128-bit integers."""
     wide = [name for name, dtype in zip(frame.columns, frame.dtypes, strict=True) if dtype in (pl.Int128, pl.UInt128)]
     return frame.cast(dict.fromkeys(wide, pl.Decimal(38, 0))) if wide else frame
 
 
 def to_arrow(frame: pl.DataFrame) -> pa.Table:
-    return _for_arrow(frame).to_arrow()
+    return with_arrow_types(frame).to_arrow()
 
 
 def to_pandas(frame: pl.DataFrame) -> "pd.DataFrame":
     """A frame with memory of its own. Integers and booleans beside nulls get pandas' nullable types."""
     import pandas as pd
 
-    frame, exact = _for_arrow(frame), {}
+    frame, exact = with_arrow_types(frame), {}
     for position, series in enumerate(frame):
         dtype = series.dtype
         if (dtype.is_integer() or dtype == pl.Boolean) and series.has_nulls():

@@ -4,9 +4,11 @@ Rows go to a partial file beside the target, which takes the target's name only 
 target is always a valid file: the earlier one, or one of whole cycles.
 """
 
+import io
 import itertools
 import os
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -16,11 +18,11 @@ from typing import Any, BinaryIO, Literal
 
 import polars as pl
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from replay.errors import OutputError, QueryError
-from replay.outputs.formats import to_arrow
+from replay.outputs.formats import to_arrow, with_arrow_types
 from replay.outputs.partial_files import PartialFile, clear_leftovers
+from replay.outputs.row_groups import RowGroups
 from replay.sources.inputs import stamp
 
 # Small enough that writing makes no cycle much slower than the rest, large enough for a useful row group.
@@ -88,7 +90,7 @@ class OutputFile:
             if destination != earlier or not is_up_to_date:
                 with self._writing() as file:
                     self._drain(file)
-                    self._end()
+                    self._end(file)
                     assert self._partial is not None
                     self._partial.move_to(destination)
                 self._file, self._partial, self._saved = None, None, (destination, stamp(destination))
@@ -146,9 +148,12 @@ class OutputFile:
             if self._file is None:
                 self._partial = PartialFile(self.path) if self._is_kept else None
                 self._file = tempfile.TemporaryFile() if self._partial is None else self._partial.file  # noqa: SIM115
-                self._begin(self._file, None if self._saved is None else self._saved[0])
+                if (earlier := None if self._saved is None else self._saved[0]) is not None:
+                    with earlier.open("rb") as written:
+                        shutil.copyfileobj(written, self._file)
+                self._begin(self._file, earlier)
             yield self._file
-        except (OSError, pl.exceptions.ComputeError, pa.ArrowException) as error:
+        except (OSError, pl.exceptions.PolarsError) as error:
             self._discard()
             self._failure = (
                 f"Cannot write {self.path}: {error}. Any earlier file of that name is as it was. If the disk is full,"
@@ -158,50 +163,56 @@ class OutputFile:
 
     def _discard(self) -> None:
         if self._file is not None:
-            for close in (self._end, self._file.close if self._partial is None else self._partial.discard):
-                with suppress(OSError, ValueError):  # neither can be flushed to a full disk
-                    close()
+            with suppress(OSError):  # it cannot be flushed to a full disk
+                (self._file.close if self._partial is None else self._partial.discard)()
             self._file = self._partial = None
 
     def _drain(self, file: BinaryIO) -> None:
         if self._buffered:
+            start = file.tell()
             self._write(file, pl.concat(self._buffered, rechunk=len(self._buffered) > 16))
             file.flush()
+            if sys.platform == "linux":  # starts the disk on these bytes now, so that publishing does not wait for all
+                os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
             self._buffered, self._buffered_rows, self.buffered_bytes = [], 0, 0
 
     def _begin(self, file: BinaryIO, earlier: Path | None) -> None:
-        """Start the file; a run that carries on starts it with what it wrote before."""
+        """Get the file ready for rows. If the run is carrying on, the file holds a copy of `earlier`."""
         raise NotImplementedError
 
     def _write(self, file: BinaryIO, frame: pl.DataFrame) -> None:
         raise NotImplementedError
 
-    def _end(self) -> None:
+    def _end(self, file: BinaryIO) -> None:
         """Write whatever closes the format."""
 
 
 class ParquetFile(OutputFile):
-    _writer: Any = None
+    def __init__(self, path: Path, schema: pl.Schema, *, is_kept: bool = True) -> None:
+        super().__init__(path, schema, is_kept=is_kept)
+        for column in {column.dtype: column for column in self._empty}.values():
+            try:
+                to_arrow(column.to_frame())  # or only polars could read the file
+                _as_parquet(column.to_frame())
+            except (pl.exceptions.PolarsError, pa.ArrowException) as error:
+                raise QueryError(
+                    f"Parquet cannot hold {column.name!r}, which is {column.dtype}. Cast it, or leave it out with view."
+                ) from error
+        self._groups = RowGroups(_as_parquet(self._empty))
 
     def _begin(self, file: BinaryIO, earlier: Path | None) -> None:
-        schema = to_arrow(self._empty).schema
-        # Dictionaries pay for text; on numbers and times they double the time to write.
-        texts = [name for name, dtype in self._empty.schema.items() if dtype in (pl.String, pl.Categorical, pl.Enum)]
-        self._writer = pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=texts)
-        if earlier is not None:
-            with pq.ParquetFile(earlier) as written:
-                for group in range(written.num_row_groups):
-                    self._writer.write_table(written.read_row_group(group).cast(schema))
+        file.truncate(file.seek(self._groups.size))  # cuts off the earlier footer
 
     def _write(self, file: BinaryIO, frame: pl.DataFrame) -> None:
-        self._writer.write_table(to_arrow(frame))
+        self._groups.append(file, _as_parquet(frame))
 
-    def _end(self) -> None:
-        if self._writer is not None:
-            try:
-                self._writer.close()
-            finally:
-                self._writer.is_open = False  # or it would try again when it is collected
+    def _end(self, file: BinaryIO) -> None:
+        self._groups.write_footer(file)
+
+
+def _as_parquet(frame: pl.DataFrame) -> bytes:
+    with_arrow_types(frame).write_parquet(encoded := io.BytesIO(), compression="zstd", compression_level=1)
+    return encoded.getvalue()
 
 
 class CsvFile(OutputFile):
@@ -229,12 +240,9 @@ class CsvFile(OutputFile):
     def _begin(self, file: BinaryIO, earlier: Path | None) -> None:
         if earlier is None:
             self._write_text(file, pl.DataFrame([[name] for name in self._empty.columns], orient="col"))
-        else:
-            with earlier.open("rb") as written:
-                shutil.copyfileobj(written, file)
 
     def _write(self, file: BinaryIO, frame: pl.DataFrame) -> None:
-        self._write_text(file, frame.with_columns(self._as_text))
+        self._write_text(file, frame.with_columns(self._as_text) if self._as_text else frame)
 
     def _write_text(self, file: BinaryIO, frame: pl.DataFrame) -> None:
         file.flush()
