@@ -1,5 +1,7 @@
 """`replay.process` and `sim.time_table`, one story at a time."""
 
+import copy
+import dataclasses
 import datetime
 import traceback
 import tracemalloc
@@ -67,6 +69,40 @@ def test_a_row_is_a_named_tuple_with_times_in_nanoseconds():
     run_once(lambda row, ctx: rows.append(row), frame.with_columns(Never=pl.lit(None, pl.Datetime("us"))))
     assert rows == [(SECOND, 253370764800 * SECOND, 2 * SECOND, 60 * SECOND, day, 1.5, None)]
     assert (rows[0].Took, getattr(rows[0], "Bid Price")) == (2 * SECOND, 1.5)
+
+
+def test_a_row_can_be_copied_and_remade_like_any_named_tuple():
+    rows = []
+    run_once(lambda row, ctx: rows.append(row), at(1, N=[5]))
+    [row] = rows
+    held = dataclasses.asdict(dataclasses.make_dataclass("Order", ["quote"])(row))["quote"]
+    for same in (held, copy.deepcopy(row), type(row)(SECOND, N=5), row._replace(N=5), copy.replace(row, N=5)):
+        assert (type(same), repr(same)) == (type(row), f"Row(Timestamp={SECOND}, N=5)")
+    assert pl.DataFrame(rows).to_dicts() == [row._asdict()]
+
+
+@pytest.mark.parametrize("step", ["7s", "1d"])
+@pytest.mark.parametrize("odd", ["", "a\0", "twelve chars", "thirteen char", "é", None])
+def test_text_and_numbers_pass_through_a_handler_unchanged(step, odd, monkeypatch):
+    monkeypatch.setattr("replay.engine.operators.process.values._MOST_SHARED", 20)
+    monkeypatch.setattr("replay.engine.operators.process.events._CHUNK_ROWS", 8)
+    n = pl.when(pl.col("N") != 30).then("N")
+    frame = counting(60).with_columns(
+        Few=pl.Series(["A", odd, "B"] * 20),
+        Many=n.cast(pl.String),
+        Small=(n + 150).cast(pl.UInt8),
+        Large=n.cast(pl.UInt64) + pl.lit(2**63, pl.UInt64),
+        Real=(n / 3).cast(pl.Float32),
+        Wide=n / 3,
+    )
+    columns, sim = frame.drop("Timestamp").schema, stepping(step)
+
+    def echo(row, ctx):
+        ctx.emit("echo", **{name: getattr(row, name) for name in columns})
+
+    echoed = replay.process({sim.add_table(frame): echo}, outputs={"echo": columns})["echo"]
+    sim.run()
+    assert echoed.to_polars().drop("Timestamp").equals(frame.drop("Timestamp"))
 
 
 def test_what_is_emitted_while_warming_up_is_history():

@@ -9,7 +9,7 @@ from replay.engine.change import Change
 from replay.engine.jit import Array
 from replay.engine.operators.process.context import Context, Timer, Timers
 from replay.engine.operators.process.emits import Emits
-from replay.engine.operators.process.events import Turn
+from replay.engine.operators.process.events import Run
 
 _MOST_TURNS = 2**31
 
@@ -32,10 +32,10 @@ class TracedContext(Context):
         """The cause of the call that was numbered last, so that its further emits get the same number."""
         self._numbered, self._turns_left = 0, iter(range(0))
 
-    def counted(self, turns: Iterator[Turn], given: Mapping[int, tuple[Change, Array]]) -> Iterator[Turn]:
-        """The same turns, each of which uses up one item of a range. That counts them with no Python call per row."""
+    def counted(self, runs: Iterator[Run], given: Mapping[int, tuple[Change, Array]]) -> Iterator[Run]:
+        """The same rows, each of which uses up one item of a range. That counts them with no Python call per row."""
         self.given, self.latest, self._turns_left = given, None, iter(range(1, _MOST_TURNS + 2))
-        return compress(turns, self._turns_left)
+        return ((number, compress(events, self._turns_left)) for number, events in runs)
 
     def _call(self) -> int:
         """The number of the call that is running."""

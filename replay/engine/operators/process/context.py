@@ -59,35 +59,36 @@ class Timer:
 class Timers:
     """A heap of timers, by time and then in the order set. A cancelled one stays until it is on top, or swept out."""
 
-    __slots__ = ("_cancelled", "_heap", "_serial", "next_time")
+    __slots__ = ("_cancelled", "_serial", "heap", "next_time")
 
     def __init__(self) -> None:
-        self._heap: list[tuple[int, int, Timer]] = []
+        self.heap: list[tuple[int, int, Timer]] = []
+        """Always the same list, so that the loop over rows can see cheaply that it is empty."""
         self._serial = self._cancelled = 0
         self.next_time = NEVER
         """No timer is due before this."""
 
     def __len__(self) -> int:
-        return len(self._heap) - self._cancelled
+        return len(self.heap) - self._cancelled
 
     def add(self, time: int, function: Callable[..., object], arguments: tuple[Any, ...]) -> Timer:
         timer = Timer(self, time, function, arguments)
         self._serial += 1
         if time < self.next_time:
             self.next_time = time
-        heappush(self._heap, (time, self._serial, timer))
+        heappush(self.heap, (time, self._serial, timer))
         return timer
 
     def note_cancelled(self) -> None:
         self._cancelled += 1
-        if 2 * self._cancelled > len(self._heap) > _FEWEST_SWEPT:
-            waiting = [entry for entry in self._heap if entry[2].function is not None]
+        if 2 * self._cancelled > len(self.heap) > _FEWEST_SWEPT:
+            waiting = [entry for entry in self.heap if entry[2].function is not None]
             heapify(waiting)
-            self._heap, self._cancelled = waiting, 0
+            self.heap[:], self._cancelled = waiting, 0
 
     def pop_through(self, latest: int) -> Timer | None:
         """The next timer, if it is due by then. If not, `next_time` becomes its time."""
-        heap = self._heap
+        heap = self.heap
         while heap:
             time, _, timer = heap[0]
             if timer.function is None:

@@ -18,7 +18,7 @@ from replay.engine.node import Node, Tick
 from replay.engine.operators.process.causes import TracedContext
 from replay.engine.operators.process.context import NEVER, Context, Timers
 from replay.engine.operators.process.emits import Emits, Output
-from replay.engine.operators.process.events import Input, Turn, turns
+from replay.engine.operators.process.events import Input, Run
 from replay.engine.profiled import Profiled
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.order import Order
@@ -49,6 +49,9 @@ class Process(Node):
         now: Callable[[], int],
         interrupts: Interruptible,
     ) -> None:
+        from replay.engine.operators.process.merging import merged  # its kernel compiles on import
+
+        self._merged = merged
         tables, self._handlers = [table for table, _ in handlers], [handler for _, handler in handlers]
         self._inputs = [Input(table) for table in tables]
         names = [_name_of(handler) for handler in self._handlers]
@@ -80,10 +83,8 @@ class Process(Node):
         self._timers = Timers()
         self._context = Context(self._emits, self._timers, self._zone)
         self._now, self._interrupts = now, interrupts
-        self._unhandled: Iterator[Turn] | None = None
-        """The rest of the cycle's turns, from which a retry carries on."""
-        self._rows: list[Iterator[Any]] = [iter(())] * len(tables)
-        """For each table, the rows of those turns."""
+        self._unhandled: Iterator[Run] | None = None
+        """The rest of the cycle's rows, from which a retry carries on."""
         self._final_clock: int | None = None
         """The time at which the clock stops, which is None until the last cycle."""
         self._calls, self._nanos = [0] * len(self.parts), [0] * len(self.parts)
@@ -121,50 +122,53 @@ class Process(Node):
         return context
 
     def _take_in(self, tick: Tick) -> None:
-        self._calls, self._final_clock, given = [0] * len(self.parts), tick.clock if tick.is_last else None, {}
+        self._calls, self._final_clock = [0] * len(self.parts), tick.clock if tick.is_last else None
+        given, events = {}, {}
         for number, producer in enumerate(self.inputs):
             table = self._inputs[number]
             if producer.change is not None and (rows := (due := table.due(producer.change, tick)).rows).length:
-                self._calls[number], self._rows[number] = rows.length, table.tuples(rows)
-                given[number] = due, table.times(rows, tick)
+                times = table.times(rows, tick)
+                self._calls[number], given[number], events[number] = (
+                    rows.length,
+                    (due, times),
+                    table.events(rows, times),
+                )
         if tick.is_cut_short:
             self.rows_held_back = sum(each.rows_held_back for each in self._inputs)
-        self._unhandled = turns({number: times for number, (_, times) in given.items()}) if given else None
+        self._unhandled = self._merged(events, [times for _, times in given.values()]) if given else None
         if self._unhandled is not None and type(self._context) is TracedContext:
             self._unhandled = self._context.counted(self._unhandled, given)
 
-    def _handle(self, unhandled: Iterator[Turn]) -> None:
+    def _handle(self, unhandled: Iterator[Run]) -> None:
         context, timers, interrupts, now, nanos = self._context, self._timers, self._interrupts, self._now, self._nanos
         context._caller = "handler"
-        # The wall clock is read only where one handler takes over from another.
-        handlers, rows_of = self._handlers, self._rows
-        current, handler, rows, since = 0, handlers[0], rows_of[0], now()
-        for time, number in unhandled:
-            if number != current:
-                until = now()
-                nanos[current] += until - since
-                current, since = number, until
-                handler, rows = handlers[number], rows_of[number]
-            if time > timers.next_time:
+        handlers, waiting, since = self._handlers, timers.heap, now()
+        for number, events in unhandled:
+            handler = handlers[number]
+            for time, row in events:
+                if waiting and time > timers.next_time:
+                    try:
+                        # The bars that the end of the data closes are later than the clock, which no timer may be.
+                        since += self._fire_through(
+                            time - 1 if self._final_clock is None else min(time - 1, self._final_clock)
+                        )
+                    except UserCodeError:
+                        self._unhandled = chain([(number, chain([(time, row)], events))], unhandled)
+                        raise
+                context.now = time
                 try:
-                    # The bars that the end of the data closes are later than the clock, which no timer may be.
-                    since += self._fire_through(
-                        time - 1 if self._final_clock is None else min(time - 1, self._final_clock)
-                    )
-                except UserCodeError:
-                    self._unhandled = chain([(time, number)], unhandled)
-                    raise
-            context.now, row = time, next(rows)
-            try:
-                interrupts.in_user_code = True
-                handler(row, context)
-                interrupts.in_user_code = False
-            except BaseException as error:
-                interrupts.in_user_code = False
-                self.missed_rows[self.parts[number].label] += 1
-                raise self._located(error, f"{_name_of(handler)}, given {self._describe_row(row, number)}") from None
-        nanos[current] += now() - since
-        self._rows = [iter(())] * len(handlers)  # or the last chunk would stay in memory
+                    interrupts.in_user_code = True
+                    handler(row, context)
+                    interrupts.in_user_code = False
+                except BaseException as error:
+                    interrupts.in_user_code = False
+                    self._unhandled = chain([(number, events)], unhandled)
+                    self.missed_rows[self.parts[number].label] += 1
+                    culprit = f"{_name_of(handler)}, given {self._describe_row(row, number)}"
+                    raise self._located(error, culprit) from None
+            until = now()
+            nanos[number] += until - since
+            since = until
 
     def _fire_through(self, latest: int) -> int:
         """Fire the timers that are due, and return how long that took."""

@@ -1,6 +1,7 @@
 """The rows that handlers emit. Each value is checked as it comes, so that a mistake fails at the user's own line."""
 
 import datetime
+from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from decimal import Decimal
@@ -11,10 +12,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from replay.engine.jit import Array
 from replay.engine.node import Node
 from replay.engine.operators.rows.on_clock import TIME, MadeOnClock
 from replay.engine.rows.batch import Batch, concat_batches
-from replay.engine.rows.column import Column, column_of, column_of_numbers
+from replay.engine.rows.column import Column, FlatColumn, column_of, flat_layout
 from replay.engine.rows.numbers import fits_int64
 from replay.errors import QueryError, short_repr, suggestion
 from replay.formulas.names import is_list
@@ -24,6 +26,7 @@ from replay.times.ticks import nanos_per_tick
 
 _CHUNK_ROWS = 8192
 """Emitted values are packed into columns after so many rows, as Python objects are many times larger."""
+_VIEW = np.dtype([("length", np.int32), ("text", "S12")])
 
 type Converter = Callable[[Any], Any]
 """Gives what a column stores for a value. It raises TypeError or ValueError, with the reason, if there is none."""
@@ -155,15 +158,29 @@ def _conversion(dtype: pl.DataType) -> tuple[type | None, Converter]:
     return None, _categories(dtype) if isinstance(dtype, pl.Enum) else _by_polars(dtype)
 
 
+def _views(values: list[str]) -> Array:
+    """Arrow's form of short strings. It raises ValueError for one that is long or not ASCII."""
+    views = np.empty(len(values), _VIEW)
+    if max(lengths := list(map(len, values))) > _VIEW["text"].itemsize:
+        raise ValueError
+    views["length"], views["text"] = lengths, values
+    return views.view(np.complex128)
+
+
 def _packer(dtype: pl.DataType) -> Callable[[list[Any]], Column]:
-    """Numbers go through NumPy where they can, since one call into polars costs as much as a small cycle."""
+    """Values go through NumPy where they can, since one call into polars costs as much as a small cycle."""
     is_whole = fits_int64(dtype) and dtype not in (pl.Boolean, pl.Date)
-    numbers = np.int64 if is_whole else np.float64 if dtype == pl.Float64 else None
+    layout = flat_layout(dtype) if is_whole or dtype in (pl.Float64, pl.String) else None
+    code = "q" if is_whole else "d" if dtype.is_float() else None
 
     def packed(values: list[Any]) -> Column:
-        if numbers is None or None in values:
-            return column_of(pl.Series(values, dtype=dtype))
-        return column_of_numbers(dtype, np.array(values, numbers))
+        if layout is not None:
+            try:
+                bits = _views(values) if code is None else np.frombuffer(array(code, values), np.int64)
+                return FlatColumn(layout[0], bits.astype(layout[1], copy=False))
+            except TypeError, ValueError:  # a null, or text that does not fit
+                pass
+        return column_of(pl.Series(values, dtype=dtype))
 
     return packed
 

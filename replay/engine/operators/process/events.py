@@ -1,43 +1,47 @@
-"""The rows of several tables as one sequence of Python tuples, in time order."""
+"""A table's rows as Python tuples, in time order."""
 
 from collections import namedtuple
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, repeat
-from operator import itemgetter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, pairwise, starmap
+from operator import call, itemgetter
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from replay.engine.change import Change, Kind, OpenIds
 from replay.engine.jit import Array, positions
 from replay.engine.node import Node, Tick
 from replay.engine.operators.process.admission import due_time
+from replay.engine.operators.process.values import value_reader
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column
 from replay.times.ticks import nanos_per_tick
 
-type Turn = tuple[int, int]
-"""A row's time in nanoseconds, and the number of its table."""
+type Event = tuple[int, Any]
+"""A row's time in nanoseconds, and the row."""
+type Run = tuple[int, Iterator[Event]]
+"""The number of a table, and those of its rows that come before any other table's next."""
 
 _CHUNK_ROWS = 2048
 """Python objects are many times larger than a column's values, so only so many rows are converted at once."""
 
 
-def _row_type(names: Sequence[str]) -> type[tuple[Any, ...]]:
-    row_type = namedtuple("Row", names, rename=True)  # type: ignore[misc]
+class _RowType(type):
+    """A named tuple's `__new__` is Python code. Here its job is the metaclass's, which `_row_maker` can go around."""
+
+    def __call__(cls: Any, *values: Any, **named: Any) -> Any:
+        return cls._make(cls._named_tuple(*values, **named))
+
+
+def _row_maker(names: Sequence[str]) -> Callable[[tuple[Any, ...]], Any]:
+    """Makes a named tuple of a plain one, with no Python call."""
+    plain = namedtuple("Row", names, rename=True)  # type: ignore[misc]
+    members = {name: member for name, member in vars(plain).items() if name not in ("__new__", "__getnewargs__")}
+    row_type = _RowType("Row", (tuple,), members | {"_named_tuple": plain})
     for position, name in enumerate(names):
         if not hasattr(row_type, name):  # not an identifier, but `getattr` can still find it
             setattr(row_type, name, property(itemgetter(position)))
-    return row_type
-
-
-def _nanos(column: Column, scale: int) -> list[int | None]:
-    ticks: list[int | None] = column.numbers(np.int64).tolist()
-    if len(column.valid):
-        ticks = [tick if is_valid else None for tick, is_valid in zip(ticks, column.valid.tolist(), strict=True)]
-    # Multiplied in Python, since a time such as the year 9999 does not fit 64 bits of nanoseconds.
-    return ticks if scale == 1 else [tick and tick * scale for tick in ticks]
+    return super(_RowType, row_type).__call__
 
 
 class Input:
@@ -46,11 +50,11 @@ class Input:
     def __init__(self, table: Node) -> None:
         self._table, (self._clock, self._delay_ns) = table, due_time(table)
         self._scale = nanos_per_tick(table.schema[self._clock])
-        self._row_type = _row_type(table.visible.names())
-        self._scales = {
-            name: nanos_per_tick(dtype) if dtype in (pl.Datetime, pl.Duration, pl.Time) else None
-            for name, dtype in table.visible.items()
-        }
+        self._names = table.visible.names()
+        self._new_row = _row_maker(self._names)
+        self._readers = [value_reader(dtype) for dtype in table.visible.values()]
+        self._time_field = self._names.index(self._clock) if table.clocks else None
+        """The field that holds the row's time on the clock, if one does."""
         self._is_in_order = table.kind is Kind.APPENDS and table.order.is_by_arrival
         self._open = OpenIds(table.is_history)
         self.rows_held_back = 0
@@ -75,28 +79,17 @@ class Input:
         # The bar of null times has no end, and closes when the data does.
         return np.where(rows.column(self._clock).mask(), ticks * self._scale + self._delay_ns, tick.clock)
 
-    def tuples(self, rows: Batch) -> Iterator[Any]:
-        return chain.from_iterable(map(self._chunk, repeat(rows), range(0, rows.length, _CHUNK_ROWS)))
+    def events(self, rows: Batch, times: Array) -> Iterator[Event]:
+        columns = list(map(rows.column, self._names))
+        if rows.length <= _CHUNK_ROWS:
+            return self._chunk(columns, times)
+        return chain.from_iterable(
+            self._chunk([column.slice(start, stop) for column in columns], times[start:stop])
+            for start, stop in pairwise([*range(0, rows.length, _CHUNK_ROWS), rows.length])
+        )
 
-    def _chunk(self, rows: Batch, start: int) -> Iterator[Any]:
-        stop = min(start + _CHUNK_ROWS, rows.length)
-        frame = self._table.shown(rows)
-        frame = frame if stop - start == rows.length else frame.slice(start, stop - start)
-        columns = [
-            frame.get_column(name).to_list() if scale is None else _nanos(rows.column(name).slice(start, stop), scale)
-            for name, scale in self._scales.items()
-        ]
-        # `tuple.__new__` spares each row the Python call that a named tuple's own constructor makes.
-        return map(tuple.__new__, repeat(self._row_type), zip(*columns, strict=True))
-
-
-def turns(times: Mapping[int, Array]) -> Iterator[Turn]:
-    """Whose row comes next, given each table's times under its number. Among equal times, the first table's does."""
-    # A memoryview makes each Python integer only when it is asked for.
-    if len(times) == 1:
-        [(number, only)] = times.items()
-        return zip(only.data, repeat(number))
-    lengths = [len(each) for each in times.values()]
-    merged, numbers = np.concatenate(list(times.values())), np.array(list(times), np.int32).repeat(lengths)
-    order = merged.argsort(kind="stable")
-    return zip(merged[order].data, numbers[order].data, strict=True)
+    def _chunk(self, columns: list[Column], times: Array) -> Iterator[Event]:
+        fields = list(map(call, self._readers, columns, strict=True))
+        # `map` would allocate a tuple for each call's arguments, and `zip` reuses one.
+        rows = starmap(self._new_row, zip(zip(*fields, strict=True)))  # noqa: RUF058
+        return zip(times.tolist() if self._time_field is None else fields[self._time_field], rows, strict=True)
