@@ -126,9 +126,21 @@ def first_positions(length: int) -> Array:
     return np.arange(length, dtype=np.int32)
 
 
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def _folded_product(_typing_context: Any, _one: Any, _other: Any) -> Any:
+    """The high half of a 128-bit product, xor its low half."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        word, wide = ir.IntType(64), ir.IntType(128)
+        product = builder.mul(*(builder.zext(each, wide) for each in arguments))
+        return builder.xor(builder.trunc(product, word), builder.trunc(builder.lshr(product, wide(64)), word))
+
+    return INT(INT, INT), generate
+
+
 @inlined
 def mixed(low: int, high: int) -> int:
-    """A hash of two words, whose low bits depend on all of theirs."""
-    bits = (np.uint64(low) ^ (np.uint64(high) * np.uint64(0xC2B2AE3D27D4EB4F))) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    return np.int64(bits >> np.uint64(32))  # type: ignore[return-value]
+    """A hash of two words, whose low bits depend on all of theirs. It may be negative."""
+    bits = _folded_product(low ^ 0x243F6A8885A308D3, high ^ 0x4F1BBCDCBFA53E0B)
+    # Without this, keys whose low bits never change, such as whole floats, would fall into clusters.
+    return bits ^ (bits >> 37)  # type: ignore[no-any-return]

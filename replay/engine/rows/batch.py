@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from replay.engine.jit import NO_POSITIONS, Array
-from replay.engine.rows.column import Column, column_of, concat_columns
+from replay.engine.rows.column import Column, FlatColumn, column_of, concat_columns
 from replay.engine.rows.text import PinnedText, has_text, with_own_text
 
 if TYPE_CHECKING:
@@ -27,19 +27,32 @@ _NOTHING_ADDED: Mapping[str, Column] = {}
 class Block:
     """A polars frame, with what has been decoded from it so far."""
 
-    __slots__ = ("codes", "columns", "frame", "rows")
+    __slots__ = ("_row_bytes", "codes", "columns", "frame", "rows")
 
     def __init__(self, frame: pl.DataFrame) -> None:
         self.frame, self.rows = frame, frame.height
         self.columns: dict[str, Column] = {}
         self.codes: dict[KeyReader, tuple[int, int, Array, int]] = {}
         """The range of rows whose keys were encoded last, their codes, and the generation of those codes."""
+        self._row_bytes = 0
 
     def column(self, name: str) -> Column:
         column = self.columns.get(name)
         if column is None:
             column = self.columns[name] = column_of(self.frame.get_column(name))
         return column
+
+    def bytes_per_row(self) -> int:
+        self._row_bytes = self._row_bytes or _bytes_per_row(self.frame)
+        return self._row_bytes
+
+
+def _bytes_per_row(frame: pl.DataFrame) -> int:
+    """An estimate from the last rows, since polars would measure every string."""
+    frame = frame.tail(_SIZED_ROWS)
+    # polars leaves out the 16 bytes by which it refers to each string.
+    views = 16 * sum(isinstance(dtype, pl.String | pl.Binary) for dtype in frame.dtypes)
+    return int(frame.estimated_size()) // max(frame.height, 1) + views
 
 
 class Batch:
@@ -124,11 +137,10 @@ class Batch:
         return Batch(self.block, self.stop - rows, self.stop, added)
 
     def bytes_per_row(self) -> int:
-        """An estimate from the last rows, since polars would measure every string."""
-        frame = self.tail(min(self.length, _SIZED_ROWS)).frame()
-        # polars leaves out the 16 bytes by which it refers to each string.
-        views = 16 * sum(isinstance(dtype, pl.String | pl.Binary) for dtype in frame.dtypes)
-        return int(frame.estimated_size()) // max(frame.height, 1) + views
+        return (0 if self.block is None else self.block.bytes_per_row()) + sum(
+            each.values.itemsize if isinstance(each, FlatColumn) else _bytes_per_row(each.boxed.to_frame())
+            for each in self.added.values()
+        )
 
     def take(self, rows: Array, names: Collection[str]) -> "Batch":
         return Batch.of_columns({name: self.column(name).take(rows) for name in names}, len(rows))

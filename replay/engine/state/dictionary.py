@@ -67,12 +67,16 @@ def _words_of(words: Array, row: int, is_view: bool) -> tuple[int, int]:
 
 @inlined
 def _skip_known(row: Any, stop: Any, words: Array, is_view: bool, slots: Array, keys: Array, codes: Array) -> Any:
-    """Give codes for as long as the first probe finds them. On its own, this loop keeps all it needs in registers."""
+    """Give codes up to the first unknown value. On its own, this loop keeps all it needs in registers."""
     while row < stop:
         low, high = _words_of(words, row, is_view)
-        code = np.uint32(slots[np.uint64(mixed(low, high) & (len(slots) - 1))])
-        if (keys[code, 0] ^ low) | (keys[code, 1] ^ high) or code == 0:
-            break
+        slot = mixed(low, high) & (len(slots) - 1)
+        code = np.uint32(slots[np.uint64(slot)])
+        while (keys[code, 0] ^ low) | (keys[code, 1] ^ high):
+            if code == 0:
+                return row
+            slot = (slot + 1) & (len(slots) - 1)
+            code = np.uint32(slots[np.uint64(slot)])
         codes[row] = code
         row += np.uint64(1)
     return row
@@ -203,9 +207,10 @@ class Dictionary:
 
     def __init__(self) -> None:
         self._keys = np.zeros((256, 2), np.int64)
+        self._keys[0, 1] = 1  # no value has these words, so an empty slot matches none
         self._text_start = np.zeros(256, np.int64)
         self._text = np.zeros(256, np.int64)
-        self._used = np.array([NULL_CODE + 1, 0, 0, 0], np.int64)
+        self._used = np.array([NULL_CODE + 1, 0, 1, 0], np.int64)
         self._slots = self._empty_slots()
         self.size = NULL_CODE + 1
         """One more than the highest code."""
@@ -269,15 +274,16 @@ class Dictionary:
                     return
                 self._grow()
 
-        if length < _LEARNT_FROM_ROWS + SHARED_FROM_ROWS:
+        # While keys are still new, the first rows usually hold nearly all. The rest are looked up on several threads.
+        learnt = _LEARNT_FROM_ROWS if length >= SHARED_FROM_ROWS and self._used[_ANY_MISSING] else 0
+        if length < learnt + SHARED_FROM_ROWS:
             run(0, length, _ADD)
             return codes
-        # The first rows usually hold nearly all the keys, so the rest can be looked up on several threads.
-        run(0, _LEARNT_FROM_ROWS, _ADD)
+        run(0, learnt, _ADD)
         self._used[_ANY_MISSING] = 0
-        in_parallel(partial(run, mode=_LOOK_UP), _LEARNT_FROM_ROWS, length)
+        in_parallel(partial(run, mode=_LOOK_UP), learnt, length)
         if self._used[_ANY_MISSING]:
-            run(_LEARNT_FROM_ROWS, length, _FILL_IN)
+            run(learnt, length, _FILL_IN)
         return codes
 
     def _grow(self) -> None:

@@ -20,6 +20,7 @@ from replay.engine.jit import (
     is_valid,
     kernel,
     positions,
+    prefetch,
     reads,
     writes,
 )
@@ -29,7 +30,7 @@ from replay.engine.rows.column import CARRIERS, BoxedColumn, Column, FlatColumn,
 from replay.engine.rows.text import PinnedText, with_own_text
 
 NOTHING = ~0
-_SPARE_ROWS = 4096
+_SPARE_ROWS, _AHEAD = 4096, 64
 
 
 @kernel(*[(POSITIONS, reads(carrier), reads(carrier), writes(carrier)) for carrier in CARRIERS])
@@ -37,6 +38,7 @@ def _pick_into(picks: Array, incoming: Array, stored: Array, out: Array) -> None
     if len(incoming) == 0:
         incoming = stored
     for position in range(len(picks)):
+        prefetch(incoming, picks[min(position + _AHEAD, len(picks) - 1)])
         pick = picks[position]
         # Reading both costs less than a branch that cannot be predicted.
         from_batch, from_store = incoming[np.uint32(max(pick, 0))], stored[np.uint32(max(~pick, 0))]
