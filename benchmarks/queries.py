@@ -44,7 +44,7 @@ def costs(quotes, trades):
     )
 
 
-def ranking(quotes, trades):
+def ranking(trades):
     return (
         trades.bars("1m", "Close=last(Price)", "Sym")
         .update_by(["Fast=rolling_avg(Close, 3)", "Slow=rolling_avg(Close, 20)"], "Sym")
@@ -72,7 +72,7 @@ def strategy(quotes, trades):
     return marked.agg_by(["Fills=count()", "Gain=sum(MidLater - Price)"], "Sym")
 
 
-def sessions(quotes, readings):
+def sessions(readings):
     return (
         readings.sessions("30s", ["N=count()", "Peak=max(Price)"], "Sym").where("Peak > 140").view("Sym,Start,N,Peak")
     )
@@ -93,7 +93,7 @@ def compare(queries, frames, step):
     """Each peer gets as many cycles as replay took."""
     results = {query: replayed(query, frames, step) for query in queries}
     cycles = {query.__name__: len(sim.statistics) for query, (_, sim) in results.items()}
-    engine = deephaven.timings(*frames, [job for job in cycles.items() if job[0] in IN_DEEPHAVEN], 20)
+    engine = deephaven.timings(frames[0], frames[-1], [job for job in cycles.items() if job[0] in IN_DEEPHAVEN], 20)
     for query, (expected, sim) in results.items():
         name, count = query.__name__, cycles[query.__name__]
         at_once = partial(getattr(whole_queries, name), *frames)
@@ -125,12 +125,12 @@ def main(*names):
     header("Query", "Steps", "Cycles", "replay", "Batch polars", "polars loop", "Deephaven", "Calls a cycle")
     inputs = [
         ([costs, strategy], real),
-        ([ranking, sessions], skewed),
+        ([ranking, sessions], skewed[1:]),
         ([off_the_clock], (sent_late(skewed[0]), sent_late(skewed[1].gather_every(5)))),
     ]
     for queries, frames in inputs:
         if chosen := [query for query in queries if not names or query.__name__ in names]:
-            middle = frames[1]["Timestamp"][frames[1].height // 2]
+            middle = frames[-1]["Timestamp"][frames[-1].height // 2]
             live = [frame.filter(pl.col("Timestamp").is_between(middle, middle + LIVE_SPAN)) for frame in frames]
             compare(chosen, frames, None)
             compare(chosen, live, LIVE_STEP_NS)

@@ -86,11 +86,11 @@ def _leaders(bars):
     return bars.group_by("Sym").agg(Momentum=MOMENTUM).top_k(10, by="Momentum")
 
 
-def ranking(quotes, trades):
+def ranking(trades):
     return _leaders(_closes(trades.lazy())).collect()
 
 
-def ranking_loop(quote_batches, trade_batches):
+def ranking_loop(trade_batches):
     closed = still_open = None
     for trades in trade_batches:
         if trades.height:
@@ -151,11 +151,11 @@ def _alerts(sessions):
     return sessions.filter(pl.col("Peak") > 140).select("Sym", "Start", "N", "Peak")
 
 
-def sessions(quotes, readings):
+def sessions(readings):
     return _alerts(_sessions(readings.lazy().select(READINGS))).collect()
 
 
-def sessions_loop(quote_batches, reading_batches):
+def sessions_loop(reading_batches):
     still_open, alerts = None, []
     for readings in reading_batches:
         if readings.height:

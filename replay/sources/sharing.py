@@ -10,7 +10,7 @@ import polars as pl
 from xxhash import xxh3_64_intdigest
 
 from replay.engine.jit import Array
-from replay.engine.parallel import in_parallel
+from replay.engine.parallel import SHARED_FROM_ROWS, map_in_parallel
 from replay.engine.rows.column import flat_layout, raw_values, to_arrow
 from replay.errors import SourceError
 
@@ -51,12 +51,7 @@ def _buffers(column: pl.Series) -> Iterator[Array]:
 
 
 def _checksums(buffers: dict[str, list[Array]]) -> dict[str, int]:
-    names, found = list(buffers), {}
+    def checksum(arrays: list[Array]) -> int:
+        return hash(tuple(xxh3_64_intdigest(each.data) for each in arrays))
 
-    def add_up(start: int, stop: int) -> None:
-        found.update(
-            {name: hash(tuple(xxh3_64_intdigest(each.data) for each in buffers[name])) for name in names[start:stop]}
-        )
-
-    in_parallel(add_up, 0, len(names))
-    return found
+    return dict(zip(buffers, map_in_parallel(checksum, buffers.values(), SHARED_FROM_ROWS), strict=True))

@@ -46,11 +46,15 @@ def array_formula(
         if node.meta.is_column():
             return _column(name := node.meta.output_name(), schema[name])
         operands = operands_of(node, schema)
-        (dtype,), step = no_rows.select(node).collect_schema().dtypes(), _outermost(node, operands)
-        if depth == _DEEPEST or (step is None and not node.meta.eq(operands[0].cast(dtype))):
+        step = _outermost(node, operands)
+        if depth == _DEEPEST or (step is None and len(operands) != 1):
             return None
         terms = [found for each in operands if (found := term(each, depth + 1))]
-        of = _apply(step, dtype, terms, check_overflow) if len(terms) == len(operands) else None
+        if len(terms) < len(operands):
+            return None
+        (dtype,) = no_rows.select(node).collect_schema().dtypes()
+        is_known = step is not None or node.meta.eq(operands[0].cast(dtype))
+        of = _apply(step, dtype, terms, check_overflow) if is_known else None
         return None if of is None else _Term(dtype, of)
 
     whole = term(expression.meta.undo_aliases(), 0)

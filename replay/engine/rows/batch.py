@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from replay.engine.jit import NO_POSITIONS, Array
+from replay.engine.parallel import map_in_parallel
 from replay.engine.rows.column import Column, FlatColumn, column_of, concat_columns
 from replay.engine.rows.text import PinnedText, has_text, with_own_text
 
@@ -143,7 +144,8 @@ class Batch:
         )
 
     def take(self, rows: Array, names: Collection[str]) -> "Batch":
-        return Batch.of_columns({name: self.column(name).take(rows) for name in names}, len(rows))
+        columns = map_in_parallel(lambda name: self.column(name).take(rows), names, len(rows))
+        return Batch.of_columns(dict(zip(names, columns, strict=True)), len(rows))
 
 
 def concat_batches(batches: Sequence[Batch]) -> Batch:

@@ -13,16 +13,16 @@ type Undo = Callable[[], None]
 
 @kernel((INT_STATE, POSITIONS))
 def _clear(state: Array, groups: Array) -> None:
-    for group in groups:
-        for field in range(state.shape[1]):
+    for field in range(state.shape[1]):
+        for group in groups:
             state[np.uint32(group), field] = 0
 
 
 @kernel((INT_STATE, POSITIONS, INT_STATE, FLAG))
 def _copy(state: Array, groups: Array, fields: Array, back: bool) -> None:
-    for position in range(len(groups)):
-        group = np.uint32(groups[position])
-        for field in range(len(fields)):
+    for field in range(len(fields)):
+        for position in range(len(groups)):
+            group = np.uint32(groups[position])
             if back:
                 state[group, field] = fields[field, position]
             else:

@@ -64,10 +64,16 @@ def slide(keys: Array, entries: Array, code: int, times: Array, row: int, width:
 
 
 @kernel((INT_STATE, INT_STATE, POSITIONS, INT, FLAG))
-def _line_up(keys: Array, entries: Array, codes: Array, top: int, moves_all: bool) -> None:
+def _line_up(keys: Array, entries: Array, codes: Array, top: int, moves_all: bool) -> int:
+    """Move the keys' rings to `top` and after, if there is room. Either way, returns where they would end."""
+    end = top
     for code in codes:
-        _move(keys, entries, code, top, keys[code, SIZE], moves_all)
-        top += keys[code, SIZE]
+        end += keys[code, SIZE]
+    if end <= len(entries):
+        for code in codes:
+            _move(keys, entries, code, top, keys[code, SIZE], moves_all)
+            top += keys[code, SIZE]
+    return end
 
 
 class Rings:
@@ -84,16 +90,15 @@ class Rings:
     def copy_to_top(self, keys: Array, codes: Array) -> int:
         """Move these keys' rings to the unused end, and return where that began. Their old places stay as they are."""
         top: int = self.top.item()
-        self.top += keys[codes, SIZE].sum()
-        self.entries = grown(self.entries, self.top.item())
-        _line_up(keys, self.entries, codes, top, self._moves_all)
+        while (end := _line_up(keys, self.entries, codes, top, self._moves_all)) > len(self.entries):
+            self.entries = grown(self.entries, end)
+        self.top[0] = end
         return top
 
     def compact(self, keys: Array) -> None:
         """Give back the places that rings have left, and leave room for all of them to double."""
         codes = positions(keys[:, SIZE] > 0)
-        _line_up(keys, self.entries, codes[keys[codes, BASE].argsort()], 0, True)
-        self.top[0] = keys[codes, SIZE].sum()
+        self.top[0] = _line_up(keys, self.entries, codes[keys[codes, BASE].argsort()], 0, True)
         self.entries = grown(self.entries, 3 * self.top.item() + len(keys) + _FIRST_SIZE)
 
     def state_bytes(self) -> int:

@@ -30,7 +30,6 @@ from replay.engine.rows.column import BoxedColumn, Column, NumberColumns, column
 from replay.engine.rows.numbers import (
     FLOAT_STATE,
     INT_STATE,
-    beats,
     carry,
     divided,
     fits_int64,
@@ -74,7 +73,7 @@ def _means(sums: Array, whole: Array, real: Array) -> None:
         whole[group], real[group] = divided(sums[0, group], sums[1, group], count)
 
 
-@kernel((FLOAT_STATE, POSITIONS, FLOATS, MASK, FLOATS))
+@kernel(*[(FLOAT_STATE, POSITIONS, FLOATS, MASK, weights) for weights in (FLOATS, INTS)])
 def _sum(state: Array, groups: Array, values: Array, valid: Array, weights: Array) -> None:
     for row in range(len(groups)):
         if is_valid(valid, row):
@@ -107,9 +106,11 @@ def _extreme(state: Array, groups: Array, values: Array, valid: Array, largest: 
     for row in range(len(groups)):
         group = np.uint32(groups[row])
         if is_valid(valid, row):
-            value, best = values[row], state[group, 1]
-            is_best = beats(value, best, largest) | (state[group, 0] == 0)
-            state[group, 0], state[group, 1] = 1, value if is_best else best
+            value = values[row]
+            if state[group, 0] == 0:
+                state[group, 0], state[group, 1] = 1, value
+            # These pass over NaN, and compile to no branch.
+            state[group, 1] = np.fmax(state[group, 1], value) if largest else np.fmin(state[group, 1], value)
 
 
 @kernel((FLOAT_STATE, POSITIONS, INT, writes(np.float64), writes(np.bool_)))
@@ -166,11 +167,13 @@ class ExactMean(ExactSum):
 class RealSum(Accumulator):
     """`sum`, `avg` and `wavg`, from the count, the weighted sum and the sum of the weights."""
 
+    has_whole_weights = False
+
     def fold(self, groups: Array, rows: Batch) -> None:
         (values, valid), weights = self._read(rows), _NO_FLOATS
         if len(self.inputs) > 1:
             column = rows.column(self.inputs[1])
-            weights = column.numbers(np.float64)
+            weights = column.numbers(np.int64 if self.has_whole_weights else np.float64)
             if len(column.valid):
                 valid = valid & column.valid if len(valid) else column.valid
         _sum(self.state, groups, values, valid, weights)
@@ -323,7 +326,9 @@ def accumulator(call: Call, inputs: Inputs) -> Accumulator:
     if function == "avg" and fits_int64(dtype) and (is_number or dtype in (pl.Duration, pl.Datetime)):
         return ExactMean(call, pl.Float64() if is_number else dtype, np.int64, 3, *names)
     if function in ("sum", "avg", "wavg") and is_number:
-        return RealSum(call, real_type(dtype), np.float64, 3, *names)
+        total = RealSum(call, real_type(dtype), np.float64, 3, *names)
+        total.has_whole_weights = fits_int64(arguments[-1][1])
+        return total
     if function in ("var", "std") and is_number:
         return Spread(call, real_type(dtype), np.float64, 4, *names)
     raise call.type_error(*(each for _, each in arguments))

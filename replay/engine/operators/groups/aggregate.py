@@ -8,7 +8,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from replay.engine.change import Change, Kind, RowCounter, never_history
-from replay.engine.jit import INTS, MASK, NO_INTS, NO_POSITIONS, POSITIONS, Array, grown, kernel, positions, writes
+from replay.engine.jit import (
+    INTS,
+    MASK,
+    NO_INTS,
+    NO_POSITIONS,
+    POSITIONS,
+    Array,
+    allocate,
+    grown,
+    kernel,
+    positions,
+    writes,
+)
 from replay.engine.lineage import Ids, Lineage, grouped_by
 from replay.engine.node import Node, Tick
 from replay.engine.operators.groups.aggregates import Aggregates
@@ -23,6 +35,17 @@ NO_ID = -1
 _GROUP, _OPEN_GROUP, _OPEN_SLOT = range(3)
 _THINNED_FROM_ROWS, _SPARE_FINAL_ROWS = 256, 32
 """Dropping final rows has a fixed cost, so it waits until a change brings this many, or this many are held."""
+
+
+@kernel((POSITIONS, POSITIONS, writes(np.int64), writes(np.int32, 2)))
+def _list_new(groups: Array, rows: Array, ids: Array, new: Array) -> int:
+    """List the groups that have no id, once each, and their rows. If no rows are given, they count up from 0."""
+    count = 0
+    for position, group in enumerate(groups):
+        if ids[np.uint32(group)] == NO_ID:
+            new[0, count], new[1, count], ids[group] = group, rows[position] if len(rows) else position, 0
+            count += 1
+    return count
 
 
 @kernel((POSITIONS, POSITIONS, MASK, writes(np.int32, 2)))
@@ -117,19 +140,22 @@ class Grouping(Node):
             if len(aged := held.newly_final(touched)):
                 self._fold_held(held, aged)
             return touched, None
+        if self.kind is Kind.APPENDS:
+            return self._add_new(change, rows, groups, NO_POSITIONS), None
         touched, first, last = self._finder.ends(groups, size)
-        new = (take(self._ids, touched) == NO_ID).nonzero()[0]
-        new_groups = NO_POSITIONS
-        if len(new):
-            if self.kind is Kind.APPENDS:  # its rows must come in the table's order
-                new = new[first[new].argsort(kind="stable")]
-            new_groups, first = touched[new], first[new]
-            self._ids[new_groups] = change.ids_at(first)
-            self._aggregates.first_store.put(new_groups, rows, first)
+        self._add_new(change, rows, touched, first)
         self._aggregates.fold(groups, rows)
-        return new_groups if self.kind is Kind.APPENDS else touched, rows.take(
-            last, self._aggregates.last_store.columns
-        )
+        return touched, rows.take(last, self._aggregates.last_store.columns)
+
+    def _add_new(self, change: Change, rows: Batch, groups: Array, rows_of_groups: Array) -> Array:
+        """Give those of the groups that are new their first rows, and return them."""
+        new = allocate(2 * min(len(groups), len(self._ids)), np.int32).reshape(2, -1)
+        if not (count := _list_new(groups, rows_of_groups, self._ids, new)):
+            return NO_POSITIONS
+        new_groups, first = new[0, :count], new[1, :count]
+        self._ids[new_groups] = change.ids_at(first)
+        self._aggregates.first_store.put(new_groups, rows, first)
+        return new_groups
 
     def _fold_final(self, change: Change, rows: Batch, groups: Array) -> tuple[Change, Batch, Array]:
         """Fold the final rows in, and return what is left to hold: the open rows, and each group's ends."""

@@ -10,6 +10,7 @@ from replay.engine.inputs import Inputs, require_function, require_new
 from replay.engine.jit import Array
 from replay.engine.node import Node
 from replay.engine.operators.groups.accumulators import Accumulator, accumulator
+from replay.engine.parallel import map_in_parallel
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column
 from replay.engine.state.keys import Key
@@ -98,8 +99,7 @@ class Aggregates:
             each.reserve(groups)
 
     def fold(self, groups: Array, rows: Batch) -> None:
-        for each in self.accumulators.values():
-            each.fold(groups, rows)
+        map_in_parallel(lambda each: each.fold(groups, rows), self.accumulators.values(), len(groups))
 
     def clear(self, groups: Array) -> None:
         for each in self.accumulators.values():

@@ -7,6 +7,7 @@ import numpy as np
 
 from replay.engine.change import Change, Kind
 from replay.engine.jit import (
+    ALL_VALID,
     INT,
     INTS,
     MASK,
@@ -28,7 +29,7 @@ from replay.engine.operators.groups.span_history import SpanHistory
 from replay.engine.operators.joins.asof_match import AsOfMatch
 from replay.engine.operators.joins.lateness import Lateness
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.column import Column, column_of_numbers, take
+from replay.engine.rows.column import Column, NumberColumns, take
 from replay.engine.rows.numbers import HIGHEST
 from replay.engine.state.dictionary import Dictionary
 from replay.engine.state.keys import KeyReaders
@@ -178,6 +179,7 @@ class Bars(Grouping):
         )
         if self._on_clock:
             parent.require_clock()
+        self._time_columns = NumberColumns(self._time_type)
         self._nanos_per_tick = nanos_per_tick(self._time_type)
         # Zones are offset by whole seconds, so every bucket edge is a multiple of this many ticks.
         self._grain = max(math.gcd(period_ns, offset_ns, NANOS_PER_SECOND) // self._nanos_per_tick, 1)
@@ -196,7 +198,7 @@ class Bars(Grouping):
 
     def _leading_columns(self, groups: Array) -> dict[str, Column]:
         ends = take(self._end_of, groups)
-        return {self._time: column_of_numbers(self._time_type, ends, ends != NO_END)}
+        return {self._time: self._time_columns.of(ends, ALL_VALID if self._on_clock else ends != NO_END)}
 
     def empty_bar(self) -> Batch:
         """One row with the aggregates of an empty bar, and nulls for the rest."""

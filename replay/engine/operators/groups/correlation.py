@@ -5,7 +5,7 @@ import numpy as np
 from replay.engine.jit import FLOATS, MASK, POSITIONS, Array, allocate, is_valid, kernel, reads, writes
 from replay.engine.operators.groups.accumulators import Accumulator
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.column import Column, column_of_numbers
+from replay.engine.rows.column import Column
 from replay.engine.rows.numbers import FLOAT_STATE
 from replay.engine.state.moments import combined, correlation, loaded, of_pair, store
 
@@ -41,4 +41,4 @@ class Correlation(Accumulator):
     def finish(self, groups: Array) -> Column:
         out, valid = allocate(len(groups), np.float64), allocate(len(groups), np.bool_)
         _read(self.state, groups, out, valid)
-        return column_of_numbers(self.dtype, out, valid)
+        return self._columns.of(out, valid)

@@ -24,6 +24,7 @@ from replay.engine.jit import (
 )
 from replay.engine.node import Node
 from replay.engine.operators.joins.join_spec import JoinSpec
+from replay.engine.parallel import map_in_parallel
 from replay.engine.rows.batch import Batch, Block
 from replay.engine.rows.column import Column, take
 from replay.engine.rows.numbers import HIGHEST
@@ -129,7 +130,9 @@ class LatestRows:
     def columns(self, picks: Array) -> dict[str, Column]:
         """The joined values for some of the picks of this cycle."""
         found = picks != NOTHING if self._unmatched else ALL_VALID
-        return {name: store.pick(picks, column, found) for name, store, column in self._columns}
+        return dict(
+            map_in_parallel(lambda each: (each[0], each[1].pick(picks, each[2], found)), self._columns, len(picks))
+        )
 
     def state_bytes(self) -> int:
         arrays = self._latest, self._latest_time, self._unstored

@@ -12,8 +12,7 @@ from replay.engine.inputs import calls_python
 from replay.engine.jit import positions
 from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
-from replay.engine.rows.batch import Batch
-from replay.engine.rows.row_wise import THREADED_FROM_ROWS, RowWise
+from replay.engine.rows.row_wise import RowWise
 
 
 class Where(Node):
@@ -43,13 +42,8 @@ class Where(Node):
     def compute(self, tick: Tick) -> Change | None:
         change = self.incoming
         is_kept = self._condition.passes(change.rows)
-        appends = self.kind is Kind.APPENDS
-        if appends and change.rows.length >= THREADED_FROM_ROWS:
-            return self._counter.appended(
-                Batch.of_frame(change.rows.frame().filter(pl.Series(is_kept))), tick.is_history
-            )
+        if self.kind is Kind.APPENDS:
+            return self._counter.appended(change.rows.take(positions(is_kept), self.schema), tick.is_history)
         kept = change.take(positions(is_kept), self.schema)
-        if appends:
-            return self._counter.appended(kept.rows, tick.is_history)
         kept.removed = np.concatenate([change.removed, change.ids[~is_kept]])
         return kept

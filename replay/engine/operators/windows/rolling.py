@@ -28,7 +28,7 @@ from replay.engine.jit import (
 )
 from replay.engine.operators.windows.running import AVG, COUNT, MAX, MIN, STD, SUM
 from replay.engine.operators.windows.windowed import Windowed
-from replay.engine.rows.column import Column, column_of_numbers
+from replay.engine.rows.column import Column
 from replay.engine.rows.numbers import FLOAT_STATE, INT_STATE, carry, divided, overflow_error
 from replay.engine.state.rings import BASE, HEAD, SIZE, TAIL, Rings, make_room, prefetch_rings, slide
 
@@ -175,4 +175,4 @@ class Rolling(Windowed):
         if self._overflow[0]:
             raise overflow_error(self.output, self.dtype)
         results = means if self._statistic == AVG else out
-        return column_of_numbers(self.dtype, results, ALL_VALID if self._statistic in (SUM, COUNT) else out_valid)
+        return self._columns.of(results, ALL_VALID if self._statistic in (SUM, COUNT) else out_valid)

@@ -5,7 +5,7 @@ import polars as pl
 
 from replay.engine.jit import FLOATS, INT, INTS, MASK, POSITIONS, Array, allocate, is_valid, kernel, writes
 from replay.engine.operators.windows.windowed import Windowed
-from replay.engine.rows.column import Column, column_of_numbers
+from replay.engine.rows.column import Column
 from replay.engine.rows.numbers import FLOAT_STATE, INT_STATE
 from replay.engine.state.moments import MOMENTS, combined, correlation, loaded, of_pair, store
 from replay.engine.state.rings import BASE, HEAD, SIZE, TAIL, Rings, make_room, prefetch_rings, slide
@@ -73,4 +73,4 @@ class RollingCorrelation(Windowed):
             return _roll(*state, row, self._width, codes, times, *pairs, out, out_valid)  # type: ignore[no-any-return]
 
         self._run(roll, codes, times, out, out_valid)
-        return column_of_numbers(self.dtype, out, out_valid)
+        return self._columns.of(out, out_valid)

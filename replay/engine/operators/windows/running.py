@@ -21,7 +21,7 @@ from replay.engine.jit import (
     kernel,
     writes,
 )
-from replay.engine.rows.column import Column, column_of, column_of_numbers, flat_layout
+from replay.engine.rows.column import Column, NumberColumns, column_of, flat_layout
 from replay.engine.rows.numbers import FLOAT_STATE, INT_STATE, beats, carry, overflow_error
 from replay.engine.state.group_state import GroupState, Undo
 from replay.engine.state.store import NOTHING, ColumnStore
@@ -40,6 +40,7 @@ class Running(GroupState):
     def __init__(self, output: str, dtype: pl.DataType, number: type[np.number[Any]], width: int) -> None:
         super().__init__(number, width)
         self.output, self.dtype = output, dtype
+        self._columns = NumberColumns(dtype)
 
     def advance(self, codes: Array, times: Array, column: Column, *others: Column) -> Column:
         """The results for rows that follow all those before. `times` is empty unless it `uses_time`.
@@ -80,7 +81,7 @@ class Cumulative(Running):
             self.state, codes, column.numbers(self.number), valid, self._statistic, self.number is np.int64, out
         ):
             raise overflow_error(self.output, self.dtype)
-        return column_of_numbers(self.dtype, out, valid)
+        return self._columns.of(out, valid)
 
 
 @kernel((FLOAT_STATE, INT_STATE, POSITIONS, INTS, FLOATS, MASK, FLOAT, writes(np.float64)))
@@ -114,7 +115,7 @@ class Ema(Running):
     def advance(self, codes: Array, times: Array, column: Column, *others: Column) -> Column:
         out, valid = allocate(len(codes), np.float64), column.valid
         _smooth(self.state, self.state.view(np.int64), codes, times, column.numbers(np.float64), valid, self._rate, out)
-        return column_of_numbers(self.dtype, out, valid)
+        return self._columns.of(out, valid)
 
 
 @kernel((INT_STATE, writes(np.int32), POSITIONS, MASK, INT, FLAG, *[writes(np.int32)] * 3))
@@ -222,7 +223,7 @@ class Delta(LookBack):
         change = one - other
         if (((one ^ other) & (one ^ change) < 0) & valid).any():
             raise overflow_error(self.output, self.dtype)
-        return column_of_numbers(self.dtype, change, valid)
+        return self._columns.of(change, valid)
 
     def _difference(self, now: Column, before: Column) -> pl.Series:
         one, other = now.series(), before.series()
