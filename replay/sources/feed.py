@@ -15,7 +15,7 @@ from replay.sources.recording import Recording
 from replay.times.durations import MAX_NANOS
 from replay.times.ticks import nanos_per_tick
 
-_SMALLEST_FRAME_ROWS = 65_536
+_SMALLEST_FRAME_ROWS, _LEAST_REACH = 65_536, 64
 LOOKAHEAD_BYTES = 48 << 20
 """How much of a streamed table the tuner may have in view, which bounds the rows of a tuned cycle."""
 _MOST_ARRIVAL_SAMPLES = 500_000
@@ -63,7 +63,7 @@ class Feed:
         """The size of a row in the frame read last."""
         self._now = now
         self._frames: list[_TimedFrame] = []
-        self._start = 0
+        self._start = self._reach = 0
         self._reading: ReadAhead[_TimedFrame] | None = None
         self._unread = recording.rows
         self.sample_stride = -(-recording.rows // _MOST_ARRIVAL_SAMPLES) or 1
@@ -146,7 +146,11 @@ class Feed:
         if frames[0].last_tick <= tick:
             return self._release_across(time_ns)
         frame, start = frames[0], self._start
-        stop = self._start = bisect_right(frame.ticks, tick, start)
+        # Each probe far ahead would miss the cache, and a batch is seldom much longer than the one before.
+        bound = start + self._reach
+        bound = bound if bound < frame.rows and frame.ticks[bound] > tick else frame.rows
+        stop = self._start = bisect_right(frame.ticks, tick, start, bound)
+        self._reach = 2 * (stop - start) + _LEAST_REACH
         self.next_ns = frame.ticks[stop] * self.scale
         self.rows_left -= stop - start
         return Batch(frame.columns, start, stop)

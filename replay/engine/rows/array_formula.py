@@ -89,13 +89,17 @@ def _both(valid: Array, other: Array) -> Array:
     return (valid & other if len(other) else valid) if len(valid) else other
 
 
+def _has_nan(values: Array) -> bool:
+    return values.dtype.kind == "f" and bool(np.count_nonzero(values != values))
+
+
 def _less(left: Array, right: Array) -> Any:
     """As in polars, NaN is the highest number, and equals itself."""
-    return ~(left >= right) & (left == left)
+    return ~(left >= right) & (left == left) if _has_nan(right) else left < right
 
 
 def _equal(left: Array, right: Array) -> Any:
-    return (left == right) | ((left != left) & (right != right))
+    return (left == right) | ((left != left) & (right != right)) if _has_nan(right) else left == right
 
 
 def _sign(values: Array, out: Array) -> Array:

@@ -20,6 +20,7 @@ from replay.engine.jit import (
     grown,
     is_valid,
     kernel,
+    prefetch,
     writes,
 )
 from replay.engine.lineage import Ids
@@ -44,6 +45,7 @@ from replay.times.ticks import nanos_per_tick
 NO_END = HIGHEST
 """The end of the bucket that holds null times."""
 _BUCKET, _BAR = range(2)
+_AHEAD = 16
 
 
 @kernel((INTS, MASK, INT, writes(np.int32)))
@@ -82,6 +84,7 @@ def _find_bars(
     for run in range(len(buckets)):
         bucket = buckets[run]
         for _ in range(run_lengths[run]):
+            prefetch(latest, codes[min(row + _AHEAD, len(codes) - 1)])
             code = np.uint32(codes[np.uint64(row)])
             is_new = latest[code, _BUCKET] != bucket
             pairs[np.uint64(count)], ends[np.uint64(count)] = (np.int64(bucket) << 32 | code, run_ends[run])
@@ -96,6 +99,7 @@ def _find_bars(
 def _fill_in(pairs: Array, found: Array, latest: Array, bars: Array) -> None:
     """Replace each `~place` that `_find_bars` gave out by the bar `found[place]`."""
     for place in range(len(pairs)):
+        prefetch(latest, np.uint32(pairs[min(place + _AHEAD, len(pairs) - 1)]))
         latest[np.uint32(pairs[place]), _BAR] = found[place]
     for row in range(len(bars)):
         bar, listed = bars[row], found[np.uint32(max(~bars[row], 0))]
