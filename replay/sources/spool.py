@@ -1,12 +1,14 @@
 """Temporary storage for rows that are read once and needed again."""
 
-import io
+import mmap
+import os
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import polars as pl
 
@@ -21,45 +23,66 @@ _UNCOMPRESSED_BYTES = 512 * 2**20
 Loader = Callable[[], pl.DataFrame]
 
 
-class Spool:
-    """Keeps frames in memory while they are small, and then in a file.
+class FrameFile:
+    """Arrow files, one after another, in a temporary file.
 
     The file has no name, so the system frees it however the process ends, and no other process can remove it.
     """
 
+    def __init__(self) -> None:
+        self._file: _OwnFile | None = None
+
+    def add(self, frame: pl.DataFrame, *, is_compressed: bool = False) -> Loader:
+        if self._file is None or self._file.process != os.getpid():  # a forked child must not add to its parent's
+            self._file = _OwnFile()
+        return self._file.append(frame, "lz4" if is_compressed else "uncompressed")
+
+
+class _OwnFile:
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        self._file = tempfile.TemporaryFile(prefix="replay-", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._size, self._lock = 0, threading.Lock()
+
+    def append(self, frame: pl.DataFrame, compression: Literal["lz4", "uncompressed"]) -> Loader:
+        """It writes over whatever a failed write has left."""
+        with self._lock:
+            start = self._file.seek(self._size)
+            frame.write_ipc(self._file, compression=compression, compat_level=pl.CompatLevel.newest())
+            self._size = self._file.tell()
+            return partial(self._read, start, self._size)
+
+    def _read(self, start: int, stop: int) -> pl.DataFrame:
+        # A map leaves the file's position alone, which other threads and forked children share.
+        with mmap.mmap(self._file.fileno(), stop, access=mmap.ACCESS_READ) as mapped:
+            return pl.read_ipc(mapped[start:stop])
+
+
+class Spool:
+    """Keeps frames in memory while they are small, and then in a file."""
+
     def __init__(self, *, on_disk: bool = False, copies: bool = False) -> None:
         """`copies` is for frames that may share their memory with the user."""
         self._on_disk, self._copies = on_disk, copies
-        self._bytes = 0
-        self._position_lock = threading.Lock()
+        self._bytes, self._file = 0, FrameFile()
 
     def keep(self, frame: pl.DataFrame) -> Loader:
         self._bytes += _size(frame)
         if self._bytes <= _MEMORY_BYTES and not self._on_disk:
             return (owned(frame) if self._copies else frame).clone
         try:
-            with self._position_lock:
-                start = self._file.seek(0, io.SEEK_END)
-                frame.write_ipc(self._file, compression="lz4" if self._bytes > _UNCOMPRESSED_BYTES else "uncompressed")
-                return partial(self._load, start, self._file.seek(0, io.SEEK_END) - start)
+            return partial(_loaded, self._file.add(frame, is_compressed=self._bytes > _UNCOMPRESSED_BYTES))
         except OSError as error:
             raise SourceError(
                 f"Temporary files cannot be written in {tempfile.tempdir or 'the temporary folder'}: {error}. "
                 f"Free some space there, or set tempfile.tempdir to another folder. {TRY_AGAIN}"
             ) from error
 
-    def _load(self, start: int, size: int) -> pl.DataFrame:
-        with reading(Path(tempfile.gettempdir(), "(a temporary file)")):
-            with self._position_lock:
-                self._file.seek(start)
-                content = self._file.read(size)
-            return pl.read_ipc(content)
 
-    @cached_property
-    def _file(self) -> io.FileIO:
-        file = tempfile.TemporaryFile(prefix="replay-source-", buffering=0)  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        return file
+def _loaded(load: Loader) -> pl.DataFrame:
+    with reading(Path(tempfile.gettempdir(), "(a temporary file)")):
+        return load()
 
 
 class SpooledSegment:

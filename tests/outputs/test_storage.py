@@ -38,7 +38,7 @@ def test_spilled_history_reads_back_whole(long_frame, tmp_path):
     long_frame.head(5).write_parquet(tmp_path / "rows.parquet")
     with pytest.raises(replay.SourceError, match="has changed"):
         table.to_polars()
-    spill_file = doubled._history._file._file.file
+    spill_file = doubled._history._file._file._file._file
     del doubled
     gc.collect()
     assert spill_file.closed
