@@ -41,6 +41,18 @@ def test_quantiles_of_deep_heaps_equal_those_of_polars(shape):
     assert_same_rows(result_of(frame, lambda table: table.agg_by(aggs, "Key"), "7s"), expected)
 
 
+@pytest.mark.parametrize("q", [0, 0.3, 0.5, 1])
+@pytest.mark.parametrize("step", ["1s", "13s"])
+@pytest.mark.parametrize("parent", [lambda table: table, lambda table: table.bars("20s", "X=last(X)", "N").view("X")])
+def test_a_quantile_is_right_while_its_group_grows_into_heaps_and_open_rows_are_taken_back(parent, step, q):
+    sim, values = stepping(step), np.random.default_rng(1).normal(size=90).round(1)
+    rows = parent(sim.add_table(at(*range(90), N=range(90), X=pl.Series(values).scatter([5, 40], None))))
+    aggregate = pl.col("X").quantile(q, "linear")
+    result = rows.agg_by(aggregate)
+    for _ in sim.cycles():
+        assert_same_rows(result.to_polars(), rows.to_polars().select(aggregate))
+
+
 @pytest.mark.parametrize(
     "values", [[1, math.nan, 2], [1, -math.nan], [math.inf, math.inf], [1, math.inf], [None, None]]
 )

@@ -1,9 +1,29 @@
-"""`median` and `quantile` as aggregates. A group's values are a queue, so that the latest can be taken back."""
+"""`median` and `quantile` as aggregates. A group's values are a queue, so that the latest can be taken back.
+
+Most groups, such as a quiet symbol's bars, stay small. Their values lie in the order that they came, and are sorted
+aside when a result is asked for. A group that outgrows that moves its values into heaps.
+"""
+
+import math
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from replay.engine.jit import FLAG, FLOAT, INT, INTS, MASK, POSITIONS, Array, allocate, is_valid, kernel, writes
+from replay.engine.jit import (
+    FLAG,
+    FLOAT,
+    INT,
+    INTS,
+    MASK,
+    POSITIONS,
+    Array,
+    allocate,
+    inlined,
+    is_valid,
+    kernel,
+    writes,
+)
 from replay.engine.operators.groups.accumulators import Accumulator
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column
@@ -12,15 +32,22 @@ from replay.engine.state.heaps import (
     ENTRY_FIELDS,
     HEAPS,
     KEY_FIELDS,
+    VALUE,
     QuantileSpec,
     add,
     add_null,
     balance,
+    held,
+    interpolated,
+    ordered,
     quantile,
     remove,
 )
-from replay.engine.state.rings import HEAD, SIZE, TAIL, Rings, make_room, prefetch_rings
+from replay.engine.state.rings import BASE, HEAD, SIZE, TAIL, Rings, make_room, prefetch_rings
 from replay.formulas import Call
+
+_MOST_UNORDERED = 32
+"""A power of two, so that such a group fills its ring, and the lower heap gets the half that doubling adds."""
 
 
 @kernel((*HEAPS, INT, POSITIONS, INTS, MASK, FLOAT, FLAG))
@@ -43,10 +70,16 @@ def _add_rows(
             group = np.uint32(groups[row])
             if not make_room(keys, entries, top, group, True):
                 return row
-            add(keys, entries, links, group, keys[group, TAIL], values[row], is_real)
-            count = keys[group, TAIL] = keys[group, TAIL] + 1
-            if count & (count - 1) == 0:  # heaps that are roughly in balance send most values to the right one
-                balance(keys, entries, links, group, q)
+            base, count, in_heaps = keys[group, BASE], keys[group, TAIL], held(keys, group)
+            keys[group, TAIL], latest = count + 1, ordered(values[row], is_real)
+            if count < _MOST_UNORDERED and not in_heaps:
+                entries[np.uint64(base + count), VALUE] = latest
+                continue
+            for number in range(in_heaps, count + 1):
+                value = latest if number == count else entries[np.uint64(base + number), VALUE]
+                add(keys, entries, links, group, number, value, False)
+                if number & (number + 1) == 0:  # heaps that are roughly in balance send most values to the right one
+                    balance(keys, entries, links, group, q)
     return len(groups)
 
 
@@ -55,15 +88,39 @@ def _take_back(keys: Array, entries: Array, links: Array, groups: Array, counts:
     for position, group in enumerate(groups):
         while keys[group, TAIL] > counts[position]:
             keys[group, TAIL] -= 1
-            remove(keys, entries, links, group, keys[group, TAIL])
+            if held(keys, group):
+                remove(keys, entries, links, group, keys[group, TAIL])
 
 
-@kernel((*HEAPS[:3], POSITIONS, FLOAT, FLAG, writes(np.int64), writes(np.bool_)))
+@inlined
+def _of_unordered(entries: Array, base: int, count: int, q: float, is_real: bool, aside: Array) -> Any:
+    for number in range(count):
+        value = entries[np.uint64(base + number), VALUE]
+        for rank in range(number):  # an insertion sort with no branch to mispredict
+            aside[np.uint64(rank)], value = min(aside[np.uint64(rank)], value), max(aside[np.uint64(rank)], value)
+        aside[np.uint64(number)] = value
+    place = (count - 1) * q
+    return interpolated(aside[int(place)], aside[math.ceil(place)], place - int(place), is_real)
+
+
+@kernel((*HEAPS[:3], POSITIONS, FLOAT, FLAG, writes(np.int64), writes(np.int64), writes(np.bool_)))
 def _read(
-    keys: Array, entries: Array, links: Array, groups: Array, q: float, is_real: bool, out: Array, valid: Array
+    keys: Array,
+    entries: Array,
+    links: Array,
+    groups: Array,
+    q: float,
+    is_real: bool,
+    aside: Array,
+    out: Array,
+    valid: Array,
 ) -> None:
     for position, group in enumerate(groups):
-        out[position], valid[position] = quantile(keys, entries, links, group, q, is_real)
+        count = keys[group, TAIL]
+        if count > held(keys, group):
+            out[position], valid[position] = _of_unordered(entries, keys[group, BASE], count, q, is_real, aside), True
+        else:
+            out[position], valid[position] = quantile(keys, entries, links, group, q, is_real)
 
 
 @kernel((*HEAPS[:3], INTS, MASK, POSITIONS, POSITIONS, FLOAT, FLAG, writes(np.int64), writes(np.bool_)))
@@ -114,7 +171,8 @@ class Quantile(Accumulator):
 
     def finish(self, groups: Array) -> Column:
         out, valid = allocate(len(groups), np.int64), allocate(len(groups), np.bool_)
-        _read(*self._heaps(), groups, self._spec.q, self._spec.is_real, out, valid)
+        aside = np.empty(_MOST_UNORDERED, np.int64)
+        _read(*self._heaps(), groups, self._spec.q, self._spec.is_real, aside, out, valid)
         return self._spec.column(out, valid)
 
     def of_windows(self, rows: Batch, starts: Array, stops: Array) -> Column:
