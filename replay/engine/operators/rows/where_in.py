@@ -3,16 +3,116 @@
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change, Kind, RowCounter, concat_changes
-from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, grown, positions
+from replay.engine.change import Change, Kind, RowCounter, RowsById, concat_changes
+from replay.engine.jit import (
+    FLAG,
+    MASK,
+    NO_INTS,
+    NO_POSITIONS,
+    POSITIONS,
+    Array,
+    allocate,
+    grown,
+    kernel,
+    positions,
+    writes,
+)
 from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
-from replay.engine.rows.order import Order
-from replay.engine.state.open_rows import OpenRows
 from replay.engine.state.slots import Slots
+
+_CODE, _PREVIOUS, _NEXT = range(3)
+"""A waiting row's links in the list of its key. Slot 0 ends a list."""
+_LISTS = (writes(np.int32, 2), writes(np.int32))
+
+
+@kernel((POSITIONS, MASK, FLAG, writes(np.int32)))
+def _select(codes: Array, flags: Array, wanted: bool, rows: Array) -> int:
+    count = 0
+    for row, code in enumerate(codes):
+        rows[np.uint64(count)] = row
+        count += flags[np.uint32(code)] == wanted
+    return count
+
+
+def _rows_where(flags: Array, codes: Array, *, are: bool) -> Array:
+    rows = allocate(len(codes), np.int32)
+    return rows[: _select(codes, flags, are, rows)]
+
+
+@kernel((*_LISTS, POSITIONS, POSITIONS))
+def _link(links: Array, firsts: Array, slots: Array, codes: Array) -> None:
+    for row, slot in enumerate(slots):
+        code = codes[row]
+        links[slot, _CODE], links[slot, _PREVIOUS], links[slot, _NEXT] = code, 0, firsts[code]
+        links[firsts[code], _PREVIOUS] = slot
+        firsts[code] = slot
+
+
+@kernel((*_LISTS, POSITIONS))
+def _unlink(links: Array, firsts: Array, slots: Array) -> None:
+    for slot in slots:
+        previous, following = links[slot, _PREVIOUS], links[slot, _NEXT]
+        links[following, _PREVIOUS] = previous
+        if previous:
+            links[previous, _NEXT] = following
+        else:
+            firsts[links[slot, _CODE]] = following
+
+
+@kernel((*_LISTS, POSITIONS, writes(np.int32), writes(np.int32)))
+def _walk(links: Array, firsts: Array, keys: Array, slots: Array, codes: Array) -> int:
+    """It takes a step along each list in turn, so that their cache misses overlap."""
+    count = done = 0
+    for code in keys:
+        slots[count] = firsts[code]
+        count += slots[count] != 0
+    while done < count:
+        codes[done], slots[count] = links[slots[done], _CODE], links[slots[done], _NEXT]
+        count, done = count + (slots[count] != 0), done + 1
+    return count
+
+
+class _Waiting:
+    """The rows whose key may yet come or go."""
+
+    def __init__(self, parent: Node) -> None:
+        self._rows = RowsById(parent.schema, can_find=parent.kind is not Kind.APPENDS)
+        self._links, self._firsts = np.zeros((0, 3), np.int32), np.zeros(0, np.int32)
+        self._is_final = np.zeros(0, np.bool_)
+
+    def add(self, change: Change, rows: Array, codes: Array, keys: int) -> None:
+        """Hold some of a change's rows, none of which is held yet. `codes` are those of all its rows."""
+        slots = self._rows.put(change.ids_at(rows), change.rows, rows)
+        capacity = self._rows.slots.capacity
+        self._links, self._is_final = grown(self._links, capacity), grown(self._is_final, capacity)
+        self._firsts, self._is_final[slots] = grown(self._firsts, keys), take(change.final, rows)
+        _link(self._links, self._firsts, slots, take(codes, rows))
+
+    def discard(self, ids: Array) -> None:
+        self._drop(np.unique(self._rows.find(ids)))
+
+    def look_again(self, keys: Array, is_decided: Array) -> tuple[Change, Array]:
+        """The rows of these distinct keys, and their codes. Those of a key that is decided are let go."""
+        slots, codes = allocate(2 * len(self._rows) + 2, np.int32).reshape(2, -1)
+        count = _walk(self._links, self._firsts, keys[keys < len(self._firsts)], slots, codes)
+        slots, codes = slots[:count], codes[:count]
+        rows = Change(self._rows.store.take(slots), take(self._rows.slots.ids, slots), take(self._is_final, slots))
+        self._drop(take(slots, _rows_where(is_decided, codes, are=True)))
+        return rows, codes
+
+    def _drop(self, slots: Array) -> None:
+        _unlink(self._links, self._firsts, slots)
+        self._rows.slots.release(slots)
+
+    def keys(self) -> Array:
+        return positions(self._firsts > 0)
+
+    def state_bytes(self) -> int:
+        return self._rows.state_bytes() + self._links.nbytes + self._firsts.nbytes + self._is_final.nbytes
 
 
 class _Members:
@@ -62,8 +162,7 @@ class WhereIn(Node):
         live = [other] if isinstance(other, Node) else []
         super().__init__(label, parent, *live)
         self._spec, self._wanted, self._members, self._counter = spec, wanted, _Members(), RowCounter()
-        self._held = OpenRows(parent.schema, Order(), []) if live else None
-        self._held_keys = 0
+        self._held = _Waiting(parent) if live else None
         only_gains = wanted and all(each.kind is Kind.APPENDS for each in live)
         kind = max(parent.kind, Kind.SETTLES if only_gains else Kind.CHANGES) if live else parent.kind
         self.declare(
@@ -99,27 +198,22 @@ class WhereIn(Node):
         change, is_revised = self.inputs[0].change, self.parents[0].kind is not Kind.APPENDS
         if held is not None:
             if change is not None and is_revised:
-                held.drop(held.rows.find(np.concatenate([change.removed, change.ids])))
+                held.discard(np.concatenate([change.removed, change.ids]))
             if (other := self.inputs[1].change) is not None and len(moved := self._take_in_other(other)):
-                slots = held.members(moved[moved < self._held_keys])
-                rows = Change(held.rows.store.take(slots), held.rows.slots.ids[slots], held.is_final[slots])
-                changes.append(self._filtered(rows, held.group_of[slots], removes=True))
-                held.drop(slots[members.is_in_for_good[held.group_of[slots]]])
+                changes.append(self._filtered(*held.look_again(moved, members.is_in_for_good), removes=True))
         if change is not None:
             codes = change.rows.codes(self._spec.left_keys)
             members.reserve(space.size)
             if self.kind is Kind.APPENDS:
                 return self._counter.appended(change.rows.take(self._kept(codes), self.schema), tick.is_history)
             changes.append(self._filtered(change, codes, removes=is_revised))
-            if held is not None and len(undecided := positions(~take(members.is_in_for_good, codes))):
-                rows, self._held_keys = change.take(undecided, self.schema), space.size
-                held.apply(rows, rows.rows, take(codes, undecided), space.size)
+            if held is not None and len(undecided := _rows_where(members.is_in_for_good, codes, are=False)):
+                held.add(change, undecided, codes, space.size)
         changes = [each for each in changes if each.rows.length or len(each.removed)]
         return concat_changes(changes, self.schema) if changes else None
 
     def _kept(self, codes: Array) -> Array:
-        is_in = take(self._members.is_in, codes)
-        return positions(is_in if self._wanted else ~is_in)
+        return _rows_where(self._members.is_in, codes, are=self._wanted)
 
     def _filtered(self, change: Change, codes: Array, *, removes: bool) -> Change:
         """`removes` if the rows that are not kept may have been before."""
@@ -132,5 +226,5 @@ class WhereIn(Node):
         return Change(kept.rows, kept.ids, final, removed)
 
     def keys_in_use(self) -> Array:
-        held = NO_POSITIONS if self._held is None else self._held.groups_in_use()
+        held = NO_POSITIONS if self._held is None else self._held.keys()
         return np.concatenate([held, positions(self._members.is_in)])
