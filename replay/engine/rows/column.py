@@ -158,7 +158,9 @@ class NumberColumns:
 
     def __init__(self, dtype: pl.DataType) -> None:
         self._boxed_as = None if flat_layout(dtype) else dtype
-        self._arrow_type, self._carrier = flat_layout(dtype) or (pa.int64(), np.dtype(np.int64))
+        layout = flat_layout(dtype) or flat_layout(pl.Int8() if dtype == pl.Boolean else pl.Int64())
+        assert layout is not None
+        self._arrow_type, self._carrier = layout
         self._number = np.dtype(f"f{self._carrier.itemsize}") if dtype.is_float() else self._carrier
 
     def of(self, numbers: Array, valid: Array = ALL_VALID) -> Column:
