@@ -83,6 +83,20 @@ class Grid:
         run = first if first == last else self.run_ends.searchsorted(ticks, side="right")
         return _edges(ticks, self.lengths[run], self.phases[run], buckets_ahead)
 
+    def end_after(self, tick: int) -> int:
+        return int(self.edges(1, np.array([tick]))[0])
+
+    def ends_between(self, after: int, through: int) -> NDArray[np.int64]:
+        """The bucket ends in `(after, through]`."""
+        parts = [np.empty(0, np.int64)]
+        while after < through:
+            run, first = self.run_ends.searchsorted(after, side="right"), self.end_after(after)
+            after = min([through, *self.run_ends[run : run + 1].tolist()])
+            # Given a step, NumPy would count the values in floats, and miss the last of a long run.
+            length = self.lengths.item(run)
+            parts.append(first + length * np.arange((after - first) // length + 1))
+        return np.concatenate(parts)
+
 
 def _keeping_nulls(kernel: Callable[[NDArray[np.int64]], NDArray[np.int64]]) -> Callable[[pl.Series], pl.Series]:
     def run(ticks: pl.Series) -> pl.Series:

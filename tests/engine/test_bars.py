@@ -85,3 +85,14 @@ def test_a_row_later_than_promised_is_an_error_that_names_it(step):
 def test_a_way_to_fill_is_not_taken_for_true():
     with pytest.raises(replay.SettingError, match="follow fill=True with update_by"):
         stepping().add_table(at(0)).bars("1s", "count()", fill="forward")
+
+
+@pytest.mark.parametrize("zone", [None, "America/New_York"])
+def test_fill_misses_no_day_of_a_long_step(zone):
+    days = pl.datetime_range(
+        datetime(2023, 1, 1), datetime(2024, 12, 1), "1d", time_unit="ns", time_zone=zone, eager=True
+    )
+    sim = stepping("800d")
+    bars = sim.add_table(days.gather([0, -2]).to_frame("Timestamp")).bars("1d", "count()", fill=True)
+    sim.run()
+    assert bars["Timestamp"].to_list() == days[1:].to_list()

@@ -211,14 +211,9 @@ class Fill(Node):
 
     def _bucket_ends(self, after: int, through: int) -> Array:
         """The bucket ends in `(after, through]`."""
-        grid, parts = self._bars.grid, [NO_INTS]
-        while after < through:
-            run = grid.run_ends.searchsorted(after, "right")
-            stop = min(grid.run_ends[run], through) if run < len(grid.run_ends) else through
-            self._require_few((stop - after) // grid.lengths[run])
-            parts.append(np.arange(grid.edges(1, np.array([after])).item(), stop + 1, grid.lengths[run]))
-            after = stop
-        return np.concatenate(parts)
+        grid = self._bars.grid
+        self._require_few((through - after) // grid.lengths.item(0))
+        return grid.ends_between(after, through)
 
     def _require_few(self, bars: int) -> None:
         if bars > _MOST_BARS_AT_ONCE:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import polars as pl
 
 from replay.engine.operators.rows.on_clock import TIME, MadeOnClock
@@ -28,11 +27,8 @@ class TimeTable(MadeOnClock):
     def next_time(self) -> int:
         """When the next row is due."""
         if self._next is None and (first := self._first_time()) is not None:
-            self._next = self._edge_after(first - 1)
+            self._next = self._grid.end_after(first - 1)
         return MAX_NANOS if self._next is None else self._next
-
-    def _edge_after(self, time: int) -> int:
-        return int(self._grid.edges(1, np.array([time]))[0])
 
     def new_rows(self, clock: int) -> Batch | None:
         if (time := self.next_time()) > clock:
@@ -42,11 +38,5 @@ class TimeTable(MadeOnClock):
                 f"One step of {format_duration(clock - time)} would make over {_MOST_ROWS_AT_ONCE:,} rows."
                 " Use a longer period or a shorter max_step, or leave out any stray times with start and history=False."
             )
-        grid, runs = self._grid, []
-        while time <= clock:  # once for each run of equal buckets, which a change of the zone's offset ends
-            run = grid.run_ends.searchsorted(time, side="right")
-            last = min([clock, *grid.run_ends[run : run + 1].tolist()])
-            runs.append(np.arange(0, last - time + 1, grid.lengths[run]) + time)
-            time = self._edge_after(runs[-1][-1])
-        self._next, times = time, np.concatenate(runs)
+        times, self._next = self._grid.ends_between(time - 1, clock), self._grid.end_after(clock)
         return Batch.of_columns({TIME: column_of_numbers(self._dtype, times)}, len(times))
