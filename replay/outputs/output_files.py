@@ -256,4 +256,6 @@ def _without_formulas(column: pl.Series) -> pl.Series:
     if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
         return column
     text = column.cast(pl.String)
-    return text.str.replace(_FORMULA, "'$0") if text.str.contains(_FORMULA).any() else column
+    # Every character that can start a formula sorts before "A", and the minimum costs a fifth of a search.
+    has_formulas = str(text.min()) < "A" and text.str.contains(_FORMULA).any()
+    return text.str.replace(_FORMULA, "'$0") if has_formulas else column
