@@ -19,7 +19,7 @@ import replay
 from replay.engine import change
 from replay.engine.change import Kind
 from replay.engine.operators.groups import aggregate as grouping
-from replay.engine.operators.joins import indexed_join, left_rows
+from replay.engine.operators.joins import indexed_join, left_rows, reach
 from replay.engine.state import deadlines, dictionary, key_log, parked
 from replay.outputs import history
 from replay.sources import feed
@@ -505,8 +505,9 @@ def _check_deliveries(result, batches):
 
 @mock.patch.object(feed, "_SMALLEST_FRAME_ROWS", 1)  # so that each chunk is a block, as in a large file
 @mock.patch.object(dictionary, "_CROWDED_FROM_CODES", 3)  # so that these few keys are freed and reused
-@mock.patch.object(indexed_join, "_PRUNED_FROM_ROWS", 0)
-@mock.patch.multiple(left_rows, _INDEXED_FROM_ROWS=4, _ROWS_PER_ZONE=2)
+@mock.patch.multiple(indexed_join, _PRUNED_FROM_ROWS=0, _FEW_ROWS=3)
+@mock.patch.object(left_rows, "_INDEXED_FROM_ROWS", 4)
+@mock.patch.object(reach, "_ROWS_PER_ZONE", 2)
 @mock.patch.object(change, "_LARGE_FROM_ROWS", 6)
 @mock.patch.object(history, "_SMALL_BATCH_ROWS", 6)
 @mock.patch.object(parked, "_PARKED_FROM_ROWS", 3)

@@ -12,13 +12,16 @@ from replay.engine.node import Backlog, Node, Tick
 from replay.engine.operators.joins.horizon import Horizon, horizon_of
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.operators.joins.leads import is_never_ahead
-from replay.engine.operators.joins.left_rows import LeftRows, ParkedLeftRows
+from replay.engine.operators.joins.left_rows import LeftRows
+from replay.engine.operators.joins.reach import ParkedLeftRows, lowest_value
 from replay.engine.operators.joins.sides import RightRows, Side
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
 from replay.engine.rows.numbers import HIGHEST, LOWEST
 
 _PRUNED_FROM_ROWS = 1 << 16
+_FEW_ROWS = 256
+"""So few new rows are held and matched along with the older ones, which takes fewer calls than two changes do."""
 
 
 class IndexedJoin(Node):
@@ -38,9 +41,9 @@ class IndexedJoin(Node):
         may_wait = settles and not (is_prompt and spec.lateness is None and right.frontier_is_clock)
         clocks = left.clocks & {left.time_column or ""} if settles else frozenset()
         self._right = RightRows(right, spec)
-        self._left = LeftRows(left, spec, self._right, clocks)
-        is_held_for_ever = as_of is not None and left.kind is Kind.APPENDS and not settles
-        self._parked = ParkedLeftRows(left.schema) if is_held_for_ever else None
+        for_ever = as_of is not None and left.kind is Kind.APPENDS and not settles
+        self._left = LeftRows(left, spec, self._right, clocks, for_ever=for_ever)
+        self._parked = ParkedLeftRows(left.schema) if for_ever else None
         self.declare(
             schema=left.schema | spec.added,
             kind=Kind.SETTLES if settles else Kind.CHANGES,
@@ -69,12 +72,18 @@ class IndexedJoin(Node):
         left_change, right_change = self.inputs[0].change, self.inputs[1].change
         if left_change is not None and not left.appends:
             left.drop(left.outdated_by(left_change))
-        outdated, codes, values = self._take_in_right(right_change)
-        changes = []
-        if len(slots := left.to_match_again(codes, values, settled)):
-            changes += self._revised(slots, outdated, settled)
+        outdated, slots = self._take_in_right(right_change, settled)
+        arrived, removed = [], NO_INTS
         if left_change is not None:
-            changes.append(self._arrived(left_change, settled))
+            codes, values, _ = self._read(left, left_change.rows)
+            if self._horizon is not None:
+                self._horizon.admit(left_change.rows, values, codes)
+            if len(slots) and len(codes) < _FEW_ROWS:
+                new = left.add(left_change, first_positions(len(codes)), codes, values)
+                slots, removed = np.concatenate([slots, new]), left_change.removed
+            else:
+                arrived = [self._arrived(left_change, codes, values, settled)]
+        changes = self._revised(slots, outdated, removed, settled) + arrived if len(slots) else arrived
         if self._horizon is not None and len(self._right.rows) > self._prune_at:
             self._prune(self._horizon, tick, settled)
         return concat_changes(changes, self.schema) if changes else None
@@ -97,10 +106,10 @@ class IndexedJoin(Node):
         self._right.reserve(self._spec.left_keys.space.size)  # a key that is new to either side is looked up
         return found
 
-    def _take_in_right(self, change: Change | None) -> tuple[Array, Array, Array]:
-        """The slots of the right rows that are outdated, and the codes and values of both those and the new ones."""
+    def _take_in_right(self, change: Change | None, settled: int) -> tuple[Array, Array]:
+        """The slots of the right rows that are outdated, and of the left rows to match again."""
         if change is None:
-            return NO_POSITIONS, NO_POSITIONS, NO_INTS
+            return NO_POSITIONS, self._left.to_match_again(NO_POSITIONS, NO_INTS, HIGHEST, settled)
         right = self._right
         old, (codes, values, valid) = right.outdated_by(change), self._read(right, change.rows)
         if self._spec.lateness is not None:
@@ -108,38 +117,36 @@ class IndexedJoin(Node):
         changed = codes, values
         if len(old):
             changed = np.concatenate([right.codes[old], codes]), np.concatenate([right.values[old], values])
-        if self._parked is not None and self._parked.rows:
-            self._wake(self._parked, *changed)
+        lowest = LOWEST
+        if self._parked is not None:
+            lowest = lowest_value(changed[0], right.neighbours(*changed) if self._forward else changed[1])
+            self._wake(self._parked, lowest)
         right.drop(old)
         right.add(change, codes, values)
-        return old, *changed
+        return old, self._left.to_match_again(*changed, lowest, settled)
 
-    def _wake(self, parked: ParkedLeftRows, codes: Array, values: Array) -> None:
-        """Hold the parked rows that a change to these right rows may concern. It must not have been made yet."""
-        lows = self._right.neighbours(codes, values) if self._forward else values
-        for change in parked.pop_reaching(int(lows.min(initial=HIGHEST, where=codes > 0))):
+    def _wake(self, parked: ParkedLeftRows, lowest: int) -> None:
+        """Hold the parked rows from this value up, with the matches that they have had so far."""
+        for change in parked.pop_reaching(lowest):
             codes, values, _ = self._read(self._left, change.rows)
             matched, _ = self._right.match(codes, values)
-            self._left.add(change, first_positions(len(codes)), codes, values, matched, None)
+            self._left.add(change, first_positions(len(codes)), codes, values, matched)
 
-    def _revised(self, slots: Array, outdated: Array, settled: int) -> list[Change]:
+    def _revised(self, slots: Array, outdated: Array, removed: Array, settled: int) -> list[Change]:
         """Match held rows again, and pass on those that have another match or have become final."""
         left = self._left
         codes, values = take(left.codes, slots), take(left.values, slots)
         matched, found = self._right.match(codes, values)
         deadlines = self._deadlines(codes, values, matched, found)
         slots, matched, final = left.revise(slots, matched, deadlines, outdated, settled)
-        if not len(slots):
+        if not (len(slots) or len(removed)):
             return []
-        change = Change(self._joined(left.rows.store.take(slots), matched), take(left.rows.slots.ids, slots), final)
+        rows, ids = self._joined(left.rows.store.take(slots), matched), take(left.rows.slots.ids, slots)
         left.drop(slots[final])
-        return [change]
+        return [Change(rows, ids, final, removed)]
 
-    def _arrived(self, change: Change, settled: int) -> Change:
+    def _arrived(self, change: Change, codes: Array, values: Array, settled: int) -> Change:
         """Match new rows, and keep those that are not final at once."""
-        codes, values, _ = self._read(self._left, change.rows)
-        if self._horizon is not None:
-            self._horizon.admit(change.rows, values, codes)
         matched, found = self._right.match(codes, values)
         deadlines = self._deadlines(codes, values, matched, found)
         final: Array | bool = False
@@ -156,7 +163,7 @@ class IndexedJoin(Node):
         """How far the right table must have settled for each match to be final, or None if no match ever is."""
         as_of = self._spec.match
         if self._match_is_final:
-            return np.where(matched, LOWEST, HIGHEST)
+            return np.add(matched == 0, LOWEST)  # such a join is settled through `LOWEST`, and never further
         if as_of is None or self.kind is Kind.CHANGES:
             return None
         deadlines = np.minimum(as_of.last_match_of(values), found) if self._forward else values
@@ -164,7 +171,8 @@ class IndexedJoin(Node):
 
     def _joined(self, rows: Batch, matched: Array) -> Batch:
         joins = self._spec.joins
-        joined = self._right.rows.store.take(matched, joins.values(), or_null=not matched.all())
+        has_nulls = bool(np.count_nonzero(matched) < len(matched))
+        joined = self._right.rows.store.take(matched, joins.values(), or_null=has_nulls)
         return rows.beside({new: joined.column(old) for new, old in joins.items()})
 
     def _prune(self, horizon: Horizon, tick: Tick, settled: int) -> None:

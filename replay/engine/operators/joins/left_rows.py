@@ -1,9 +1,6 @@
 """The left rows that a general join may yet revise, and how it finds those that a cycle concerns."""
 
-from collections.abc import Mapping
-
 import numpy as np
-import polars as pl
 
 from replay.engine.change import Change
 from replay.engine.jit import (
@@ -15,6 +12,7 @@ from replay.engine.jit import (
     NO_POSITIONS,
     POSITIONS,
     Array,
+    first_positions,
     grown,
     is_valid,
     kernel,
@@ -22,17 +20,18 @@ from replay.engine.jit import (
 )
 from replay.engine.node import Node
 from replay.engine.operators.joins.join_spec import JoinSpec
+from replay.engine.operators.joins.reach import Zones
 from replay.engine.operators.joins.sides import RightRows, Side
 from replay.engine.rows.numbers import HIGHEST, LOWEST
 from replay.engine.state.deadlines import Deadlines
 from replay.engine.state.groups import GroupFinder
-from replay.engine.state.parked import ParkedRows
 from replay.engine.state.sorted_index import SortedIndex
 from replay.times.ticks import nanos_per_tick
 
 _INDEXED_FROM_ROWS = 8192
 """Scanning fewer rows in each cycle costs less than keeping them in indexes."""
-_ROWS_PER_ZONE = 64
+_UNMATCHED = -1
+"""Differs from every match, so that a new row is passed on."""
 _HELD = (writes(np.int32), writes(np.int64), writes(np.bool_))
 """By slot: the match, its deadline, and whether the left table has made the row final."""
 
@@ -50,7 +49,7 @@ def _note(
 ) -> None:
     for position in range(len(slots)):
         slot, row = np.uint32(slots[position]), np.uint32(rows[position])
-        match_of[slot], is_final[slot] = matched[row], is_valid(final, row)
+        match_of[slot], is_final[slot] = matched[row] if len(matched) else _UNMATCHED, is_valid(final, row)
         due[slot] = deadlines[row] if len(deadlines) and is_final[slot] else HIGHEST
 
 
@@ -109,14 +108,6 @@ def _scan(
     return count
 
 
-@kernel((POSITIONS, INTS, INT, INT, writes(np.int64)))
-def _running_highs(codes: Array, values: Array, rows_per_zone: int, highest: int, highs: Array) -> None:
-    for zone in range(len(highs)):
-        for row in range(zone * rows_per_zone, min((zone + 1) * rows_per_zone, len(codes))):
-            highest = max(highest, values[np.uint64(row)] if codes[np.uint64(row)] else LOWEST)
-        highs[zone] = highest
-
-
 class _Indexes:
     def __init__(self) -> None:
         self.by_value, self.by_deadline, self.by_time = SortedIndex(), Deadlines(), Deadlines()
@@ -128,8 +119,10 @@ class _Indexes:
 class LeftRows(Side):
     """Deadlines are as-of values, and None for them means that no match is ever final."""
 
-    def __init__(self, node: Node, spec: JoinSpec, right: RightRows, clocks: frozenset[str]) -> None:
-        super().__init__(node, node.schema, spec, on_left=True)
+    def __init__(self, node: Node, spec: JoinSpec, right: RightRows, clocks: frozenset[str], *, for_ever: bool) -> None:
+        """`for_ever` if no row is ever dropped, so that slots count up."""
+        super().__init__(node, node.schema, spec, on_left=True, can_find=not for_ever)
+        self._zones = Zones() if for_ever else None
         self._right, self._forward = right, spec.match is not None and spec.match.forward
         self._clock = min(clocks, default=None)
         self._clock_ns = 1 if self._clock is None else nanos_per_tick(node.schema[self._clock])
@@ -139,11 +132,20 @@ class LeftRows(Side):
         self._finder = GroupFinder()
 
     def add(
-        self, change: Change, rows: Array, codes: Array, values: Array, matched: Array, deadlines: Array | None
-    ) -> None:
-        """Hold some rows of a change. The other arrays are for all its rows."""
+        self,
+        change: Change,
+        rows: Array,
+        codes: Array,
+        values: Array,
+        matched: Array = NO_POSITIONS,
+        deadlines: Array | None = None,
+    ) -> Array:
+        """Hold some rows of a change, and return their slots. The other arrays are for all its rows.
+
+        Rows that are given no match must be revised in the same cycle.
+        """
         if not len(rows):
-            return
+            return NO_POSITIONS
         slots = self._hold(change.ids_at(rows), change.rows, rows, codes, values)
         if (capacity := len(self.codes)) > len(self._due):
             self._matched, self._due, self.is_final = (
@@ -153,6 +155,9 @@ class LeftRows(Side):
         _note(self._matched, self._due, self.is_final, slots, rows, matched, deadlines, final)
         if self._indexes is not None:
             self._index(self._indexes, slots)
+        if self._zones is not None:
+            self._zones.add(slots.item(0), codes, values)
+        return slots
 
     def drop(self, slots: Array) -> None:
         if len(slots):
@@ -160,18 +165,23 @@ class LeftRows(Side):
                 self._indexes.by_value.remove(*self._held_entries(slots)[:-1])
             self.rows.slots.release(slots)
 
-    def to_match_again(self, codes: Array, values: Array, settled: int) -> Array:
-        """Distinct slots, among them all that are due and all that changed right rows with these values concern."""
+    def to_match_again(self, codes: Array, values: Array, lowest: int, settled: int) -> Array:
+        """Distinct slots, among them all that are due and all that changed right rows with these values concern.
+
+        No left value below `lowest` is concerned.
+        """
         held, size = len(self.rows), self._keys.space.size
         if 2 * held < _INDEXED_FROM_ROWS:
             self._indexes = None
         if not held or not (len(codes) or settled > LOWEST):
             return NO_POSITIONS
         due = NO_INTS if self._indexes is None else self._indexes.by_deadline.pop_through(settled)
+        if self._zones is not None:
+            held += 1 - (self._zones.first_reaching(lowest) or held + 1)
         if held <= len(codes) or settled == HIGHEST:
-            return self.rows.slots.in_use()
-        if self._indexes is None and held <= _INDEXED_FROM_ROWS:
-            slots, self._lowest = self.rows.slots.in_use(), grown(self._lowest, size, HIGHEST)
+            return self._last_slots(held)
+        if held <= _INDEXED_FROM_ROWS:
+            slots, self._lowest = self._last_slots(held), grown(self._lowest, size, HIGHEST)
             flip = -1 if self._forward else 0
             return slots[: _scan(self.codes, self.values, self._due, slots, codes, values, flip, settled, self._lowest)]
         if (indexes := self._indexes) is None:
@@ -197,7 +207,7 @@ class LeftRows(Side):
         held = self._matched, self._due, self.is_final
         count = _revise(*held, slots, matched, deadlines, outdated, is_outdated, settled, final)
         slots, matched, final = slots[:count], matched[:count], final[:count]
-        if self._indexes is not None and self._forward:  # only there does a deadline follow the match
+        if self._indexes is not None and len(deadlines):
             self._await(self._indexes, slots[~final])
         return slots, matched, final
 
@@ -211,8 +221,13 @@ class LeftRows(Side):
 
     def state_bytes(self) -> int:
         arrays = self._matched, self._due, self.is_final, self._lowest, self._is_outdated
-        indexed = 0 if self._indexes is None else self._indexes.state_bytes()
+        indexed = sum(each.state_bytes() for each in (self._indexes, self._zones) if each is not None)
         return super().state_bytes() + indexed + sum(each.nbytes for each in arrays)
+
+    def _last_slots(self, count: int) -> Array:
+        return (
+            self.rows.slots.in_use() if self._zones is None else first_positions(count) + (len(self.rows) + 1 - count)
+        )
 
     def _index(self, indexes: _Indexes, slots: Array) -> None:
         indexes.by_value.reserve(self._keys.space.size)
@@ -224,40 +239,5 @@ class LeftRows(Side):
             indexes.by_time.earliest(self.rows.slots.find)  # drops the times of rows that have become final
 
     def _await(self, indexes: _Indexes, slots: Array) -> None:
-        if len(slots := slots[self._due[slots] < HIGHEST]):
+        if self._as_of is not None and len(slots := slots[self._due[slots] < HIGHEST]):
             indexes.by_deadline.add(self._due[slots], self.rows.slots.ids[slots])
-
-
-class ParkedLeftRows:
-    """Left rows that are never final. They are left in their batches until a right row reaches back to their values."""
-
-    def __init__(self, schema: Mapping[str, pl.DataType]) -> None:
-        self._parked = ParkedRows(schema)
-        self._first_ids, self._highs, self._zones = NO_INTS, NO_INTS, 0
-        """For each zone of neighbouring rows: its first id, and the highest value in it or before it."""
-
-    @property
-    def rows(self) -> int:
-        return self._parked.rows
-
-    def try_push(self, change: Change, codes: Array, values: Array) -> bool:
-        if (first_id := change.first_id) is None or not self._parked.try_push(change):
-            return False
-        first_ids, start = np.arange(first_id, first_id + len(codes), _ROWS_PER_ZONE), self._zones
-        stop = self._zones = start + len(first_ids)
-        self._first_ids, self._highs = grown(self._first_ids, stop), grown(self._highs, stop)
-        self._first_ids[start:stop], highest = first_ids, self._highs[start - 1] if start else LOWEST
-        _running_highs(codes, values, _ROWS_PER_ZONE, highest, self._highs[start:stop])
-        return True
-
-    def pop_reaching(self, value: int) -> list[Change]:
-        """Take off at least the rows whose values are no lower than this one."""
-        zone = self._highs[: self._zones].searchsorted(value)
-        if zone == self._zones:
-            return []
-        popped = self._parked.pop_from(self._first_ids.item(zone))
-        self._zones = int(self._first_ids[: self._zones].searchsorted(popped[0].ids[0]))
-        return popped
-
-    def state_bytes(self) -> int:
-        return self._parked.state_bytes() + self._first_ids.nbytes + self._highs.nbytes

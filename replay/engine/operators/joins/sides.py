@@ -37,9 +37,9 @@ def _note(slots: Array, rows: Array, codes: Array, values: Array, code_of: Array
 class Side:
     """One table's rows. Those with no as-of value have code 0, which no key has, and are in no index."""
 
-    def __init__(self, node: Node, columns: Iterable[str], spec: JoinSpec, *, on_left: bool) -> None:
+    def __init__(self, node: Node, columns: Iterable[str], spec: JoinSpec, *, on_left: bool, can_find: bool) -> None:
         self.appends = node.kind is Kind.APPENDS
-        self.rows = RowsById({name: node.schema[name] for name in columns}, can_find=on_left or not self.appends)
+        self.rows = RowsById({name: node.schema[name] for name in columns}, can_find=can_find)
         self.codes, self.values = NO_POSITIONS, NO_INTS
         """By slot."""
         self._keys, self._as_of, self._on_left = spec.left_keys if on_left else spec.right_keys, spec.match, on_left
@@ -82,7 +82,7 @@ class Side:
 class RightRows(Side):
     def __init__(self, node: Node, spec: JoinSpec) -> None:
         columns = [*spec.joins.values(), *node.hidden, *([] if spec.match else spec.right_key_names)]
-        super().__init__(node, columns, spec, on_left=False)
+        super().__init__(node, columns, spec, on_left=False, can_find=node.kind is not Kind.APPENDS)
         self._node, self._key_names = node, spec.right_key_names
         self._forward, self._strict = (spec.match.forward, spec.match.strict) if spec.match else (False, False)
         self._index, self._finder = SortedIndex(), GroupFinder()
