@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay.engine.jit import INT, INTS, NO_INTS, POSITIONS, Array, grown, inlined, kernel, writes
+from replay.engine.jit import INT, INTS, NO_INTS, POSITIONS, Array, allocate, grown, inlined, kernel, writes
 
 _CODE, _NEXT_OF_KEY, _OLDER, _NEWER = range(4)
 """A slot's links. Slot 0 ends each key's queue, and closes the queue of all into a ring."""
@@ -10,9 +10,10 @@ _FIRST, _LAST = range(2)
 _QUEUES = (writes(np.int32, 2), writes(np.int32, 2), writes(np.int64))
 
 
-@kernel((*_QUEUES, POSITIONS, POSITIONS, INTS))
-def _push(links: Array, ends: Array, time_of: Array, slots: Array, codes: Array, times: Array) -> None:
-    for row, slot in enumerate(slots):
+@kernel((*_QUEUES, POSITIONS, POSITIONS, POSITIONS, INTS))
+def _push(links: Array, ends: Array, time_of: Array, slots: Array, rows: Array, codes: Array, times: Array) -> None:
+    for position, slot in enumerate(slots):
+        row = rows[position]
         code, newest = codes[row], links[0, _OLDER]
         links[slot, _CODE], links[slot, _NEXT_OF_KEY], time_of[slot] = code, 0, times[row]
         links[slot, _OLDER], links[slot, _NEWER] = newest, 0
@@ -54,9 +55,9 @@ class Queues:
         self._links, self._time_of = grown(self._links, slots), grown(self._time_of, slots)
         self._ends = grown(self._ends, codes)
 
-    def push(self, slots: Array, codes: Array, times: Array) -> None:
-        """Times must not fall, from one slot to the next or from one call to the next."""
-        _push(self._links, self._ends, self._time_of, slots, codes, times)
+    def push(self, slots: Array, rows: Array, codes: Array, times: Array) -> None:
+        """`rows` say which code and time is each slot's. Times must not fall, within a call or between calls."""
+        _push(self._links, self._ends, self._time_of, slots, rows, codes, times)
         self._length += len(slots)
 
     def pop(self, codes: Array, through: int) -> tuple[Array, Array]:
@@ -64,7 +65,7 @@ class Queues:
 
         Returns them, and the position of each one's key in `codes`, which is one past the end for those others.
         """
-        slots, causes = np.empty((2, self._length), np.int32)
+        slots, causes = allocate(2 * self._length, np.int32).reshape(2, -1)
         count = _pop(self._links, self._ends, self._time_of, codes, through, slots, causes)
         self._length -= count
         return slots[:count], causes[:count]

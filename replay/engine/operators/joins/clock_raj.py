@@ -6,20 +6,20 @@ from replay.engine.change import Change, Kind, RowsById
 from replay.engine.jit import (
     ALL_VALID,
     FLAG,
+    INT,
+    INTS,
     NO_POSITIONS,
+    POSITIONS,
     Array,
     allocate,
-    first_positions,
     grown,
     kernel,
-    positions,
     writes,
 )
 from replay.engine.node import Backlog, Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.operators.joins.latest_rows import SIDE, times_and_codes
 from replay.engine.rows.batch import Batch
-from replay.engine.rows.column import take
 from replay.engine.rows.numbers import HIGHEST, LOWEST
 from replay.engine.state.queues import Queues
 from replay.engine.state.store import NOTHING, RowStore
@@ -54,6 +54,41 @@ def _match(
     for position in range(listed):
         first_rows[position], earliest[codes[position]] = earliest[codes[position]], NOTHING
     return listed
+
+
+@kernel((*[POSITIONS] * 4, INTS, INT, INTS, INT, writes(np.int32), writes(np.int32), writes(np.int64)))
+def _arrange(
+    slots: Array,
+    causes: Array,
+    first_rows: Array,
+    picks: Array,
+    times: Array,
+    expired_through: int,
+    id_of_slot: Array,
+    first_id: int,
+    left_picks: Array,
+    right_picks: Array,
+    ids: Array,
+) -> tuple[int, int]:
+    """List the rows that have done waiting, then the new ones that are final, and then those that must wait.
+
+    Returns how many are final, and how many have no match.
+    """
+    unmatched = 0
+    for at, slot in enumerate(slots):
+        left_picks[at], right_picks[at], ids[at] = ~slot, first_rows[causes[at]], id_of_slot[slot]
+        unmatched += right_picks[at] == NOTHING
+    finals = len(slots)
+    for row in range(len(picks)):
+        finals += (picks[row] != NOTHING) | (times[row] <= expired_through)
+        unmatched += picks[row] == NOTHING
+    next_final, next_open = len(slots), finals
+    for row in range(len(picks)):
+        is_final = (picks[row] != NOTHING) | (times[row] <= expired_through)
+        place = np.uint64(next_open + is_final * (next_final - next_open))  # a branch could not be predicted
+        left_picks[place], right_picks[place], ids[place] = row, picks[row], first_id + row
+        next_final, next_open = next_final + is_final, next_open + (not is_final)
+    return finals, unmatched
 
 
 class ClockRaj(Node):
@@ -106,25 +141,29 @@ class ClockRaj(Node):
         if left is None and not len(slots):
             return None
 
-        # The rows that have done waiting come first, and then the new ones.
-        is_final = np.ones(len(slots) + len(picks), np.bool_)
-        np.logical_or(picks != NOTHING, left_times <= expired_through, out=is_final[len(slots) :])
-        rows, ids = self._with_new_rows(slots, left)
-        self._waiting.slots.release(slots)
-        if left is not None and len(waits := positions(~is_final[len(slots) :])):
-            slots = self._waiting.put(left.ids_at(waits), left.rows, waits)
-            self._queues.reserve(self._waiting.slots.capacity, size)
-            self._queues.push(slots, take(left_codes, waits), take(left_times, waits))
-        return Change(self._joined(rows, np.concatenate([take(first_rows, causes), picks]), right), ids, is_final)
-
-    def _with_new_rows(self, slots: Array, left: Change | None) -> tuple[Batch, Array]:
-        """The rows in these slots and those of the change, and their ids."""
-        store, ids = self._waiting.store, self._waiting.slots.ids[slots]
-        if left is None or not len(slots):
-            return (store.take(slots), ids) if left is None else (left.rows, left.ids)
-        picks = np.concatenate([~slots, first_positions(left.rows.length)])
-        columns = {name: each.pick(picks, left.rows.column(name), ALL_VALID) for name, each in store.columns.items()}
-        return Batch.of_columns(columns, len(picks)), np.concatenate([ids, left.ids])
+        waiting, length = self._waiting, len(slots) + len(picks)
+        left_picks, right_picks = allocate(2 * length, np.int32).reshape(2, -1)
+        ids, first_id = allocate(length, np.int64), (left.first_id or left.ids.item(0)) if left and len(picks) else 0
+        finals, unmatched = _arrange(
+            slots, causes, first_rows, picks, left_times, expired_through, waiting.slots.ids, first_id,
+            left_picks, right_picks, ids,
+        )  # fmt: skip
+        is_final = np.zeros(length, np.bool_)
+        is_final[:finals] = True
+        if left is None:
+            rows = waiting.store.take(slots)
+        elif finals == length and not len(slots):
+            rows = left.rows
+        else:
+            stores = waiting.store.columns.items()
+            columns = {name: store.pick(left_picks, left.rows.column(name), ALL_VALID) for name, store in stores}
+            rows = Batch.of_columns(columns, length)
+        waiting.slots.release(slots)
+        if left is not None and len(waits := left_picks[finals:]):
+            slots = waiting.put(ids[finals:], left.rows, waits)
+            self._queues.reserve(waiting.slots.capacity, size)
+            self._queues.push(slots, waits, left_codes, left_times)
+        return Change(self._joined(rows, right_picks, right, unmatched), ids, is_final)
 
     def _expired_through(self, tick: Tick) -> int:
         """The latest left time for which no match can come any more."""
@@ -133,12 +172,12 @@ class ClockRaj(Node):
             return HIGHEST if tick.ends_data else LOWEST
         return max((tick.clock - int(tolerance) * self._as_of.nanos_per_value) // self._nanos_per_tick, LOWEST)
 
-    def _joined(self, left: Batch, picks: Array, right: Batch | None) -> Batch:
+    def _joined(self, left: Batch, picks: Array, right: Batch | None, unmatched: int) -> Batch:
         as_of = self._as_of
         if right is not None and as_of.tolerance is not None:
             matched = right.times(as_of.right)[picks] * as_of.right_scale
             picks = np.where(as_of.is_too_far(left.times(as_of.left) * as_of.left_scale, matched), NOTHING, picks)
-        found = picks != NOTHING
+        found = picks != NOTHING if unmatched or as_of.tolerance is not None else ALL_VALID
         return left.beside(
             {
                 name: self._nulls.columns[name].pick(picks, None if right is None else right.column(original), found)

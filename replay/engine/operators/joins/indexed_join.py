@@ -18,6 +18,7 @@ from replay.engine.operators.joins.sides import RightRows, Side
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
 from replay.engine.rows.numbers import HIGHEST, LOWEST
+from replay.engine.state.slots import has_zero
 
 _PRUNED_FROM_ROWS = 1 << 16
 _FEW_ROWS = 256
@@ -162,17 +163,16 @@ class IndexedJoin(Node):
     def _deadlines(self, codes: Array, values: Array, matched: Array, found: Array) -> Array | None:
         """How far the right table must have settled for each match to be final, or None if no match ever is."""
         as_of = self._spec.match
-        if self._match_is_final:
-            return np.add(matched == 0, LOWEST)  # such a join is settled through `LOWEST`, and never further
+        if self._match_is_final:  # such a join is settled through `LOWEST`, and never further
+            return (matched == 0) + np.int64(LOWEST)  # type: ignore[no-any-return]
         if as_of is None or self.kind is Kind.CHANGES:
             return None
         deadlines = np.minimum(as_of.last_match_of(values), found) if self._forward else values
-        return deadlines if np.count_nonzero(codes) == len(codes) else np.where(codes, deadlines, -HIGHEST)
+        return np.where(codes, deadlines, -HIGHEST) if has_zero(codes) else deadlines
 
     def _joined(self, rows: Batch, matched: Array) -> Batch:
         joins = self._spec.joins
-        has_nulls = bool(np.count_nonzero(matched) < len(matched))
-        joined = self._right.rows.store.take(matched, joins.values(), or_null=has_nulls)
+        joined = self._right.rows.store.take(matched, joins.values(), or_null=has_zero(matched))
         return rows.beside({new: joined.column(old) for new, old in joins.items()})
 
     def _prune(self, horizon: Horizon, tick: Tick, settled: int) -> None:

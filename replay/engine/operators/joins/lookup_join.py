@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from replay.engine.change import Change
-from replay.engine.jit import ALL_VALID, Array, grown, positions
+from replay.engine.jit import Array, grown, positions
 from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
@@ -14,7 +14,8 @@ from replay.engine.operators.rows.source import SourceNode
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
 from replay.engine.state.groups import GroupFinder
-from replay.engine.state.store import NOTHING, RowStore
+from replay.engine.state.slots import has_zero
+from replay.engine.state.store import RowStore
 from replay.errors import QueryError
 
 
@@ -62,20 +63,17 @@ class LookupJoin(Node):
         self._store.reserve(size)
         for name, original in spec.joins.items():
             self._store.columns[name].put(codes, right.column(original), first)
-        self._pick_of_code = np.full(size, NOTHING, np.int32)
-        self._pick_of_code[codes] = ~codes
+        self._slot_of_code = np.zeros(size, np.int32)
+        self._slot_of_code[codes] = codes
         self._keys.space.users.append(self)
 
     def keys_in_use(self) -> Array:
-        return positions(self._pick_of_code != NOTHING)
+        return positions(self._slot_of_code)
 
     def compute(self, tick: Tick) -> Change:
         change = self.incoming
         self._keys.space.begin_cycle(tick.clock)
         codes = change.rows.codes(self._keys)
-        self._pick_of_code = grown(self._pick_of_code, self._keys.space.size, NOTHING)
-        picks = take(self._pick_of_code, codes)
-        found = picks != NOTHING
-        found = ALL_VALID if found.all() else found
-        added = {name: store.pick(picks, None, found) for name, store in self._store.columns.items()}
-        return change.with_rows(change.rows.beside(added))
+        self._slot_of_code = grown(self._slot_of_code, self._keys.space.size)
+        slots = take(self._slot_of_code, codes)
+        return change.with_rows(change.rows.beside(self._store.take(slots, or_null=has_zero(slots)).added))

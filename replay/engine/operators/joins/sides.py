@@ -24,6 +24,7 @@ from replay.engine.operators.joins.lookup_join import duplicate_key_error
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
 from replay.engine.state.groups import GroupFinder
+from replay.engine.state.slots import has_zero
 from replay.engine.state.sorted_index import SortedIndex
 
 
@@ -73,7 +74,7 @@ class Side:
     def _entries(self, codes: Array, values: Array, ids: Array, slots: Array) -> tuple[Array, ...]:
         """What an index takes for these rows: their codes, values, ties and slots."""
         entries = codes, values, -ids if self._ids_descend else ids, slots
-        return entries if np.count_nonzero(codes) == len(codes) else tuple(each[codes > 0] for each in entries)
+        return tuple(each[codes > 0] for each in entries) if has_zero(codes) else entries
 
     def _held_entries(self, slots: Array) -> tuple[Array, ...]:
         return self._entries(take(self.codes, slots), take(self.values, slots), take(self.rows.slots.ids, slots), slots)
