@@ -71,3 +71,9 @@ def test_an_index_sorts_entries_however_they_come(disorder):
     for some in np.split(np.arange(rows), [0, 1, 70, 5000, 5003, 12_000]):
         index.insert(codes[some], values[some], ties[some], slots[some])
     assert (index.members(np.arange(7, dtype=np.int32)) == slots[np.lexsort((ties, values, codes))]).all()
+
+
+def test_a_join_that_parks_rows_does_not_promise_a_steady_cost():
+    table = stepping().add_table(delayed(10, 0, 100))
+    assert not table.aj(table, "Key,Sent", "Other=N")._node.cost_follows_batch
+    assert table.aj(table, "Key,Sent", "Other=N", lateness="1s")._node.cost_follows_batch

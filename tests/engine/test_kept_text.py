@@ -8,6 +8,7 @@ from helpers import at, stepping
 
 from replay.engine.rows import text
 from replay.engine.rows.column import to_arrow
+from replay.engine.state import parked
 from replay.run import loop
 
 ROWS, BLOCK_ROWS, TEXT_BYTES = 40_000, 1000, 107
@@ -63,3 +64,15 @@ def test_a_copy_has_the_same_values_in_less_memory(shape):
     assert copy.equals(frame)
     assert copy.schema == frame.schema
     assert held_bytes([copy]) < 2000 < held_bytes([frame])
+
+
+def test_parked_rows_hold_little_text(monkeypatch):
+    monkeypatch.setattr(text, "_TOLERATED_BYTES", 1000)
+    monkeypatch.setattr(parked, "_PARKED_FROM_ROWS", 1)
+    sim, table = build("where", "text")
+    joined = table.aj(sim.add_table(at(0, N=[0], Other=[7])), "N", "Other")
+    sim.run()
+    assert joined.to_polars().equals(table.to_polars().with_columns(Other=pl.lit(7, pl.Int64)))
+    for rows in (joined._history._parked, joined._node._parked._parked):
+        assert rows.rows == ROWS // 1000
+        assert held_bytes([change.rows.frame() for change in rows.last(None)]) < ROWS * TEXT_BYTES / 8

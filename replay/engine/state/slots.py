@@ -72,12 +72,13 @@ def _assign(
 
 @kernel((*_MAP, *_POOL, POSITIONS))
 def _release(table: Array, ids: Array, in_use: Array, free: Array, counts: Array, slots: Array) -> None:
-    mask = len(table) - 1
-    for slot in slots:
+    mask, free_count = len(table) - 1, np.uint64(counts[_FREE_COUNT])
+    for position in range(len(slots)):
+        slot = np.uint32(slots[position])
         if not in_use[slot]:
             continue
-        in_use[slot], free[counts[_FREE_COUNT]] = False, slot
-        counts[_FREE_COUNT] += 1
+        in_use[slot], free[free_count] = False, slot
+        free_count += np.uint64(1)
         if len(table) == 0:
             continue
         hole = np.int64(_bucket_of(table, ids, ids[slot]))
@@ -89,6 +90,7 @@ def _release(table: Array, ids: Array, in_use: Array, free: Array, counts: Array
                 table[hole], hole = table[bucket], bucket
             bucket = (bucket + _PROBE_STRIDE) & mask
         table[hole] = 0
+    counts[_FREE_COUNT] = free_count
 
 
 @kernel((*_MAP, POSITIONS))
@@ -150,7 +152,7 @@ class Slots:
     def keep_only(self, slots: Array) -> None:
         is_dropped = self._in_use.copy()
         is_dropped[slots] = False
-        self.release(positions(is_dropped))
+        self.release(positions(is_dropped[: self._counts.item(_NEXT_UNUSED)]))
 
     def _grow(self) -> None:
         self.ids, self._in_use, self._free = (

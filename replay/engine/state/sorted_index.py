@@ -112,10 +112,10 @@ def _count_pending(groups: Array, codes: Array, touched: Array) -> tuple[int, in
 
 
 @kernel((*_MUTABLE, INT, INTS, POSITIONS, INTS, INTS, POSITIONS))
-def _append(
+def _insert(
     groups: Array, entries: Array, top: int, touched: Array, codes: Array, values: Array, ties: Array, slots: Array
 ) -> None:
-    """Append the entries to their groups, which move to `top` if they lack the room."""
+    """Append the entries to their groups, and merge sort them into place, which is linear if they are nearly sorted."""
     for code in touched:
         start, stop, pending = groups[code, _START], groups[code, _STOP], groups[code, _PENDING]
         if stop + pending > groups[code, _LIMIT]:
@@ -129,13 +129,7 @@ def _append(
         code = np.uint32(codes[position])
         _write(entries, groups[code, _STOP], (values[position], ties[position], np.int64(slots[position])))
         groups[code, _STOP] += 1
-
-
-@kernel((*_MUTABLE, INTS, INT, INT, INT))
-def _sort_pending(groups: Array, entries: Array, touched: Array, share: int, shares: int, spare: int) -> None:
-    """Merge sort each group's new entries into place, which takes linear time if they are nearly sorted."""
-    for position in range(share, len(touched), shares):
-        code = touched[position]
+    for code in touched:
         start, stop = groups[code, _START], groups[code, _STOP]
         first, groups[code, _PENDING] = stop - groups[code, _PENDING], 0
         for place in range(first + 1, stop):
@@ -143,10 +137,10 @@ def _sort_pending(groups: Array, entries: Array, touched: Array, share: int, sha
         width = _FIRST_RUN
         while width < stop - first:
             for middle in range(first + width, stop, 2 * width):
-                _merge(entries, middle - width, middle, min(middle + width, stop), spare)
+                _merge(entries, middle - width, middle, min(middle + width, stop), top)
             width *= 2
         if first > start:
-            _merge(entries, start, first, stop, spare)
+            _merge(entries, start, first, stop, top)
 
 
 @kernel((*_MUTABLE, POSITIONS, INTS, INTS, writes(np.int64)))
@@ -268,11 +262,9 @@ class SortedIndex:
             self._compact()
         touched = np.empty(min(len(codes), len(self._groups)), np.int64)
         listed, needed = _count_pending(self._groups, codes, touched)
-        touched, rows, top = touched[:listed], len(codes), self._top + needed
-        groups, entries = self._groups, grown(self._entries, top + rows)
-        _append(groups, entries, self._top, touched, codes, values, ties, slots)
-        self._entries, self._top = entries, top
-        _sort_pending(groups, entries, touched, 0, 1, top)
+        self._entries = grown(self._entries, self._top + needed + len(codes))
+        _insert(self._groups, self._entries, self._top, touched[:listed], codes, values, ties, slots)
+        self._top += needed
 
     def _compact(self) -> None:
         """Give back the ranges that groups have moved out of."""

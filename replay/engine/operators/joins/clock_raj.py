@@ -143,7 +143,9 @@ class ClockRaj(Node):
 
         waiting, length = self._waiting, len(slots) + len(picks)
         left_picks, right_picks = allocate(2 * length, np.int32).reshape(2, -1)
-        ids, first_id = allocate(length, np.int64), (left.first_id or left.ids.item(0)) if left and len(picks) else 0
+        ids, first_id = allocate(length, np.int64), 0
+        if left is not None and len(picks):
+            first_id = left.ids.item(0) if left.first_id is None else left.first_id
         finals, unmatched = _arrange(
             slots, causes, first_rows, picks, left_times, expired_through, waiting.slots.ids, first_id,
             left_picks, right_picks, ids,

@@ -58,7 +58,7 @@ class IndexedJoin(Node):
             lineage=spec.lineage,
             runs_every_cycle=settles,
             can_retry=False,
-            cost_follows_batch=right.kind is not Kind.CHANGES,
+            cost_follows_batch=right.kind is not Kind.CHANGES and not for_ever,  # one stale row can wake all the parked
             path="general: indexes both tables, and revises the rows that a change concerns",
         )
         if settles:
@@ -90,7 +90,7 @@ class IndexedJoin(Node):
         return concat_changes(changes, self.schema) if changes else None
 
     def keys_in_use(self) -> Array:
-        return np.concatenate([side.codes[side.rows.slots.in_use()] for side in (self._left, self._right)])
+        return np.concatenate([self._left.codes[self._left.rows.slots.in_use()], self._right.keys_in_use()])
 
     def _settled_through(self, tick: Tick) -> int:
         """The as-of value up to which the right table is complete. At `HIGHEST`, every left row is final."""

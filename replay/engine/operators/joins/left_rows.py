@@ -37,7 +37,7 @@ _HELD = (writes(np.int32), writes(np.int64), writes(np.bool_))
 
 
 @kernel((*_HELD, POSITIONS, POSITIONS, POSITIONS, INTS, MASK))
-def _note(
+def _note_matches(
     match_of: Array,
     due: Array,
     is_final: Array,
@@ -146,13 +146,14 @@ class LeftRows(Side):
         """
         if not len(rows):
             return NO_POSITIONS
-        slots = self._hold(change.ids_at(rows), change.rows, rows, codes, values)
+        slots = self.rows.put(change.ids_at(rows), change.rows, rows)
+        self._note(slots, rows, codes, values)
         if (capacity := len(self.codes)) > len(self._due):
             self._matched, self._due, self.is_final = (
                 grown(each, capacity) for each in (self._matched, self._due, self.is_final)
             )
         final, deadlines = ALL_VALID if self.appends else change.final, NO_INTS if deadlines is None else deadlines
-        _note(self._matched, self._due, self.is_final, slots, rows, matched, deadlines, final)
+        _note_matches(self._matched, self._due, self.is_final, slots, rows, matched, deadlines, final)
         if self._indexes is not None:
             self._index(self._indexes, slots)
         if self._zones is not None:

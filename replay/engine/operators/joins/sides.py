@@ -63,13 +63,11 @@ class Side:
     def state_bytes(self) -> int:
         return self.rows.state_bytes() + self.codes.nbytes + self.values.nbytes
 
-    def _hold(self, ids: Array, batch: Batch, rows: Array, codes: Array, values: Array) -> Array:
-        """Hold some rows of a batch, given the codes and values of all, and return their slots."""
-        slots = self.rows.put(ids, batch, rows)
+    def _note(self, slots: Array, rows: Array, codes: Array, values: Array) -> None:
+        """Keep the codes and values of some rows, which have been given these slots."""
         if (capacity := self.rows.slots.capacity) > len(self.codes):
             self.codes, self.values = grown(self.codes, capacity), grown(self.values, capacity)
         _note(slots, rows, codes, values, self.codes, self.values)
-        return slots
 
     def _entries(self, codes: Array, values: Array, ids: Array, slots: Array) -> tuple[Array, ...]:
         """What an index takes for these rows: their codes, values, ties and slots."""
@@ -97,8 +95,10 @@ class RightRows(Side):
             self._index.reserve(keys)
 
     def add(self, change: Change, codes: Array, values: Array) -> None:
-        ids = change.ids
-        slots = self._hold(ids, change.rows, first_positions(len(ids)), codes, values)
+        ids, rows = change.ids, first_positions(len(codes))
+        slots = self.rows.put(ids, change.rows, rows)
+        if not self.appends or self._node.order.keys:  # otherwise no row is ever looked for by its slot
+            self._note(slots, rows, codes, values)
         if self._as_of is not None:
             self._index.insert(*self._entries(codes, values, ids, slots))
             return
@@ -118,8 +118,15 @@ class RightRows(Side):
 
     def drop_before(self, limit: int, last_kept_from: int) -> None:
         """Drop the rows that `SortedIndex.remove_before` does, and those with no value."""
+        self.reserve(self._keys.space.size)
         self._index.remove_before(limit, last_kept_from)
         self.rows.slots.keep_only(self._index.members(first_positions(self._keys.space.size)))
+
+    def keys_in_use(self) -> Array:
+        if self._as_of is None:
+            return positions(self._slot_of_key)
+        self.reserve(size := self._keys.space.size)
+        return positions(self._index.sizes(first_positions(size)))
 
     def match(self, codes: Array, values: Array) -> tuple[Array, Array]:
         """The slot that each left row matches, or 0; and the nearest value, even if that is too far."""
