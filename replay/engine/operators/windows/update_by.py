@@ -7,18 +7,25 @@ import polars as pl
 
 from replay.engine.change import Change, Kind, concat_changes
 from replay.engine.inputs import Inputs, require_new
-from replay.engine.jit import NO_INTS, NO_POSITIONS, Array
+from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, positions
 from replay.engine.lineage import Ids, Lineage, grouped_by, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.operators.windows.window import Window
 from replay.engine.operators.windows.windowed import Windowed
 from replay.engine.rows.batch import Batch
+from replay.engine.rows.column import take
 from replay.engine.rows.numbers import HIGHEST
 from replay.engine.state.deadlines import Deadlines
+from replay.engine.state.groups import GroupFinder
 from replay.engine.state.keys import KeyReaders
 from replay.engine.state.open_rows import AgeingRows, OpenRows
 from replay.formulas import Call
 from replay.times.ticks import nanos_per_tick
+
+
+def _taken(held: OpenRows, slots: Array) -> tuple[Change, Array]:
+    """Held rows, and their groups."""
+    return Change(held.rows.store.take(slots), take(held.rows.slots.ids, slots)), take(held.group_of, slots)
 
 
 class UpdateBy(Node):
@@ -43,7 +50,7 @@ class UpdateBy(Node):
         self._clock = self._time or min(parent.clocks, default="")
         """The column by which rows become final, if the parent settles."""
         self._held: OpenRows | None = None
-        self._by_time = Deadlines()
+        self._by_time, self._finder = Deadlines(), GroupFinder()
         functions = [output.function for output in self._outputs.values()]
         needs = parent.schema | self._inputs.schema, parent.order, functions
         kind, clocks = parent.kind, parent.clocks - made.keys()
@@ -51,7 +58,7 @@ class UpdateBy(Node):
             path, cost_follows_batch = "tuned: one pass per cycle", True
         elif is_in_order and kind is Kind.SETTLES and parent.follows_clock(self._clock):
             path = "general: works out again the rows that can change, for each touched group"
-            self._held = OpenRows(*needs)
+            self._held, self._nanos_per_tick = OpenRows(*needs), nanos_per_tick(parent.schema[self._clock])
             clocks, cost_follows_batch = clocks & {self._clock}, parent.settles_promptly
         else:
             reach = "the recent rows" if parent.order.is_by_arrival else "every row"
@@ -90,39 +97,63 @@ class UpdateBy(Node):
             assert change is not None
             return change.with_rows(self._with_outputs(change.rows, self._inputs.added_to(change.rows), codes))
 
-        touched = codes if change is None else held.apply(change, self._inputs.added_to(change.rows), codes, space.size)
-        final = self._behind_frontier(held, change, tick) if self.kind is Kind.SETTLES else held.newly_final(touched)
-        changes = []
-        if len(final):
-            changes.append(self._folded(held, final, is_final=self.kind is Kind.SETTLES))
-            held.retire(final)
+        inputs = None if change is None else change.with_rows(self._inputs.added_to(change.rows))
+        if self.kind is Kind.SETTLES:
+            touched, changes = self._settle(held, inputs, codes, tick)
+        else:
+            assert inputs is not None
+            touched = held.apply(inputs, inputs.rows, codes, space.size)
+            aged = held.newly_final(touched)
+            changes = [self._folded(*_taken(held, aged), is_final=False)] if len(aged) else []
+            held.retire(aged)
         if len(touched):
             with held.on_trial(touched):
-                changes.append(self._folded(held, held.members(touched), is_final=False))
+                changes.append(self._folded(*_taken(held, held.members(touched)), is_final=False))
         if not changes:
             return None
         result = concat_changes(changes, self.schema)
         result.removed = NO_INTS if change is None else change.removed
         return result
 
-    def _behind_frontier(self, held: OpenRows, change: Change | None, tick: Tick) -> Array:
-        """The held rows that are final here. A row's own finality is not enough, as an earlier one may be open."""
-        if change is not None:
-            self._by_time.add(change.rows.times(self._clock), change.ids)
-        settled_through = self.frontier(tick) // nanos_per_tick(self.parents[0].schema[self._clock])
-        limit = HIGHEST if tick.ends_data else settled_through
-        due = self._by_time.pop_through(limit)
-        if not len(due):
-            return NO_POSITIONS
-        due = np.sort(due)
-        slots = held.rows.find(due[np.append(True, due[1:] != due[:-1])])
-        times = held.rows.store.take(slots, [self._clock]).times(self._clock)
-        return slots[times <= limit]  # an open row may have been given a later time
+    def _settle(self, held: OpenRows, change: Change | None, codes: Array, tick: Tick) -> tuple[Array, list[Change]]:
+        """Fold in the rows behind the frontier and hold the others. Returns the groups touched, and the results.
 
-    def _folded(self, held: OpenRows, slots: Array, *, is_final: bool) -> Change:
-        rows = held.rows.store.take(slots)
+        A row's own finality is not enough, as an earlier one may be open.
+        """
+        limit = HIGHEST if tick.ends_data else self.frontier(tick) // self._nanos_per_tick
+        touched, settled = (codes, []) if change is None else self._hold_ahead(held, change, codes, limit)
+        if len(due := self._by_time.pop_through(limit)):
+            slots = held.rows.find(np.unique(due))
+            times = held.rows.store.take(slots, [self._clock]).times(self._clock)
+            slots = slots[times <= limit]  # an open row may have been given a later time
+            settled += [_taken(held, slots)] if len(slots) else []
+            held.retire(slots)
+        if not settled:
+            return touched, []
+        changes, groups = zip(*settled, strict=True)
+        rows = concat_changes(changes, names := held.rows.store.columns)
+        order = rows.ids.argsort().astype(np.int32)
+        return touched, [self._folded(rows.take(order, names), take(np.concatenate(groups), order), is_final=True)]
+
+    def _hold_ahead(
+        self, held: OpenRows, change: Change, codes: Array, limit: int
+    ) -> tuple[Array, list[tuple[Change, Array]]]:
+        """Hold the rows that are later than `limit`. Returns the groups touched, and any other rows with theirs."""
+        size, names = self._keys.space.size, held.rows.store.columns
+        is_behind = change.rows.times(self._clock) <= limit
+        if not len(behind := positions(is_behind)):
+            self._by_time.add(change.rows.times(self._clock), change.ids)
+            return held.apply(change, change.rows, codes, size), []
+        ahead = positions(~is_behind)
+        settled, later = change.take(behind, names), change.take(ahead, names)
+        later.removed = np.concatenate([change.removed, settled.ids])
+        touched, _ = self._hold_ahead(held, later, take(codes, ahead), limit)
+        return self._finder.ends(np.concatenate([touched, codes]), size)[0], [(settled, take(codes, behind))]
+
+    def _folded(self, change: Change, codes: Array, *, is_final: bool) -> Change:
+        rows = change.rows
         own = Batch.of_columns({name: rows.column(name) for name in self.parents[0].schema}, rows.length)
-        return Change(self._with_outputs(own, rows, held.group_of[slots]), held.rows.slots.ids[slots], is_final)
+        return Change(self._with_outputs(own, rows, codes), change.ids, is_final)
 
     def keys_in_use(self) -> Array:
         held = NO_POSITIONS if self._held is None else self._held.groups_in_use()
