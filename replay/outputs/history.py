@@ -184,8 +184,9 @@ class History:
         for is_small, run in groupby(self._recent, lambda batch: self.is_shared or batch.length < _SMALL_BATCH_ROWS):
             batches = list(run)
             joined += [concat_batches(batches)] if is_small and not self.is_shared else _adjoined(batches)
-        self._held, self._recent = self._text.trimmed(self._held + joined, joined), []
+        self._held, self._recent = self._held + joined, []
         if not self.is_shared:
+            self._held = self._text.trimmed(self._held, joined)
             self.bytes_held += joined[-1].bytes_per_row() * sum(batch.length for batch in joined)
         if self._keep_rows is not None:
             self._forget(self._keep_rows)

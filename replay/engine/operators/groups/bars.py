@@ -23,12 +23,11 @@ from replay.engine.jit import (
     prefetch,
     writes,
 )
+from replay.engine.lateness import Lateness
 from replay.engine.lineage import Ids
 from replay.engine.node import Node, Tick
 from replay.engine.operators.groups.aggregate import NO_ID, Grouping
 from replay.engine.operators.groups.span_history import SpanHistory
-from replay.engine.operators.joins.asof_match import AsOfMatch
-from replay.engine.operators.joins.lateness import Lateness
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column, NumberColumns, take
 from replay.engine.rows.numbers import HIGHEST
@@ -157,8 +156,7 @@ class Bars(Grouping):
         self._finer_bars: Bars | None = None if self._on_clock else closing_bars_behind(parent, self._time)
         """The bars that these are made of, if those close by `lateness`. These then close with them."""
         if lateness is not None and self._finer_bars is None:
-            column = self._time, self._time_type
-            self._lateness = Lateness(parent, AsOfMatch(column, column, False, False, None), lateness)
+            self._lateness = Lateness(parent, self._time, nanos_per_tick(self._time_type), lateness)
         self.closes: bool = self._on_clock or self._lateness is not None or self._finer_bars is not None
         """Whether a bar can be final before the data ends."""
         self.delay_ns: int = 0 if self._on_clock or self._lateness is None else self._lateness.nanos
@@ -227,7 +225,7 @@ class Bars(Grouping):
             self._keys.space.begin_cycle(tick.clock)
             if self._lateness is not None:
                 rows = change.rows
-                self._lateness.require_kept(rows, rows.times(self._time), rows.column(self._time).mask())
+                self._lateness.require_kept(rows, rows.times(self._time), rows.column(self._time).valid)
             bars = self._bars_of(change.rows)
             touched, lasts = self._take_in(change, self._aggregates.inputs.added_to(change.rows), bars)
             if tick.start is not None and not self._on_clock:

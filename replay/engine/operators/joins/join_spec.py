@@ -14,7 +14,7 @@ from replay.errors import QueryError
 from replay.formulas import Pair, parse_pairs
 
 if TYPE_CHECKING:
-    from replay.engine.operators.joins.lateness import Lateness
+    from replay.engine.lateness import Lateness
 
 Names = str | Sequence[str]
 _LEFT, _RIGHT = "The left table", "The right table"
@@ -78,9 +78,9 @@ def join_spec(
     added = {name: right.schema[original] for name, original in originals.items()}
     promise = None
     if match is not None and lateness is not None:
-        from replay.engine.operators.joins.lateness import Lateness  # importing it compiles a kernel
+        from replay.engine.lateness import Lateness  # importing it compiles a kernel
 
-        promise = Lateness(right, match, lateness)
+        promise = Lateness(right, match.right, match.nanos_per_value, lateness)
     bar_ends = {**left.bar_ends, **right.bar_ends_in(originals)}
     lineage = Lineage(unchanged(left.schema), [(pair.left, pair.right) for pair in keys], Ids.KEPT)
     key_names = [pair.right for pair in keys]

@@ -4,7 +4,6 @@ import polars as pl
 
 from replay.engine.jit import INT, INTS, MASK, Array, first_positions, is_valid, kernel
 from replay.engine.node import Node
-from replay.engine.operators.joins.asof_match import AsOfMatch
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.numbers import HIGHEST, LOWEST
 from replay.errors import QueryError
@@ -24,31 +23,32 @@ def _first_too_late(clocks: Array, clock_ns: int, values: Array, value_ns: int, 
 
 
 class Lateness:
-    def __init__(self, right: Node, match: AsOfMatch, duration: object) -> None:
+    def __init__(self, table: Node, time: str, nanos_per_value: int, duration: object) -> None:
+        """`nanos_per_value` is the unit in which `require_kept` is given the values of `time`."""
         self.nanos = duration_nanos(duration, "lateness")
-        self._match, self._clock = match, right.time_column or ""
+        self._time, self._nanos_per_value, self._clock = time, nanos_per_value, table.time_column or ""
         if self.nanos < 0:
             raise QueryError(f"lateness cannot be negative, but it is {duration!r}.")
-        if not right.follows_clock(self._clock):
+        if not table.follows_clock(self._clock):
             raise QueryError(
                 "lateness needs a table that has kept its time column and whose rows become final."
                 " Use it before the operation that drops the column or changes rows, or leave lateness out."
             )
-        if common_datetime([right.schema[self._clock], right.schema[match.right]]) is None:
+        if common_datetime([table.schema[self._clock], table.schema[time]]) is None:
             raise QueryError(
-                f"lateness compares {match.right!r} ({right.schema[match.right]}) with {self._clock!r}, so both must"
+                f"lateness compares {time!r} ({table.schema[time]}) with {self._clock!r}, so both must"
                 " be datetimes, and both have a zone or neither."
             )
-        right.require_clock()
-        self._nanos_per_tick = nanos_per_tick(right.schema[self._clock])
+        table.require_clock()
+        self._nanos_per_tick = nanos_per_tick(table.schema[self._clock])
 
     def require_kept(self, rows: Batch, values: Array, has_value: Array) -> None:
         """Each row is held to its own clock time, so that the step decides nothing."""
-        clocks, value_ns = rows.times(self._clock), self._match.nanos_per_value
+        clocks, value_ns = rows.times(self._clock), self._nanos_per_value
         if (late := _first_too_late(clocks, self._nanos_per_tick, values, value_ns, has_value, self.nanos)) >= 0:
-            row = rows.take(first_positions(1) + late, (self._match.right, self._clock))
-            time, clock = (row.series(name).cast(pl.String).item() for name in (self._match.right, self._clock))
+            row = rows.take(first_positions(1) + late, (self._time, self._clock))
+            time, clock = (row.series(name).cast(pl.String).item() for name in (self._time, self._clock))
             raise QueryError(
-                f"The row with {self._clock} {clock} has {self._match.right} {time}, which is more than"
+                f"The row with {self._clock} {clock} has {self._time} {time}, which is more than"
                 f" lateness={format_duration(self.nanos)!r} behind. Allow more, or leave lateness out."
             )
