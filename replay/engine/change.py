@@ -4,19 +4,16 @@ Every row has an id. A change puts rows (new ones, or new values under an id see
 ids. A row marked final never changes or leaves again, so whoever follows may forget it.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
-import polars as pl
 
-from replay.engine.jit import NO_INTS, Array, first_positions
+from replay.engine.jit import NO_INTS, Array
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column, concat_columns, take
-from replay.engine.state.slots import Slots
-from replay.engine.state.store import RowStore
 
 _LARGE_FROM_ROWS = 4096
 """Copying fewer rows costs less than the calls that it takes to avoid it."""
@@ -190,47 +187,3 @@ class RowCounter:
 def never_history(ids: Array) -> Array:
     """For rows that sum up others: a change to one after `start` is new, whenever the row first appeared."""
     return np.zeros(len(ids), np.bool_)
-
-
-class OpenIds:
-    """The ids of a table's open rows, apart from history."""
-
-    def __init__(self, is_history: Callable[[Array], Array]) -> None:
-        self._slots, self._is_history = Slots(), is_history
-
-    def count_after(self, change: Change) -> int:
-        ids, slots = change.ids, self._slots
-        is_open = ~(change.final | self._is_history(ids))
-        slots.release(slots.find(np.concatenate([change.removed, ids[~is_open]])))
-        slots.assign(ids[is_open])
-        return len(slots)
-
-
-class RowsById:
-    """Rows that an operator may need again, found by id and held in slots."""
-
-    def __init__(self, schema: Mapping[str, pl.DataType], *, can_find: bool = True) -> None:
-        self.slots = Slots(can_find=can_find)
-        self.store = RowStore(schema)
-
-    def __len__(self) -> int:
-        return len(self.slots)
-
-    def find(self, ids: Array) -> Array:
-        """The slots of those of `ids` that are held."""
-        slots = self.slots.find(ids)
-        return slots[slots > 0]
-
-    def put(self, ids: Array, batch: Batch, rows: Array | None = None) -> Array:
-        """Keep `rows` of the batch (by default all) under `ids`, and return their slots."""
-        slots = self.slots.assign(ids)
-        self.store.reserve(self.slots.capacity)
-        self.store.put(slots, batch, first_positions(len(ids)) if rows is None else rows)
-        return slots
-
-    def discard(self, ids: Array) -> None:
-        if len(ids):
-            self.slots.release(self.slots.find(ids))
-
-    def state_bytes(self) -> int:
-        return self.slots.state_bytes() + self.store.state_bytes()

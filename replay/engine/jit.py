@@ -121,6 +121,10 @@ def positions(mask: Array) -> Array:
     return mask.nonzero()[0].astype(np.int32)
 
 
+def has_zero(integers: Array) -> bool:
+    return bool(np.count_nonzero(integers) < len(integers))  # several times faster than `all`
+
+
 def first_positions(length: int) -> Array:
     """The positions 0 to `length - 1`."""
     return np.arange(length, dtype=np.int32)

@@ -3,10 +3,11 @@
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change, Kind, RowsById
+from replay.engine.change import Change, Kind
 from replay.engine.jit import Array, positions
 from replay.engine.node import Node, Tick
 from replay.engine.rows.batch import Batch
+from replay.engine.state.by_id import RowsById
 from replay.errors import QueryError
 
 COLUMN = "Change"

@@ -9,13 +9,14 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change, Kind, RowsById
+from replay.engine.change import Change, Kind
 from replay.engine.jit import Array, positions
 from replay.engine.node import Node
 from replay.engine.rows.batch import Batch, KeptText, concat_batches
 from replay.engine.rows.column import column_of_numbers
 from replay.engine.rows.numbers import HIGHEST
 from replay.engine.rows.order import HIDDEN
+from replay.engine.state.by_id import RowsById
 from replay.engine.state.parked import ParkedRows
 from replay.outputs.spill import Spilled, SpillFile
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change, Kind, OpenIds, RowsById
+from replay.engine.change import Change, Kind
 from replay.engine.graph import blamed
 from replay.engine.jit import Array, positions
 from replay.engine.node import Node, Tick
 from replay.engine.profiled import Profiled
 from replay.engine.rows.text import with_own_text
+from replay.engine.state.by_id import OpenIds, RowsById
 from replay.outputs.changes import ChangeLog, differing
 from replay.outputs.sending import Parcel, Sender
 
@@ -40,7 +41,7 @@ class Outlet(Profiled):
         self.node = node
         self._changes = ChangeLog(node) if changes else None
         self._delivered = RowsById(node.visible) if node.kind is Kind.CHANGES and not changes else None
-        self._open = OpenIds(node.is_history)
+        self._open = OpenIds(node.is_history) if node.kind is Kind.SETTLES else None
         self._sources = _sources(node)
 
     def deliver(self, frame: pl.DataFrame) -> None:
@@ -76,7 +77,7 @@ class Outlet(Profiled):
         is_wanted = np.ones(change.rows.length, np.bool_) if tick.start is None else ~self.node.is_history(change.ids)
         if self._delivered is not None:
             return self._altered(self._delivered, change, is_wanted)
-        if tick.is_cut_short:
+        if tick.is_cut_short and self._open is not None:
             self.rows_held_back = self._open.count_after(change)
         return positions(change.final & is_wanted)
 

@@ -295,7 +295,8 @@ class Query:
         """
         errors: list[Exception] = []
         may_call_user_code = not all(step.cost_follows_batch for step in self.steps())
-        if self._has_been_read or self.data.outlets or may_call_user_code or not is_complete:
+        has_handed_over = any(outlet.calls or not outlet.is_idle() for outlet in self.data.outlets)
+        if self._has_been_read or has_handed_over or may_call_user_code or not is_complete:
             try:
                 self._require_sources_unchanged()
             except SourceError as error:

@@ -10,12 +10,13 @@ from contextlib import contextmanager
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change, RowsById
+from replay.engine.change import Change
 from replay.engine.jit import MASK, NO_POSITIONS, POSITIONS, Array, grown, kernel, writes
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
 from replay.engine.rows.numbers import LOWEST
 from replay.engine.rows.order import Order
+from replay.engine.state.by_id import RowsById
 from replay.engine.state.group_state import GroupState
 from replay.engine.state.groups import GroupFinder
 from replay.engine.state.sorted_index import SortedIndex

@@ -99,10 +99,6 @@ def _rehash(table: Array, ids: Array, slots: Array) -> None:
         table[_bucket_of(table, ids, ids[slot])] = slot
 
 
-def has_zero(slots: Array) -> bool:
-    return bool(np.count_nonzero(slots) < len(slots))  # several times faster than `all`
-
-
 class Slots:
     """Slots start at 1; 0 stands for an id that has none."""
 

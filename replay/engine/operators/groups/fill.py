@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replay.engine.change import Change, Kind, RowsById
+from replay.engine.change import Change, Kind
 from replay.engine.jit import (
     INTS,
     MASK,
@@ -30,6 +30,7 @@ from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import column_of_numbers, take
 from replay.engine.rows.numbers import LOWEST
 from replay.engine.rows.order import Order
+from replay.engine.state.by_id import RowsById
 from replay.engine.state.keys import KeyReaders
 from replay.engine.state.store import RowStore
 from replay.errors import QueryError

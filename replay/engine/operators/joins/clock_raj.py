@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay.engine.change import Change, Kind, RowsById
+from replay.engine.change import Change, Kind
 from replay.engine.jit import (
     ALL_VALID,
     FLAG,
@@ -21,6 +21,7 @@ from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.operators.joins.latest_rows import SIDE, times_and_codes
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.numbers import HIGHEST, LOWEST
+from replay.engine.state.by_id import RowsById
 from replay.engine.state.queues import Queues
 from replay.engine.state.store import NOTHING, RowStore
 from replay.times.ticks import nanos_per_tick

@@ -7,7 +7,7 @@ it and its next neighbour, so those are matched again. A natural join is the cas
 import numpy as np
 
 from replay.engine.change import Change, Kind, concat_changes
-from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, first_positions, positions
+from replay.engine.jit import NO_INTS, NO_POSITIONS, Array, first_positions, has_zero, positions
 from replay.engine.node import Backlog, Node, Tick
 from replay.engine.operators.joins.horizon import Horizon, horizon_of
 from replay.engine.operators.joins.join_spec import JoinSpec
@@ -18,7 +18,6 @@ from replay.engine.operators.joins.sides import RightRows, Side
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
 from replay.engine.rows.numbers import HIGHEST, LOWEST
-from replay.engine.state.slots import has_zero
 
 _PRUNED_FROM_ROWS = 1 << 16
 _FEW_ROWS = 256

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from replay.engine.change import Change
-from replay.engine.jit import Array, grown, positions
+from replay.engine.jit import Array, grown, has_zero, positions
 from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
@@ -14,7 +14,6 @@ from replay.engine.operators.rows.source import SourceNode
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
 from replay.engine.state.groups import GroupFinder
-from replay.engine.state.slots import has_zero
 from replay.engine.state.store import RowStore
 from replay.errors import QueryError
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from replay.engine.change import Change, Kind, RowsById
+from replay.engine.change import Change, Kind
 from replay.engine.jit import (
     ALL_VALID,
     INTS,
@@ -14,6 +14,7 @@ from replay.engine.jit import (
     Array,
     first_positions,
     grown,
+    has_zero,
     kernel,
     positions,
     writes,
@@ -23,8 +24,8 @@ from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.operators.joins.lookup_join import duplicate_key_error
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
+from replay.engine.state.by_id import RowsById
 from replay.engine.state.groups import GroupFinder
-from replay.engine.state.slots import has_zero
 from replay.engine.state.sorted_index import SortedIndex
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from replay.engine.change import Change, Kind, OpenIds
+from replay.engine.change import Change, Kind
 from replay.engine.jit import Array, positions
 from replay.engine.node import Node, Tick
 from replay.engine.operators.process.admission import due_time
 from replay.engine.operators.process.values import value_reader
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import Column
+from replay.engine.state.by_id import OpenIds
 from replay.times.ticks import nanos_per_tick
 
 type Event = tuple[int, Any]

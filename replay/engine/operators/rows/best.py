@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from replay.engine.change import Change, Kind, RowsById
+from replay.engine.change import Change, Kind
 from replay.engine.jit import INTS, MASK, NO_POSITIONS, POSITIONS, Array, grown, kernel, positions, writes
 from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.rows.column import take
 from replay.engine.rows.numbers import fits_int64
 from replay.engine.rows.ranking import Ranking
+from replay.engine.state.by_id import RowsById
 
 _SPARE_CANDIDATES = 256
 """This many surplus rows are tolerated, since each pruning ranks them all."""

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from replay.engine.change import Change, Kind, OpenIds, RowsById, concat_changes
+from replay.engine.change import Change, Kind, concat_changes
 from replay.engine.jit import positions
 from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
+from replay.engine.state.by_id import OpenIds, RowsById
 from replay.errors import QueryError
 from replay.times.ticks import nanos_per_tick
 

@@ -6,12 +6,13 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change, Kind, OpenIds, RowCounter, concat_changes
+from replay.engine.change import Change, Kind, RowCounter, concat_changes
 from replay.engine.jit import NO_POSITIONS, Array, positions
 from replay.engine.lineage import Ids, Lineage, unchanged
 from replay.engine.node import Node, Tick
 from replay.engine.operators.rows.tracing import in_given_order, rows_kept
 from replay.engine.rows.batch import Batch
+from replay.engine.state.by_id import OpenIds
 from replay.errors import QueryError
 
 _ALIKE = ({pl.Categorical, pl.Enum}, {pl.Date, pl.Datetime})

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from replay.engine.change import Change, Kind, RowCounter, RowsById, concat_changes
+from replay.engine.change import Change, Kind, RowCounter, concat_changes
 from replay.engine.jit import (
     FLAG,
     MASK,
@@ -22,6 +22,7 @@ from replay.engine.node import Node, Tick
 from replay.engine.operators.joins.join_spec import JoinSpec
 from replay.engine.rows.batch import Batch
 from replay.engine.rows.column import take
+from replay.engine.state.by_id import RowsById
 from replay.engine.state.slots import Slots
 
 _CODE, _PREVIOUS, _NEXT = range(3)
