@@ -135,29 +135,31 @@ class History:
             self._unpark(held, int(change.removed.min()))
             held.discard(change.removed)
         for part in change.parts:
-            self._put(held, part)
+            self._put(held, part, change.rows.length)
 
     def _unpark(self, held: RowsById, lowest_id: int) -> None:
         for woken in self._parked.pop_from(lowest_id):
             held.put(woken.ids, woken.rows)
 
-    def _put(self, held: RowsById, change: Change) -> None:
+    def _put(self, held: RowsById, change: Change, among: int) -> None:
+        """The rows may be a view of columns with `among` rows. They are copied unless they are most of those."""
         first_id, length = change.first_id, change.rows.length
         if self._parked.rows:
             self._unpark(held, int(change.ids.min(initial=HIGHEST)) if first_id is None else first_id)
         is_new = first_id is not None and first_id > held.slots.highest_id
         if change.is_all_open:
-            if not (is_new and self._parked.try_push(change)):
+            if not (is_new and 2 * length > among and self._parked.try_push(change)):
                 held.put(change.ids, change.rows)
             return
         if not change.is_all_final:
             is_open = ~change.final
             rows = positions(is_open)
-            if 2 * (leading := rows.item(0)) > length >= _SMALL_BATCH_ROWS:  # most rows need no copy
-                self._put(held, change.slice(0, leading))
-                self._put(held, change.slice(leading, length))
+            if 2 * (leading := rows.item(0)) > among >= _SMALL_BATCH_ROWS:
+                self._put(held, change.slice(0, leading), among)
+                self._put(held, change.slice(leading, length), among)
                 return
             held.put(change.ids_at(rows), change.rows, rows)
+        if not change.is_all_final or 2 * length <= among:
             change = change.take(positions(change.final), self.node.schema)
         ids = change.ids
         if not is_new:

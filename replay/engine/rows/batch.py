@@ -96,9 +96,10 @@ class Batch:
         """Each row's key, as a small integer."""
         block = self.block
         if block is None or (self.added and not reader.names.isdisjoint(self.added)):
-            if self._encoded is None or self._encoded[:2] != (reader, reader.space.generation):
-                self._encoded = reader, reader.space.generation, reader.encode(self)
-            return self._encoded[2]
+            encoded = self._encoded  # read once, since aggregates on other threads may replace it
+            if encoded is None or encoded[:2] != (reader, reader.space.generation):
+                encoded = self._encoded = reader, reader.space.generation, reader.encode(self)
+            return encoded[2]
         first, stop, codes, generation = block.codes.get(reader, _NO_CODES)
         if self.start < first or self.stop > stop or generation != reader.space.generation:
             first, stop = self.start, min(max(self.stop, self.start + _FEWEST_ENCODED), block.rows)

@@ -31,7 +31,7 @@ from replay.times.ticks import nanos_per_tick
 _SPARE_SLOTS = 1024
 
 
-@kernel((INTS, *[INT] * 5, POSITIONS, writes(np.int32), INT, INT, writes(np.int32), writes(np.int64), writes(np.bool_)))
+@kernel((INTS, *[INT] * 5, POSITIONS, writes(np.int32), INT, writes(np.int32), writes(np.bool_)))
 def _list_shown(
     times: Array,
     reached: int,
@@ -42,9 +42,7 @@ def _list_shown(
     put: Array,
     picks: Array,
     first_new_pick: int,
-    id_of_slot_0: int,
     slots: Array,
-    ids: Array,
     final: Array,
 ) -> tuple[int, int, int, int]:
     """List the rows that are put, become final or have a new match, and move the waiting ones' picks to the front.
@@ -60,7 +58,7 @@ def _list_shown(
         next_put += is_put
         is_matched_anew = slot >= first_new or (slot >= waiting and picks[slot - waiting] >= first_new_pick)
         if is_put or is_matched_anew or slot < now_first:
-            slots[count], ids[count], final[count] = slot, slot + id_of_slot_0, slot < now_first
+            slots[count], final[count] = slot, slot < now_first
             count += 1
             if slot >= waiting:
                 picks[matched] = picks[slot - waiting]
@@ -117,10 +115,10 @@ class AheadAj(Node):
 
         first, waiting, end = self._first, self._first_waiting, self._end
         picks = self._right.match(self._times[waiting:end], self._codes[waiting:end])
-        slots, ids, final = (allocate(end - first, dtype) for dtype in (np.int32, np.int64, np.bool_))
+        slots, final = allocate(end - first, np.int32), allocate(end - first, np.bool_)
         count, matched, self._first_waiting, self._first = _list_shown(
             self._times, reached, first, waiting, first_new, self._first_open_on_left, put, picks,
-            self._right.first_new, self._id_of_slot_0, slots, ids, final,
+            self._right.first_new, slots, final,
         )  # fmt: skip
         if not count:
             return None
@@ -128,7 +126,7 @@ class AheadAj(Node):
         if self._joined is not None:
             self._joined.put(slots[count - matched :], Batch.of_columns(joined, matched), first_positions(matched))
             joined = dict(self._joined.take(slots).added)
-        return Change(self._left_rows.take(slots).beside(joined), ids[:count], final[:count])
+        return Change(self._left_rows.take(slots).beside(joined), slots + np.int64(self._id_of_slot_0), final[:count])
 
     def _take_in(self, change: Change) -> tuple[Array, int]:
         """Hold the left rows, and return their slots and the first slot that is new."""
