@@ -73,7 +73,7 @@ class Contents:
     def _latest(self, rows: int) -> Contents:
         wanted = min(self.length, rows)
         if self.open_ids is not None:  # the pages of open rows are in no order, so all are needed
-            wanted = max(min(self.length, max(rows, ARRANGED_FOR_PREVIEW)), len(self.open_ids))
+            wanted = len(self.open_ids) + max(rows, ARRANGED_FOR_PREVIEW)
         pages: list[Page] = []
         for page in reversed(self.pages):
             if (missing := wanted - sum(each.length for each in pages)) > 0 or not pages:

@@ -1,4 +1,4 @@
-"""A history's rows do not hold on to the far larger arrays that they came in."""
+"""Histories of tables with thousands of open rows: the memory that they hold, and their previews."""
 
 import numpy as np
 import polars as pl
@@ -37,3 +37,19 @@ def test_a_history_holds_little_more_than_its_rows(query):
     table = QUERIES[query](sim)
     sim.run()
     assert held_bytes(table) < 2 * table.to_polars().estimated_size()
+
+
+@pytest.mark.parametrize("query", QUERIES)
+def test_a_preview_has_the_newest_rows_however_many_are_open(query):
+    sim = stepping("7s")
+    table = QUERIES[query](sim)
+    for _ in sim.cycles():
+        assert table.preview(3).equals(table.to_polars().tail(3))
+
+
+def test_a_preview_has_the_newest_rows_if_they_are_final_and_many_older_ones_are_open():
+    sim = stepping("1d")
+    left = sim.add_table(at(*range(12_000), Key=[0] * 11_999 + [1]))
+    table = left.natural_join(sim.add_table(at(0, Key=[1], Value=[5])).first_by("Key"), "Key", "Value")
+    sim.run()
+    assert table.preview(2)["Value"].to_list() == [None, 5]

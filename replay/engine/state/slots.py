@@ -125,9 +125,11 @@ class Slots:
         return int(self._counts.item(_HIGHEST_ID))
 
     def in_use(self, most: int | None = None) -> Array:
-        """The slots that are held; only the last `most` of them, if given."""
+        """The slots that are held; only the `most` with the highest ids, if given."""
         slots = self._in_use[: self._counts.item(_NEXT_UNUSED)].nonzero()[0]
-        return (slots if most is None else slots[-most:]).astype(np.int32)
+        if most is not None and len(slots) > most:
+            slots = slots[self.ids[slots].argpartition(-most)[-most:]]
+        return slots.astype(np.int32)
 
     def find(self, ids: Array) -> Array:
         slots = np.empty(len(ids), np.int32)
