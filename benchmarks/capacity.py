@@ -35,7 +35,10 @@ def deciding_time(verdict):
 
 
 def lag_when_really_sleeping(query, volume, origin, moment):
-    """A plain paced run around a moment, in the rhythm of a whole one, after any history that the query needs."""
+    """A plain paced run around a moment, after any history that the query needs.
+
+    With history its cycles fall as a whole run's do. Without, they count from its first row, as a live feed's might.
+    """
     start = origin + (moment - AROUND - origin) // CYCLE * CYCLE
     options = {"start": start, "history": False}
     if query in NEEDS_ROWS | NEEDS_CALLS:

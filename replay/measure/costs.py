@@ -58,6 +58,14 @@ class Stall:
     volume: float = 1.0
     """The volume of the history that the query had then."""
     scaling: Scaling = (0.0, 0.0)
+    scatter: float = 1.0
+    """The most by which the measured stalls differ from that scaling, as a factor."""
+    needs_history: bool = True
+    """If not, the cycle's own rows bring it about, so a trial that leaves out earlier ones still meets it."""
+
+    @property
+    def follows_history(self) -> bool:
+        return self.needs_history and bool(self.scaling[1])
 
     def at_volume(self, volume: float) -> float:
         base, power = self.scaling

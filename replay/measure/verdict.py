@@ -49,7 +49,7 @@ class Capacity:
         measured: True if trials decided it, and False for a forecast.
         keeps_up: Whether lag stays within the limit at real time and the recorded volume.
         headroom: The largest `volume` that keeps up at real time; 0 if none does.
-        headroom_is_lower_bound: Whether the search ended before the query failed, or left a margin for growth.
+        headroom_is_lower_bound: Whether the search ended before it found the edge, or left a margin for growth.
         max_speed: The highest `speed` that keeps up at the recorded volume; infinity if all rows at once would.
         safe_speed: In place of `max_speed`, if the search ended before a speed failed: the highest that passed.
         rows_per_second: The highest even rate that it sustains, in the data's mix of tables.

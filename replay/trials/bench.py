@@ -12,7 +12,7 @@ import numpy as np
 from replay.errors import QueryError
 from replay.measure.arrivals import Arrivals
 from replay.measure.costs import Costs, Load, Stall
-from replay.measure.paced_model import ModelRun, PacedModel
+from replay.measure.paced_model import ModelRun, PacedModel, highest
 from replay.measure.verdict import LEAST_LOAD
 from replay.measure.wording import format_factor
 from replay.outputs.commits import Commits
@@ -20,17 +20,20 @@ from replay.run.opened import Opened
 from replay.run.process import is_any_simulation_running
 from replay.sources.volume import MOST_VOLUME
 from replay.trials.bridge import Bridge
-from replay.trials.budget import Budget
+from replay.trials.budget import Budget, OutOfTime, overhead_ns
 from replay.trials.fitting import fit_cycles, fit_slowest_steps
 from replay.trials.result import Result
 from replay.trials.simulations import Build, TrialSimulation
-from replay.trials.stalls import believed_stalls, stalls_in
+from replay.trials.stalls import believed_stalls, calls_between, stalls_in
 from replay.trials.step_costs import StepCost
 from replay.trials.stretches import Stretch, Stretches
 from replay.trials.trial import Trial
 from replay.trials.unplayed import Unplayed
 
+REACH = 10
+"""Batches are at most so many times the largest measured, since one cycle cannot be cut short."""
 _FEWEST_ROWS = 3
+_FEW_JUMPS, _SEARCH_SHARE = 4, 0.15
 _COLLECTED_FROM_ROWS = 200_000
 """Garbage is collected before a trial once earlier ones have released so many rows."""
 _SLEPT_CYCLES, _SLEPT_SHARE = 10, 0.03
@@ -58,6 +61,13 @@ class Bench:
         """By step, for each that sends rows to another system."""
         self.needed_tables: set[int] = set()
         """Those whose earlier rows have been seen to decide how much work later rows make."""
+        self.jump_ns = 0.0
+        """What it takes to cross the recording with no rows but those of the kept tables. Timers still fire."""
+        self.probe_ns = self.surveyed_row_ns = 0.0
+        """What the latest probe took, and a row of the bulk crossing that looked for rare work."""
+        self._guess = 1.0
+        self.lead_in_ns = 0.0
+        """How far back from a stretch all rows are released, since they make its cycles slower."""
         self.model: PacedModel
         """From the first trial on."""
 
@@ -157,6 +167,10 @@ class Bench:
         return any(label.startswith(("subscribe", "map_batches", "process")) for label, _ in self.steps)
 
     @property
+    def may_depend_on_history(self) -> bool:
+        return any(self._may_grow)
+
+    @property
     def is_rate_in_doubt(self) -> bool:
         """Whether lag may be much too high, since a consumer commits seldom and was never seen with a backlog."""
         return any(not each.is_measured and each.interval_ns > self.max_lag_ns / 2 for each in self.commits.values())
@@ -184,13 +198,55 @@ class Bench:
 
     @property
     def largest_batch(self) -> float:
-        return float(max(result.samples.rows.sum(axis=1).max(initial=1) for result in self.results))
+        return float(max((result.samples.rows.sum(axis=1).max(initial=1) for result in self.results), default=1))
+
+    def _bulk_batch(self) -> tuple[float, float]:
+        """Its rows and its time: the largest measured, or a larger one within reach that takes at most `max_lag`."""
+        mix, costs = self.model.arrivals.table_rows, self.model.costs
+        sizes = self.largest_batch * np.geomspace(1, REACH, 8)
+        batches = np.outer(sizes, mix / mix.sum())
+        nanos = costs.of_batches(batches) + costs.queue.of_batches(batches)
+        best = np.flatnonzero((nanos <= self.max_lag_ns) & (sizes <= self.most_rows / 4)).max(initial=0)
+        return sizes[best], nanos[best]
+
+    @property
+    def bulk_row_ns(self) -> float:
+        """What a row takes in a large batch: by the model, or as it was measured with the stalls among the rows."""
+        rows, nanos = self._bulk_batch()
+        return float(max(nanos / rows, self.surveyed_row_ns, overhead_ns(0, 1, 1)))
+
+    def cycle_ns(self, volume: float) -> float:
+        """What a paced cycle usually takes."""
+        costs, work = self.model.costs, self.model.run(Load(volume=volume)).work
+        return float(np.median(work) + costs.between + costs.queue.idle_wait + overhead_ns(1, 0, volume))
+
+    def affordable_volume(self, share: float) -> float:
+        """The one at which crossing the recording in bulk takes this share of the time that is left."""
+        return float(share * self.budget.left_ns / self.bulk_row_ns / self.model.arrivals.running_rows[-1])
+
+    def require_spare_time(self) -> None:
+        """For a run that only informs the search, and must leave it the time for a few trials."""
+        if self.budget.left_ns < max(_FEW_JUMPS * self.jump_ns, _SEARCH_SHARE * self.budget.limit_ns + self.probe_ns):
+            raise OutOfTime
+
+    def guess_headroom(self, *, with_stalls: bool = True) -> float:
+        model = self.model if with_stalls else self.model.with_costs(growth=self.model.costs.growth, stalls=())
+
+        def passes(volume: float) -> bool:
+            return model.run(Load(volume=volume)).worst_lag + self.cold_ns <= self.max_lag_ns
+
+        self._guess = highest(passes, self._guess, self.least_volume, self.most_volume)
+        return self._guess
 
     def model_passes(self, load: Load) -> bool:
         return self.model.run(load).worst_lag + self.cold_ns <= self.max_lag_ns
 
+    @property
+    def _ranking_model(self) -> PacedModel:
+        return self.model
+
     def stretches(self, load: Load) -> Stretches:
-        return Stretches(self.model, load, self.max_lag_ns)
+        return Stretches(self._ranking_model, load, self.max_lag_ns, self.lead_in_ns, self.bulk_row_ns)
 
     def bridge(self, trial: Trial, allowance_ns: float, **options: Any) -> Bridge:
         trial.keep(self.kept_tables)  # the first trial began before any cost was known
@@ -203,12 +259,20 @@ class Bench:
             **options,
         )
 
+    def cross_in_bulk(self, trial: Trial, until: float) -> None:
+        """With all rows."""
+        arrivals, rows = self.model.arrivals, self._bulk_batch()[0] / trial.load.volume
+        first, stop = arrivals.running_rows[arrivals.times.searchsorted([trial.now, until], "right")]
+        for time in arrivals.times[arrivals.running_rows.searchsorted(np.arange(first, stop, rows)[1:]) - 1]:
+            trial.step_to(time, 1)
+        trial.step_to(until, 1)
+
     def play(self, trial: Trial, bridge: Bridge, stretch: Stretch, whole_run: ModelRun) -> float:
         """Bridge to a stretch and pace it. Returns the effort that the pacing took."""
         if (start := trial.on_schedule(stretch.start)) > trial.now:
             trial.drain()  # which is no cost of the bridge
             bridge.to(min(stretch.warm_from, start))
-            trial.step_to(start, 1)
+            self.cross_in_bulk(trial, start)
         effort_ns = trial.effort_ns
         if trial.now < stretch.end:
             lacks_history = trial.history_volume < 0.9 * trial.load.volume
@@ -267,6 +331,18 @@ class Bench:
             each for step, cost in self.step_costs.items() for each in stalls_in(result, step, cost, self.max_lag_ns)
         ]
         return sorted(found, key=lambda stall: -stall.nanos)
+
+    def cycles_between_stalls(self, result: Result) -> float:
+        """The most that it takes for a step to stall on a count of its calls; 0 if none does."""
+        is_called = result.samples.step_rows[result.samples.is_paced] > 0
+        return max(
+            (
+                calls_between(result, stalls_in(result, step, cost, self.max_lag_ns), step) / is_called[:, step].mean()
+                for step, cost in self.step_costs.items()
+                if is_called[:, step].any()
+            ),
+            default=0,
+        )
 
     def measure_cold_cycles(self) -> None:
         """Run the first trial's first cycles again, really sleeping before each, and add what that costs to all lag."""

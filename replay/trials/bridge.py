@@ -16,6 +16,8 @@ _FIRST_ROWS = 32
 _SHORT_STEPS = 64
 """An interval that hides a stall is crossed in so many steps, to place the stall."""
 _LEAST_SHARE = 1e-4
+_SLOW_ALARM = 0.01
+"""As a share of the period."""
 
 
 class Bridge:
@@ -48,13 +50,16 @@ class Bridge:
         self._most_kept_rows = min(max(self._kept_through[-1] / large_batches, _FIRST_ROWS), most_rows)
         self._batch_rows, self._share, self._left_out = float(_FIRST_ROWS), float(allowance_ns > 0), 0.0
         self._recent: deque[tuple[float, int]] = deque(maxlen=4 * len(_SIZES))
-        self._cycles = 0
+        self._cycles, self._stops_at_alarm = 0, True
 
     def to(self, time: float) -> None:
         trial = self._trial
         while not trial.is_over and trial.now < min(time, trial.end):
             start, effort, rows = trial.now, trial.effort_ns, trial.rows
             end = self._next_end(start, min(time, trial.end))
+            alarm = trial.next_alarm
+            is_at_alarm = self._stops_at_alarm and start < alarm <= end
+            end = alarm - 1 if is_at_alarm else end
             offered = self._offered(end)
             self._left_out += (offered - self._offered(start)) * (1 - self._share)
             trial.history_volume = trial.load.volume * (1 - self._left_out / max(offered, 1e-9))
@@ -63,6 +68,13 @@ class Bridge:
             self._recent.append((trial.effort_ns - effort, trial.rows - rows))
             self._cycles += 1
             self._adjust()
+            self._stops_at_alarm = not is_at_alarm or self._is_slow_alarm(alarm)
+
+    def _is_slow_alarm(self, time: int) -> bool:
+        """Give it a cycle of its own. Many slow ones together would pass for a stall, or for the cost of rows."""
+        effort = self._trial.effort_ns
+        self._trial.step_to(time, self._share)
+        return self._trial.effort_ns - effort > max(_SLOW_ALARM * self._period_ns, min(self._recent)[0])
 
     def _offered(self, time: float) -> float:
         return float(self._rows_through[self._arrivals.times.searchsorted(time, "right")])

@@ -21,7 +21,7 @@ def overhead_ns(cycles: Any, rows: Any, volume: float) -> Any:
 
 
 class OutOfTime(Exception):
-    """The time limit came before a trial could begin."""
+    """There is no time for a trial that was to begin."""
 
 
 class Workers(Protocol):

@@ -128,7 +128,9 @@ def _search(bench: Bench, findings: Findings) -> None:
     )
     findings.speed = Search(bench, Load, LEAST_LOAD, math.ceil(bench.model.all_at_once), keeps_up=keeps_up)
     try:
-        learn_history(bench, findings.judgement)
+        with suppress(OutOfTime):
+            learn_history(bench, findings.judgement)
+            findings.has_learnt_history = True
         findings.volume.run(_HEADROOM_SHARE * budget.left_ns)
     except Exception as error:
         if error is not bench.query_error:

@@ -5,21 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from replay.measure.costs import Growth
+from replay.measure.costs import Growth, Load
 from replay.measure.verdict import Capacity, timestamp, trials_frame, with_busiest, with_lag
 from replay.measure.wording import format_factor, format_moment, format_step
 from replay.times.durations import format_duration
 from replay.trials.bench import Bench
 from replay.trials.judgement import Judgement
-from replay.trials.margin import is_in_doubt
-from replay.trials.result import Result, merged, paced_in
+from replay.trials.margin import RUN_TO_RUN, is_in_doubt
+from replay.trials.result import Result, paced_in
 from replay.trials.search import RESOLUTION, Search
 
 _NOTABLE_SHARE = 0.05
 """Of `max_lag`. Smaller effects are counted, but not mentioned."""
 _BUSY_SHARE = 0.3
-_NEAR_ENOUGH = 1.25
-"""A speed that passed is the limit if one within this factor failed."""
 
 
 @dataclass
@@ -29,6 +27,7 @@ class Findings:
     volume: Search | None = None
     speed: Search | None = None
     volume_error: Exception | None = None
+    has_learnt_history: bool = False
     was_interrupted: bool = False
 
     def capacity(self) -> Capacity:
@@ -51,6 +50,7 @@ class Findings:
             self._edge(verdict),
             *self._growth(),
             self._extended(),
+            self._hurried(verdict),
             self._unused(verdict),
             *bench.consumer_notes(),
             self._noise(),
@@ -108,22 +108,23 @@ class Findings:
         bench, volume, speed = self.bench, self.volume, self.speed
         if volume is None or speed is None:
             return verdict
-        is_found = speed.ended_by == "edge" or speed.failed < speed.passed * _NEAR_ENOUGH
-        is_found &= not bench.is_rate_in_doubt
+        is_found = speed.has_found_edge and not bench.is_rate_in_doubt
         is_unlimited = speed.passed >= bench.model.all_at_once
         largest = bench.largest_batch
         verdict = replace(
             verdict,
-            headroom=volume.passed,
-            headroom_is_lower_bound=volume.failed == math.inf
-            or (not volume.passed and volume.ended_by == "time")
-            or self._is_extended
-            or bench.is_rate_in_doubt,
+            headroom=volume.passed if volume.has_found_edge else self._surely_passed(volume.passed),
+            headroom_is_lower_bound=not volume.has_found_edge or self._is_extended or bench.is_rate_in_doubt,
             max_speed=math.inf if is_unlimited else speed.passed or None if is_found else None,
             safe_speed=None if is_found or is_unlimited else speed.passed or None,
             rows_per_second=None if self._growth() else bench.model.steady_rows_per_second(bench.max_lag_ns, largest),
         )
         return with_busiest(verdict, bench.model, bench.origin, bench.zone)
+
+    def _surely_passed(self, volume: float) -> float:
+        """A volume that has only just passed may be at the edge, and so is no lower bound."""
+        lag = max((each.worst_lag for each in self.bench.judged if each.load == Load(volume=volume)), default=0)
+        return max(volume / max(RUN_TO_RUN * lag / self.bench.max_lag_ns, 1), float(volume >= 1))
 
     def _edge(self, verdict: Capacity) -> str | None:
         search = self.volume
@@ -192,6 +193,14 @@ class Findings:
             " charged with a margin. To measure it, raise time_limit, or set start and end."
         )
 
+    def _hurried(self, verdict: Capacity) -> str | None:
+        if self.has_learnt_history or verdict.headroom <= 1:
+            return None
+        return (
+            "Trials had no room to look for rare work or state that follows the volume, which would lower the headroom."
+            " Raise time_limit, or set start and end."
+        )
+
     def _unused(self, verdict: Capacity) -> str | None:
         called = {step for result in self.bench.results for step in result.profile.query("Calls > 0")["Step"]}
         unused = [step for number, step in enumerate(self.bench.steps) if number not in called]
@@ -240,10 +249,8 @@ class Findings:
             )
             rest = "the rest" if had > 0.99 else f"a share of the rest ({had:.0%} of all rows)"
             covered = f"Trials paced {share} of the rows (the start, the worst stretches{end}), and ran {rest} in bulk"
-        best = self.volume.results.get(self.volume.passed) if self.volume else None
-        if best is None or self.volume is None:
+        if not (stretches := self.volume.held_on if self.volume else []):
             return f"{covered}."
-        stretches = merged([*best.paced, *self.volume.widely_paced])
         worst = "the worst stretch" if len(stretches) == 1 else f"the {len(stretches)} worst stretches"
         is_whole = stretches == [(0, self.bench.end)]
         return f"{covered}. The headroom held on {'all of it' if is_whole else worst}."

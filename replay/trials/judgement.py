@@ -9,16 +9,18 @@ from replay.trials.bench import Bench
 from replay.trials.budget import OutOfTime
 from replay.trials.margin import passes_with_margin
 from replay.trials.result import Interval, Result, is_inside, paced_in
-from replay.trials.stretches import Stretch
+from replay.trials.stretches import Stretch, Stretches
 
 # Shares of the time that is left when a trial begins: for pacing the whole recording, for each part of that
 # before the costs are fitted again, for the worst stretches, and for the rows between them.
 _WHOLE, _OPENING, _STRETCHES, _BRIDGES = 0.5, 0.04, 0.06, 0.14
 _FIRST_STRETCHES, _LATER_STRETCHES = 12, 3
 _MOST_FOLLOW_UPS = 3
+_COUNTS = 1.2
 _SERIOUS_SHARE = 0.25
 """A stall of this share of `max_lag` must be paced, since with a burst it may be too much."""
 _MORE_TIME = "Raise time_limit, or set start and end."
+_MAY_GROW = f"A cost grows with the history, and may pass the limit in a whole run. {_MORE_TIME}"
 
 
 class Judgement:
@@ -97,14 +99,18 @@ class Judgement:
         self.doubt = f"One trial failed, and there was no time to see whether that comes again. {_MORE_TIME}"
         stretches = bench.stretches(self.load)
         again = [stretches.around(time), stretches.between(time - 2 * limit_ns * self.load.speed, time)]
+        again += self._through_a_count(stretches)
         if is_expected := not bench.model_passes(self.load):
             again += stretches.worst(0, 1)
         # Where growth explains the failure, it stands in for the history.
-        result = self._attempt(again, [], is_serious=not (is_expected and bench.model.costs.growth))
+        is_charged = is_expected and bool(bench.model.costs.growth)
+        result = self._attempt(again, [], is_serious=not is_charged)
         if result.passed:  # a stall that comes with the number of calls needs all of them again
             self.results.append(result := self._explore())
         if result.passed is False and bench.is_rate_in_doubt:
             self.doubt = "The consumer's commits are too far apart to show its lag. Have it commit more often."
+        elif result.passed is False and is_charged and result.is_projected and passes_with_margin(bench, self.load, -1):
+            self.doubt = _MAY_GROW
         elif result.passed is False:
             self.keeps_up = False
         elif result.passed and len(result.lags) >= 0.9 * len(failed.lags):
@@ -137,6 +143,8 @@ class Judgement:
         in_short_steps: list[Interval] = []
         stalls = self._open_stalls()[:_LATER_STRETCHES]
         is_serious = bool(stalls) and stalls[0].nanos > _SERIOUS_SHARE * bench.max_lag_ns
+        if len(self.results) == 1 and (counted := self._through_a_count(stretches)):
+            chosen, is_serious = chosen + counted, True
         for stall in stalls:
             stretch = stretches.between(stall.start, stall.end)
             if stretch.effort_ns <= max(allowance_ns / _LATER_STRETCHES, 3 * bench.max_lag_ns * is_serious):
@@ -147,6 +155,11 @@ class Judgement:
             with suppress(OutOfTime):
                 return self._attempt(chosen, in_short_steps, is_serious=is_serious).passed is not None
         return False
+
+    def _through_a_count(self, stretches: Stretches) -> list[Stretch]:
+        """Bulk makes few calls, so a stall on every Nth is met with the whole history only in a stretch of N."""
+        cycles = self._bench.cycles_between_stalls(first := self.results[0])
+        return [stretches.last(_COUNTS * cycles)] if cycles and first.reached > first.paced[0][1] else []
 
     def _open_stalls(self) -> list[Stall]:
         """The longest first. After one trial, any, to see if they come again; later, the serious ones not yet paced."""
@@ -181,7 +194,7 @@ class Judgement:
         elif worst is not None and not self._has_been_tried(min(worst, bench.end)):
             self.doubt = f"The costs point to a failure that there was no time to try. {_MORE_TIME}"
         elif any(result.is_projected for result in self.results) and not passes_with_margin(bench, self.load):
-            self.doubt = f"A cost grows with the history, and may pass the limit in a whole run. {_MORE_TIME}"
+            self.doubt = _MAY_GROW
         else:
             self.keeps_up = True
 

@@ -34,9 +34,7 @@ def find_needed_tables(bench: Bench, reference: Result) -> None:
 def _share_lost(bench: Bench, reference: Result, cycles: Array) -> float:
     """Of the time of these cycles. Each step's time counts as far as the step lacks rows after a jump."""
     samples = reference.samples
-    found = np.array(
-        [_rows_after_jump(bench, reference.load, samples.start[each], samples.end[each]) for each in cycles]
-    )
+    found = _rows_after_jumps(bench, reference.load, samples.start[cycles], samples.end[cycles])
     expected, nanos = samples.step_rows[cycles], samples.step_nanos[cycles]
     lost = nanos * np.maximum(expected - found, 0) / np.maximum(expected, 1)
     # A step that is seldom called, as when bars close, is charged as a stall whether or not it gets its rows.
@@ -44,13 +42,19 @@ def _share_lost(bench: Bench, reference: Result, cycles: Array) -> float:
     return float(lost[:, regular].sum() / max(nanos.sum(), 1))
 
 
-def _rows_after_jump(bench: Bench, load: Load, start: float, end: float) -> list[int]:
-    """What each step gets in one cycle of a fresh trial, which has had only the kept tables and a stretch's lead-in."""
+def _rows_after_jumps(bench: Bench, load: Load, starts: Array, ends: Array) -> Array:
+    """Cycles × steps: the rows in a fresh trial, which has had only the kept tables and each stretch's lead-in."""
+    rows, jumping_ns = [], 0.0
     # A search loads the rows before the run's start without their copies, so new keys have no history.
     with bench.trial(load, preload_volume=0 if bench.has_new_keys else 1) as trial:
-        bench.bridge(trial, 0).to(start - bench.max_lag_ns // 2)
-        trial.step_to(start, 1)
-        before = [step.rows_in for step in trial.steps]
-        trial.step_to(end, 1)
+        for start, end in zip(starts, ends, strict=True):
+            effort_ns = trial.effort_ns
+            bench.bridge(trial, 0).to(start - bench.max_lag_ns // 2)
+            jumping_ns += trial.effort_ns - effort_ns
+            trial.step_to(start, 1)
+            before = [step.rows_in for step in trial.steps]
+            trial.step_to(end, 1)
+            rows.append(np.subtract([step.rows_in for step in trial.steps], before))
     bench.results.pop()
-    return [step.rows_in - rows for step, rows in zip(trial.steps, before, strict=True)]
+    bench.jump_ns = jumping_ns * bench.end / max(ends[-1], 1)
+    return np.array(rows)

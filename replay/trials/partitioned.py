@@ -9,14 +9,13 @@ import numpy as np
 import psutil
 
 from replay.measure.arrivals import Arrivals
-from replay.measure.costs import Load
+from replay.measure.paced_model import PacedModel
 from replay.run.opened import Opened
 from replay.simulation import QueryFunction
 from replay.sources.feed import Feed
 from replay.sources.volume import VolumeFeed
 from replay.trials.bench import Bench
 from replay.trials.simulations import TrialSimulation
-from replay.trials.stretches import Stretches
 from replay.trials.trial import Trial
 from replay.workers import crew
 from replay.workers.driver import PartitionedSimulation
@@ -53,8 +52,9 @@ class PartitionedBench(Bench):
         # At the limit a cycle holds this much time, since a row waits out one cycle and is done in the next.
         self._weighted = sim.weighted(self.model.arrivals, max(self.max_lag_ns // 2, 1))
 
-    def stretches(self, load: Load) -> Stretches:
-        return Stretches(replace(self.model, arrivals=self._weighted), load, self.max_lag_ns)
+    @property
+    def _ranking_model(self) -> PacedModel:
+        return replace(self.model, arrivals=self._weighted)
 
 
 class PartitionedTrials:

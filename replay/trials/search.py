@@ -9,15 +9,16 @@ from typing import Literal
 
 from replay.measure.costs import Load
 from replay.measure.paced_model import highest
-from replay.trials.bench import Bench
+from replay.trials.bench import REACH, Bench
 from replay.trials.margin import with_margin
-from replay.trials.result import Interval, Result, is_inside
+from replay.trials.result import Interval, Result, is_inside, merged
 from replay.trials.stretches import Stretch
 
 RESOLUTION = 1.03
 _LONGEST_STRIDE, _HURRIED_MARGIN = 4, 1.08
-_REACH = 10
-"""A trial's batches are at most so many times the largest measured, since one cycle cannot be cut short."""
+_NEAR_ENOUGH = 1.25
+"""A value that passed is the limit if one within this factor failed."""
+_CHEAPER = 0.8
 _SHORT_SHARE, _WIDE_SHARE = 0.04, 0.3
 """Of the search's time, for a short trial (one stretch) and for a wide one (many, to confirm the best value)."""
 _WIDE_STRETCHES, _FEW_TRIALS, _MOST_TRIALS = 8, 4, 40
@@ -42,8 +43,8 @@ class Search:
         self._highest_with_batches_of = cache(self._find_highest_with_batches_of)
         self.results: dict[float, Result] = {}
         """The latest trial of each value."""
-        self.widely_paced: list[Interval] = []
-        """The stretches that wide trials passed."""
+        self._widely_paced: list[tuple[float, Interval]] = []
+        """The stretches that wide trials passed, each with their value."""
         self.ended_by: Literal["time", "memory", "edge", "range"] = "time"
 
     @property
@@ -54,6 +55,16 @@ class Search:
     @property
     def passed(self) -> float:
         return max((value for value in self._votes if value < self.failed), default=0.0)
+
+    @property
+    def has_found_edge(self) -> bool:
+        return self.ended_by == "edge" or self.failed < self.passed * _NEAR_ENOUGH
+
+    @property
+    def held_on(self) -> list[Interval]:
+        """The stretches that the best value has passed."""
+        widely = [each for value, each in self._widely_paced if value >= self.passed]
+        return merged([*self.results[self.passed].paced, *widely]) if self.passed in self.results else []
 
     @property
     def _has_found_nothing(self) -> bool:
@@ -67,17 +78,33 @@ class Search:
                 return
             # A search that has found nothing yet goes on into the time of the next.
             spare_ns = budget.left_ns - stop_at_ns * (not self._has_found_nothing)
-            is_wide = value == self.passed
+            value = self._affordable(value, _SHORT_SHARE * allowance_ns, spare_ns)
+            if (is_wide := value == self.passed) and value <= self._confirmed:
+                return
             affordable_ns = min(_WIDE_SHARE * allowance_ns, spare_ns / 2) if is_wide else _SHORT_SHARE * allowance_ns
             with self._margin_for(load := self._load_at(value)):
                 stretches = self._stretches(value, affordable_ns, is_wide=is_wide)
-                if stretches[0].effort_ns > spare_ns:
+                if stretches[0].effort_ns + self._jump_ns(stretches) > spare_ns:
                     return
                 result = bench.attempt(load, stretches)
             if result.passed is None:
                 self.ended_by = "memory" if result.cut_short_by == "memory" else "time"
                 return
             self._record(value, result, is_wide=is_wide or stretches[0].is_whole)
+
+    def _affordable(self, value: float, short_ns: float, spare_ns: float) -> float:
+        """The value, or else a lower one whose short trial fits, or else the best so far."""
+        while value > self.passed and value >= self._least:
+            with self._margin_for(self._load_at(value)):
+                stretches = self._stretches(value, short_ns, is_wide=False)
+            # A stretch goes on while its backlog builds, for up to as long again.
+            if (1 + stretches[0].lacks_backlog) * stretches[0].effort_ns + self._jump_ns(stretches) <= spare_ns:
+                return value
+            value *= _CHEAPER
+        return self.passed
+
+    def _jump_ns(self, stretches: list[Stretch]) -> float:
+        return self._bench.jump_ns * min(max(stretches).end / max(self._bench.end, 1), 1)
 
     def _record(self, value: float, result: Result, *, is_wide: bool) -> None:
         if result.failure is not None and value == self.passed:
@@ -91,7 +118,7 @@ class Search:
         self.results[value] = result
         self._votes[value].append(result.failure is None)
         if is_wide:
-            self.widely_paced += [each for each in result.paced if result.passed or each is not result.paced[-1]]
+            self._widely_paced += [(value, each) for each in (result.paced if result.passed else result.paced[:-1])]
             self._confirmed = value if result.passed else self._confirmed
 
     def _next(self) -> float | None:
@@ -122,7 +149,7 @@ class Search:
         value = max(min(max(aim, low), high), self._least)
         # While the model keeps pointing at what has been ruled out, move away from it ever faster.
         self._stride = RESOLUTION if value == aim else min(self._stride**2, _LONGEST_STRIDE)
-        reach = self._highest_with_batches_of(_REACH * bench.largest_batch)
+        reach = self._highest_with_batches_of(REACH * bench.largest_batch)
         return min(value, ceiling, max(reach, 2 * passed))
 
     def _margin_for(self, load: Load) -> AbstractContextManager[None]:
@@ -142,15 +169,22 @@ class Search:
         return highest(fits, 1, 1, self._most) or 1.0
 
     def _stretches(self, value: float, affordable_ns: float, *, is_wide: bool) -> list[Stretch]:
-        stretches = self._bench.stretches(self._load_at(value))
+        bench, load = self._bench, self._load_at(value)
+        stretches = bench.stretches(load)
         if stretches.whole().effort_ns <= affordable_ns:
             return [stretches.whole()]
-        trouble = [stretches.around(time) for time in self._failure_times]
+        times = self._failure_times
         if is_wide:
             worst = [each for each in stretches.worst(affordable_ns, _WIDE_STRETCHES) if each.start >= self._wide_from]
-            return [*worst, stretches.around(self._bench.end), *trouble]
-        # Where a stall is the worst, the largest batch must be measured too, or the model would never learn of it.
-        return trouble[-1:] or [
-            *stretches.worst(0, 1),
-            *([stretches.busiest()] if self._bench.model.costs.stalls else []),
-        ]
+            trouble = [stretches.around(time, affordable_ns / len(times)) for time in times]
+            chosen = [*worst, stretches.around(bench.end), *trouble]
+        elif times:
+            chosen = [stretches.around(times[-1])]
+        else:
+            # Where a stall is the worst, the largest batch must be measured too, or the model would never learn of it.
+            chosen = [*stretches.worst(0, 1), *([stretches.busiest()] if bench.model.costs.stalls else [])]
+        # The model may rank the stretches otherwise at this value, but it must pass where the next higher one failed.
+        time = self.results[self.failed].failure if self.failed in self.results else None
+        if time is not None and not any(each.start <= time <= each.end for each in chosen):
+            chosen += [stretches.around(time), stretches.between(time - 2 * bench.max_lag_ns * load.speed, time)]
+        return chosen

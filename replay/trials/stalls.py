@@ -15,6 +15,7 @@ from replay.trials.trial import SLOW_SHARE
 _MOST_STALLS = 300
 _LARGE_SHARE = 0.1
 """Two stalls of this share of `max_lag` are believed wherever they fall."""
+_ODDS_AGAINST_CHANCE = 100
 _STEADY: Scaling = (0.0, 0.0)
 _LONGER, _FAR = 1.25, 3
 """Stalls follow the volume if they get so many times longer. Volumes so many times apart settle whether they do."""
@@ -41,19 +42,15 @@ def believed_stalls(results: Sequence[Result], step: int, cost: StepCost, max_la
     """One step's stalls over all the runs, each as closely placed as any run saw it."""
     found = {result: stalls_in(result, step, cost, max_lag_ns) for result in results}
     large = [stall for stalls in found.values() for stall in stalls if stall.nanos > _LARGE_SHARE * max_lag_ns]
-    busiest = max(results, key=lambda result: result.load.volume)
-    if cost.is_seldom_called and found[busiest] and busiest.load.volume > results[0].load.volume:
-        # At a lower volume, the same calls may have been too short to notice.
-        shares = {result: result.load.volume / busiest.load.volume for result in results}
-        found = {result: stalls_in(result, step, cost, share * max_lag_ns) for result, share in shares.items()}
-    elif len(large) < min(2, len(results)) and not _come_again(list(found.values())):
+    is_periodic = any(calls_between(result, stalls, step) for result, stalls in found.items())
+    if len(large) < min(2, len(results)) and not is_periodic and not _come_again(list(found.values())):
         return []
-    scaling = _scaling(found, step)
+    scaling, scatter = _scaling(found, step), _scatter(found, step)
     # At another volume, a stall that a count of rows triggers comes at another time. It is still the same stall.
     same_volume = [result for result in results if result.load == results[0].load]
     reached = max(result.reached for result in same_volume)
     stalls = [
-        replace(stall, scaling=scaling)
+        replace(stall, scaling=scaling, scatter=scatter)
         for result, stalls in found.items()
         for stall in stalls
         if (result in same_volume or stall.start >= reached) and not _was_narrowed_down(stall, result, same_volume)
@@ -67,22 +64,28 @@ def believed_stalls(results: Sequence[Result], step: int, cost: StepCost, max_la
         ]
     kept: list[Stall] = []
     for stall in sorted(stalls, key=lambda each: (each.end - each.start, each.at_volume(1))):
-        if stall.nanos and not any(_overlap(stall, other) for other in kept):
+        if stall.nanos and not any(overlap(stall, other) for other in kept):
             kept.append(stall)
     return kept
 
 
-def stall_scatter(results: Sequence[Result], step: int, cost: StepCost, max_lag_ns: int) -> float:
+def calls_between(result: Result, stalls: list[Stall], step: int) -> int:
+    """N, if the longest come on every Nth call, as a refit on a counter does. Otherwise 0."""
+    gaps = np.diff(_history_at(result, stalls[:_FEWEST_FOR_TREND], step)[1]).astype(np.int64)
+    divisors = np.gcd.accumulate(gaps).tolist()  # of the longest two, three and so on
+    return next((calls for more, calls in enumerate(divisors) if calls**more >= _ODDS_AGAINST_CHANCE), 0)
+
+
+def _scatter(found: dict[Result, list[Stall]], step: int) -> float:
     """The most by which a step's stalls differ from a line through the rows before them, as a factor."""
-    found = [(result, stalls_in(result, step, cost, max_lag_ns)) for result in results]
-    rows = np.concatenate([_history_at(result, stalls, step)[-1] for result, stalls in found])
-    nanos = np.array([stall.nanos for _, stalls in found for stall in stalls])
+    rows = np.concatenate([_history_at(result, stalls, step)[-1] for result, stalls in found.items()])
+    nanos = np.array([stall.nanos for stalls in found.values() for stall in stalls])
     if len(np.unique(rows)) < _FEWEST_FOR_TREND:
         return math.inf
     return float(1 + np.abs(np.polynomial.Polynomial.fit(rows, nanos, 1)(rows) / nanos - 1).max())
 
 
-def _overlap(one: Stall, other: Stall) -> bool:
+def overlap(one: Stall, other: Stall) -> bool:
     return one.start < other.end and other.start < one.end
 
 
@@ -90,7 +93,7 @@ def _come_again(runs: Sequence[Sequence[Stall]]) -> bool:
     """Whether one of a run's longest stalls is also, at a like size, among another's."""
     longest = [(number, stall) for number, stalls in enumerate(runs) for stall in stalls[:3]]
     return any(
-        first < second and _overlap(one, other) and 0.5 < one.nanos / other.nanos < 2.5
+        first < second and overlap(one, other) and 0.5 < one.nanos / other.nanos < 2.5
         for first, one in longest
         for second, other in longest
     )
@@ -122,7 +125,7 @@ def _scaling(found: dict[Result, list[Stall]], step: int) -> Scaling:
             low, high = sorted((near, far), key=lambda stall: stall.volume)
             if high.volume > _FAR * low.volume and high.nanos < _LONGER * low.nanos:
                 return _STEADY
-            candidates.append(_by_volumes(low, high))
+            candidates.append(scaling_between(low, high))
     return max(candidates, key=lambda scaling: Stall(step, 0, 0, 1, 1, scaling).at_volume(10))
 
 
@@ -159,7 +162,8 @@ def _history_at(result: Result, stalls: list[Stall], step: int) -> list[Array]:
 
 def _by_trend(result: Result, stalls: list[Stall], step: int) -> Scaling:
     """Stalls that lengthen through one run, as pauses for garbage collection do, follow the rows so far."""
-    if len(stalls) < _FEWEST_FOR_TREND or _follow_the_batch(result, stalls, step):
+    is_too_few = len(stalls) < _FEWEST_FOR_TREND and not calls_between(result, stalls, step)
+    if is_too_few or _follow_the_batch(result, stalls, step):
         return _STEADY
     rows, nanos = _history_at(result, stalls, step)[-1], np.array([each.nanos for each in stalls])
     one, other = (rows[:, None] < rows).nonzero()
@@ -170,7 +174,8 @@ def _by_trend(result: Result, stalls: list[Stall], step: int) -> Scaling:
     return (base / grown * stalls[rows.argmax()].volume, 1.0) if base + grown > _LONGER * base else _STEADY
 
 
-def _by_volumes(low: Stall, high: Stall) -> Scaling:
+def scaling_between(low: Stall, high: Stall) -> Scaling:
+    """From one stall's times at two volumes."""
     if not 0 < _LONGER * low.volume < high.volume or high.nanos < _LONGER * low.nanos:
         return _STEADY
     power = math.log(high.nanos / low.nanos) / math.log(high.volume / low.volume)

@@ -8,6 +8,7 @@ import numpy as np
 from replay.engine.jit import Array
 from replay.measure.costs import Growth
 from replay.measure.fit import fit_terms, relative_errors, stratified_cycles
+from replay.sources.volume import LEAST_VOLUME
 from replay.trials.result import Samples
 
 _FEWEST_CALLS, _BLOCKS = 12, 16
@@ -18,6 +19,8 @@ _CLEAR_GROWTH, _LEAST_DRIFT = 7, 0.002
 """Growth must be so many times the drift that is left. A machine that slows down once gives about six."""
 _PLAIN_GROWTH = np.log(4)
 """A cost that grows fourfold is growing however noisy the machine."""
+_FULL_BY, _BETTER_LEVEL = 0.25, 0.75
+"""A cost has levelled off if it did within this share of the rows, and that leaves this share of a growth's drift."""
 _SELDOM = 0.3
 """A step is seldom called if it runs for less than this share of its table's batches."""
 _STEEPEST = 0.25
@@ -68,7 +71,7 @@ def fit_step(runs: Sequence[Samples], step: int, *, may_grow: bool) -> StepCost:
     calls = _Calls(runs, samples, step)
     growth: list[Growth] = []
     best = calls.fit(growth)
-    follows = _followed_table(samples, step)
+    follows, is_regular = _followed_table(samples, step)
     while may_grow and len(calls.nanos) >= _FEWEST_CALLS and len(growth) < 2:
         kinds = {(True, False), (False, False), (False, True)} - {(each.by_calls, each.is_per_row) for each in growth}
         linear = [Growth(step, by_calls, is_per_row, 1.0, 1.0, *follows) for by_calls, is_per_row in sorted(kinds)]
@@ -81,6 +84,10 @@ def fit_step(runs: Sequence[Samples], step: int, *, may_grow: bool) -> StepCost:
         if not (is_clear or (found.last_growth > _PLAIN_GROWTH and not growth)):
             break
         best, growth = found, found.growth
+    # A window that has had only a share of its rows would seem to level off too soon.
+    has_all_rows = growth and runs[0].history_volume.min() == runs[0].history_volume.max()
+    if has_all_rows and (level := calls.levelled_off()).drift < _BETTER_LEVEL * best.drift:
+        best, growth = level, []
     rows, calls_before, rows_before = step_history(samples, step)
     histories = np.column_stack([rows_before + rows, calls_before + 1])
     evidence = Evidence(
@@ -90,19 +97,26 @@ def fit_step(runs: Sequence[Samples], step: int, *, may_grow: bool) -> StepCost:
         rows.sum() / max(samples.rows.sum(), 1),
     )
     return StepCost(
-        best.parts * (follows[1] >= _SELDOM),
+        best.parts * is_regular,
         tuple(calls.extended(each, best) for each in growth if each.nanos),
         evidence,
     )
 
 
-def _followed_table(samples: Samples, step: int) -> tuple[int, float, float]:
-    """The table whose batches best predict the step's, and the step's calls and rows for each of that table's."""
+def _followed_table(samples: Samples, step: int) -> tuple[tuple[int, float, float], bool]:
+    """The table whose batches best predict the step's, and the step's calls and rows for each of that table's.
+
+    Also whether the step runs for many of those batches. A timer does not, however few the table has.
+    """
     step_rows = samples.step_rows[:, step]
     has_rows, is_called = samples.rows[samples.is_paced] > 0, step_rows[samples.is_paced] > 0
     table = int((has_rows == is_called[:, None]).sum(axis=0).argmax())
-    calls_per_batch = max(int(is_called.sum()), 1) / max(int(has_rows[:, table].sum()), 1)
-    return table, calls_per_batch, float(step_rows.sum() / max(samples.rows[:, table].sum(), 1))
+    batches, rows_per_row = (
+        max(int(has_rows[:, table].sum()), 1),
+        step_rows.sum() / max(samples.rows[:, table].sum(), 1),
+    )
+    is_regular = bool((is_called & has_rows[:, table]).sum() >= _SELDOM * batches)
+    return (table, max(int(is_called.sum()), 1) / batches, float(rows_per_row)), is_regular
 
 
 @dataclass(frozen=True)
@@ -124,6 +138,7 @@ class _Calls:
     def __init__(self, runs: Sequence[Samples], samples: Samples, step: int) -> None:
         chosen = stratified_cycles(samples.step_rows[:, step], 60)
         self.nanos = samples.step_nanos[chosen, step]
+        self._volumes = samples.history_volume[chosen]
         self._history = [each[chosen] for each in step_history(samples, step)]
         run = np.repeat(np.arange(len(runs)), [len(each.nanos) for each in runs])[chosen]
         # State that outlives a trial, such as a global list, makes each later one start dearer.
@@ -142,13 +157,31 @@ class _Calls:
         steeper = min(fit.drift, _STEEPEST) if fit.drift > _LEAST_DRIFT else 0
         return replace(growth, nanos=float(growth.nanos * fit.latest / reached**steeper), power=growth.power + steeper)
 
+    def levelled_off(self) -> _Fit:
+        """The best fit of a cost that rises with the rows only at first, as it does until a window is full."""
+        rows_before = self._history[2] / np.maximum(self._volumes, LEAST_VOLUME)
+        fits = []
+        for full in np.geomspace(1, max(rows_before.max() * _FULL_BY, 1), 16):
+            terms = np.column_stack([self._terms, np.minimum(rows_before / full, 1) * self._volumes])
+            parts = fit_terms(terms, self.nanos)
+            parts_when_full = np.append(parts[0] + parts[-1] * self._volumes[0], parts[1:4])
+            fits.append(_Fit(parts_when_full, [], self._drift(self._errors(terms @ parts)), 0, 1, 1))
+        return min(fits, key=lambda fit: fit.drift)
+
+    def _errors(self, expected: Array) -> Array:
+        errors: Array = np.log1p(relative_errors(self.nanos, expected))
+        return errors
+
+    def _drift(self, errors: Array) -> float:
+        drifts = np.array([np.median(errors[block]) for block in self._blocks] or [0])
+        return max(float(np.sqrt(np.mean(drifts**2))), _LEAST_DRIFT)
+
     def fit(self, growth: Sequence[Growth]) -> _Fit:
         columns = [StepCost(np.zeros(0), (replace(each, nanos=1.0),)).grown(*self._history) for each in growth]
         terms = np.column_stack([self._terms, *columns])
         parts = fit_terms(terms, self.nanos)
         expected, last = terms @ parts, terms[:, -1] * parts[-1]
-        errors = np.log1p(relative_errors(self.nanos, expected))
-        drifts = np.array([np.median(errors[block]) for block in self._blocks] or [0])
+        errors = self._errors(expected)
         grown = terms[:, self._terms.shape[1] :] @ parts[self._terms.shape[1] :]
         is_latest = (grown >= np.quantile(grown, 0.8)) & (grown > expected / 2) if len(grown) else grown > 0
         return _Fit(
@@ -157,7 +190,7 @@ class _Calls:
                 replace(each, nanos=float(part))
                 for each, part in zip(growth, parts[self._terms.shape[1] :], strict=True)
             ],
-            max(float(np.sqrt(np.mean(drifts**2))), _LEAST_DRIFT),
+            self._drift(errors),
             float(np.log1p(np.quantile(relative_errors(expected, expected - last), 0.95))) if len(last) else 0.0,
             1 + float(np.median((self.nanos - expected)[is_latest] / grown[is_latest])) if is_latest.any() else 1.0,
             float(np.exp(errors[is_latest].max(initial=0))),

@@ -30,8 +30,9 @@ class Stretch:
 
 
 class Stretches:
-    def __init__(self, model: PacedModel, load: Load, max_lag_ns: int) -> None:
+    def __init__(self, model: PacedModel, load: Load, max_lag_ns: int, lead_in_ns: float, bulk_row_ns: float) -> None:
         self.run = run = model.run(load)
+        self._lead_in_ns, self._bulk_before = lead_in_ns, np.concatenate([[0], run.rows.cumsum() * bulk_row_ns])
         self._max_lag_ns, self._period_ns, self._speed = max_lag_ns, model.period_ns, load.speed
         self._blur_ns = model.arrivals.blur_ns
         each = np.minimum(run.work, max_lag_ns) + model.costs.between + overhead_ns(1, run.rows, load.volume)
@@ -49,6 +50,9 @@ class Stretches:
     def around(self, time: float, effort_ns: float = 0) -> Stretch:
         """With the backlog that leads up to it, widened to so much effort."""
         return self._around(min(self._cycle_at(time), len(self.run.clock) - 1), effort_ns)
+
+    def last(self, cycles: float) -> Stretch:
+        return self._of_cycles(len(self.run.clock) - round(cycles) - _CYCLES_BEFORE, len(self.run.clock))
 
     def busiest(self) -> Stretch:
         return self._around(int(self.run.rows.argmax()), 0)
@@ -89,10 +93,6 @@ class Stretches:
         first, last = min(max(first, 0), len(run.clock) - 1), min(last, len(run.clock) - 1)
         start, warm_from = (max(run.oldest[each] - 1, 0) if each > 0 else 0 for each in (first, first - 1))
         end = np.inf if last == len(run.clock) - 1 else run.clock[last] + self._blur_ns
-        return Stretch(
-            start,
-            end,
-            warm_from,
-            self._effort_before[last + 1] - self._effort_before[first] + self._idle_wait,
-            lacks_backlog,
-        )
+        effort_ns = self._effort_before[last + 1] - self._effort_before[first] + self._idle_wait
+        effort_ns += self._bulk_before[first] - self._bulk_before[min(self._cycle_at(start - self._lead_in_ns), first)]
+        return Stretch(start, end, warm_from - self._lead_in_ns, effort_ns, lacks_backlog)

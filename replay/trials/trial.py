@@ -45,6 +45,7 @@ class _Cycle(NamedTuple):
     step_rows: list[int]
     calls_before: list[int]
     rows_before: list[int]
+    has_work: bool
 
 
 class Trial:
@@ -126,6 +127,11 @@ class Trial:
     @property
     def end(self) -> int:
         return self._clock.end - self._clock.origin
+
+    @property
+    def next_alarm(self) -> int:
+        """When a timer or a time table is next due."""
+        return min([alarm() for alarm in self._loop.query.alarms], default=MAX_NANOS) - self._clock.origin
 
     @property
     def is_over(self) -> bool:
@@ -262,7 +268,7 @@ class Trial:
             raise
         pacer, rows = clock.pacer, list(map(sub, rows_left, [table.rows_left for table in tables], strict=True))
         step_rows = list(map(sub, [step.rows_in for step in steps], rows_in, strict=True))
-        has_work = any(rows) or any(step_rows)
+        has_work = any(rows) or any(step_rows)  # timers and time tables need no rows
         if unplayed and pacer and has_work and (missing := round(unplayed.nanos(self.now, calls, rows_in))):
             pacer.let_pass(missing)
             self._is_projected |= missing > SLOW_SHARE * self._max_lag_ns
@@ -273,7 +279,7 @@ class Trial:
         (nanos, lag), step_nanos = loop.log.last_nanos_and_lag(), [step.last_nanos for step in steps]
         self.cycles, self.rows, self._last_nanos = self.cycles + 1, self.rows + sum(rows), nanos
         cycle = (loop.log.cycles - 1, start, self.now, pacer is not None, nanos, self._between_ns, self.history_volume)
-        self._unconfirmed.append(_Cycle(*cycle, rows, step_nanos, step_rows, calls, rows_in))
+        self._unconfirmed.append(_Cycle(*cycle, rows, step_nanos, step_rows, calls, rows_in, has_work))
         if self.senders:
             self._in_flight.collect()
         self._take_in_confirmed()
@@ -289,10 +295,9 @@ class Trial:
             cycle = self._with_service(cycles.popleft())
             is_sampled = (cycle.number + 1) % (1 + (cycle.number + 1) // _SAMPLED_AT_FIRST) == 0
             is_slow = max(cycle.nanos, *cycle.step_nanos) > SLOW_SHARE * self._max_lag_ns
-            has_work = any(cycle.rows) or any(cycle.step_rows)  # timers and time tables need no rows
             is_rare = min(compress(cycle.calls_before, cycle.step_rows), default=_RARE_CALLS) < _RARE_CALLS
-            if has_work and (is_sampled or is_slow or is_rare or not cycle.is_paced):
-                self._records.extend([*cycle[1:7], *chain.from_iterable(cycle[7:])])
+            if cycle.has_work and (is_sampled or is_slow or is_rare or not cycle.is_paced):
+                self._records.extend([*cycle[1:7], *chain.from_iterable(cycle[7:-1])])
             if cycle.is_paced and ((lag := log.lag_of(cycle.number)) or any(cycle.rows)):
                 self._judge(cycle, lag + self._cold_ns)
         if cycles and cycles[0].is_paced and (lag := self._in_flight.lag + self._cold_ns) > self._max_lag_ns:

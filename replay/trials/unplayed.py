@@ -30,7 +30,9 @@ class Unplayed:
             for growth, history in zip(costs.growth, histories, strict=True)
         ]
         self._not_called = {growth.step for growth, missing in self._growth if missing}
-        stalls = [] if stall_volume is None else [each for each in costs.stalls if each.end > start]
+        stalls = (
+            [] if stall_volume is None else [each for each in costs.stalls if each.needs_history and each.end > start]
+        )
         self._stalls = sorted(
             ((each.end, each.step, each.at_volume(stall_volume or 0)) for each in stalls), reverse=True
         )
