@@ -33,7 +33,8 @@ from replay.trials.unplayed import Unplayed
 REACH = 10
 """Batches are at most so many times the largest measured, since one cycle cannot be cut short."""
 _FEWEST_ROWS = 3
-_FEW_JUMPS, _SEARCH_SHARE = 4, 0.15
+_FEW_JUMPS, _FEW_LAGS, _MOST_SEARCH_SHARE = 4, 9, 0.4
+"""What is kept for the search. A trial at the edge takes a jump, and `max_lag` or two."""
 _COLLECTED_FROM_ROWS = 200_000
 """Garbage is collected before a trial once earlier ones have released so many rows."""
 _SLEPT_CYCLES, _SLEPT_SHARE = 10, 0.03
@@ -226,7 +227,8 @@ class Bench:
 
     def require_spare_time(self) -> None:
         """For a run that only informs the search, and must leave it the time for a few trials."""
-        if self.budget.left_ns < max(_FEW_JUMPS * self.jump_ns, _SEARCH_SHARE * self.budget.limit_ns + self.probe_ns):
+        search_ns = min(_FEW_LAGS * self.max_lag_ns, _MOST_SEARCH_SHARE * self.budget.limit_ns)
+        if self.budget.left_ns < max(_FEW_JUMPS * self.jump_ns, search_ns + self.probe_ns):
             raise OutOfTime
 
     def guess_headroom(self, *, with_stalls: bool = True) -> float:
