@@ -24,7 +24,7 @@ type Array = npt.NDArray[Any]
 type Kernel = Callable[..., Any]
 
 INT, FLOAT, FLAG = numba.int64, numba.float64, numba.boolean
-_POOLED_FROM_ROWS = 2048
+_POOLED_FROM_ROWS, _REUSED_UP_TO_POSITIONS = 2048, 32_000
 _HUGE_PAGE_BYTES, _SPARSE_FROM_BYTES = 4 << 20, 512 << 20
 # Kernels allocate nothing, so they need none of the reference counting that would slow their loops.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -92,6 +92,11 @@ def allocate(length: int, dtype: npt.DTypeLike) -> Array:
     if length < _POOLED_FROM_ROWS:
         return np.empty(length, dtype)
     return np.frombuffer(pa.allocate_buffer(length * np.dtype(dtype).itemsize), dtype)
+
+
+def new_positions(length: int) -> Array:
+    """Uninitialised, and soon dropped. NumPy gives out the same memory again, at a tenth of the pool's cost a call."""
+    return np.empty(length, np.int32) if length < _REUSED_UP_TO_POSITIONS else allocate(length, np.int32)
 
 
 def _zeros(shape: tuple[int, ...], dtype: np.dtype[Any], *, is_sparse: bool) -> Array:

@@ -19,12 +19,12 @@ from replay.engine.jit import (
     NO_POSITIONS,
     POSITIONS,
     Array,
-    allocate,
     grown,
     inlined,
     is_valid,
     kernel,
     mixed,
+    new_positions,
     positions,
     prefetch,
     writes,
@@ -222,7 +222,7 @@ class Dictionary:
     @property
     def is_crowded(self) -> bool:
         """Whether enough codes were added since the last `keep` to pay for another."""
-        return len(self) >= self._crowded_from
+        return self.size >= self._crowded_from and len(self) >= self._crowded_from  # the first test is cheaper
 
     def keep(self, codes: Array) -> None:
         """Give up all codes but these, which may repeat. A value that comes back may get another code."""
@@ -263,7 +263,7 @@ class Dictionary:
         return self._encode(raw_values(array, _VIEW).view(np.int64), len(array), validity(array), buffers)
 
     def _encode(self, words: Array, length: int, valid: Array, buffers: Array) -> Array:
-        codes = allocate(length, np.int32)
+        codes = new_positions(length)
 
         def run(start: int, stop: int, mode: int) -> None:
             while True:

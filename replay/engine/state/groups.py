@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay.engine.jit import POSITIONS, Array, allocate, grown, kernel, writes
+from replay.engine.jit import POSITIONS, Array, grown, kernel, new_positions, writes
 
 _CODE, _FIRST_ROW, _LAST_ROW = range(3)
 
@@ -36,6 +36,6 @@ class GroupFinder:
         They are in order of their last rows, so that fetching those reads memory in one direction.
         """
         self._seen_at = grown(self._seen_at, size)
-        found = allocate(3 * (min(len(codes), size) + 1), np.int32).reshape(3, -1)
+        found = new_positions(3 * (min(len(codes), size) + 1)).reshape(3, -1)
         start = _ends(codes, self._seen_at, found)
         return found[_CODE, start:], found[_FIRST_ROW, start:], found[_LAST_ROW, start:]

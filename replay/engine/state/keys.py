@@ -50,8 +50,9 @@ class KeySpace:
             return np.full(length, NULL_CODE, np.int32)
         whole = self._fields[0]
         codes = _encode_field(whole, fields[0])
-        for whole, dictionary, field in zip(self._pairs, self._fields[1:], fields[1:], strict=True):
-            codes = whole.encode_integers(codes.astype(np.int64) << 32 | _encode_field(dictionary, field))
+        for number, whole in enumerate(self._pairs, 1):
+            field = _encode_field(self._fields[number], fields[number])
+            codes = whole.encode_integers(codes.astype(np.int64) << 32 | field)
         self.size, self._is_crowded = whole.size, whole.is_crowded and len(whole) > self._room
         return codes
 

@@ -38,7 +38,8 @@ def _pick_into(picks: Array, incoming: Array, stored: Array, out: Array) -> None
     if len(incoming) == 0:
         incoming = stored
     for position in range(len(picks)):
-        prefetch(incoming, picks[min(position + _AHEAD, len(picks) - 1)])
+        if position + _AHEAD < len(picks):
+            prefetch(incoming, picks[np.uint64(position + _AHEAD)])
         pick = picks[position]
         # Reading both costs less than a branch that cannot be predicted.
         from_batch, from_store = incoming[np.uint32(max(pick, 0))], stored[np.uint32(max(~pick, 0))]

@@ -15,9 +15,9 @@ from replay.engine.jit import (
     NO_POSITIONS,
     POSITIONS,
     Array,
-    allocate,
     grown,
     kernel,
+    new_positions,
     positions,
     writes,
 )
@@ -149,7 +149,7 @@ class Grouping(Node):
 
     def _add_new(self, change: Change, rows: Batch, groups: Array, rows_of_groups: Array) -> Array:
         """Give those of the groups that are new their first rows, and return them."""
-        new = allocate(2 * min(len(groups), len(self._ids)), np.int32).reshape(2, -1)
+        new = new_positions(2 * min(len(groups), len(self._ids))).reshape(2, -1)
         if not (count := _list_new(groups, rows_of_groups, self._ids, new)):
             return NO_POSITIONS
         new_groups, first = new[0, :count], new[1, :count]

@@ -20,6 +20,7 @@ from replay.engine.jit import (
     grown,
     is_valid,
     kernel,
+    new_positions,
     prefetch,
     writes,
 )
@@ -258,7 +259,7 @@ class Bars(Grouping):
             self._bucket_codes.keep(self._open.ids[self._open.in_use()] >> 32)
         codes, buckets = rows.codes(self._keys), self._bucket_codes.encode_integers(run_ends)
         self._latest = grown(self._latest, self._keys.space.size)
-        bars = allocate(rows.length, np.int32)
+        bars = new_positions(rows.length)
         most_pairs = min(rows.length, len(buckets) * len(self._latest)) + 1
         pairs, ends = allocate(2 * most_pairs, np.int64).reshape(2, -1)
         if count := _find_bars(codes, buckets, run_ends, run_lengths, self._latest, bars, pairs, ends):
@@ -281,7 +282,7 @@ class Bars(Grouping):
         low, high = (ticks[0], ticks[-1]) if self._is_sorted else (ticks.min(), ticks.max())
         if known_from <= low and high < known_end and not len(times.valid):
             return np.array([known_end]), np.array([rows.length], np.int32)
-        starts = allocate(rows.length + 1, np.int32)
+        starts = new_positions(rows.length + 1)
         count = _run_starts(ticks, times.valid, self._grain, starts)
         starts[count] = rows.length
         lengths, starts = starts[1 : count + 1] - starts[:count], starts[:count]

@@ -16,9 +16,9 @@ from replay.engine.jit import (
     NO_POSITIONS,
     POSITIONS,
     Array,
-    allocate,
     grown,
     kernel,
+    new_positions,
     positions,
     writes,
 )
@@ -119,7 +119,7 @@ class LatestRows:
         if space.size >= len(self._latest):
             self._reserve(space.size + 1)
 
-        picks = allocate(len(left_times), np.int32)
+        picks = new_positions(len(left_times))
         self._listed, self._unmatched = _match(
             left_times, as_of.left_scale, left_codes, right_times, as_of.right_scale, right_codes, first_row,
             as_of.strict, self._tolerance, self._latest, self._latest_time, self._unstored, self._listed, picks,
