@@ -38,14 +38,15 @@ def learn_history(bench: Bench, judgement: Judgement) -> None:
             cross(volume, large_batches=_survey_batches(bench, volume, headroom))
             bench.budget.check()
             survey = results[-1]
-            nanos, rows = survey.samples.nanos, survey.samples.rows
-            bench.surveyed_row_ns = (survey.effort_ns - len(nanos) * nanos.min()) / max(rows.sum(), 1)
         costs = bench.model.costs
         follows_volume = any(each.scaling[1] for each in costs.stalls) or not all(
             each.by_calls for each in costs.growth
         )
         if follows_volume and (headroom := bench.guess_headroom()) > max(volume, _FAR):
             cross(headroom, large_batches=_FEW_BATCHES)
+    # Any stall may turn out to follow the volume, so probes count it as if it did. One cycle cannot be cut short.
+    nanos, rows = survey.samples.nanos, survey.samples.rows
+    bench.surveyed_row_ns = (survey.effort_ns - len(nanos) * nanos.min()) / max(rows.sum(), 1)
     if bench.may_depend_on_history and (headroom := bench.guess_headroom()):
         find_lead_in(bench, headroom)
     if (headroom := bench.guess_headroom(with_stalls=False)) > _FAR:

@@ -11,6 +11,9 @@ from replay.trials.budget import OutOfTime
 from replay.trials.result import Samples
 from replay.trials.step_costs import step_history
 
+_ABOVE_COLD = 2
+"""A short step after bulk is slow, as one after a sleep is, and slower after more rows. It would pass for rare work."""
+
 
 def probe(bench: Bench, volume: float, places: Sequence[Sequence[float]], lead_in_ns: float) -> Samples:
     """Each place is the times at which its steps begin and end. The rows of `lead_in_ns` before it come in bulk."""
@@ -33,10 +36,10 @@ def probe(bench: Bench, volume: float, places: Sequence[Sequence[float]], lead_i
 
 
 def unexplained_nanos(bench: Bench, samples: Samples) -> Array:
-    """Cycles × steps: the time beyond what the fitted costs expect."""
+    """Cycles × steps: the time beyond what the fitted costs expect, or 0 where cold caches could explain it."""
     nanos = np.zeros_like(samples.step_nanos)
     for step, cost in bench.step_costs.items():
         # A timer's cost may seem to grow with its own calls, when it follows another table's rows.
         usual = 0 if cost.is_seldom_called else cost.usual(*step_history(samples, step))
         nanos[:, step] = samples.step_nanos[:, step] - usual
-    return nanos
+    return nanos * (nanos > _ABOVE_COLD * bench.cold_ns)

@@ -143,7 +143,7 @@ def _measured(bench: Bench, stalls: list[Stall], volume: float, *, needs_history
         return []
     places = sorted((each.start, each.end) for each in stalls)
     samples = probe(bench, volume, places, math.inf if needs_history else bench.lead_in_ns)
-    excess = np.maximum(unexplained_nanos(bench, samples), 0)
+    excess = unexplained_nanos(bench, samples)
     return [
         replace(
             each, nanos=excess[samples.end == each.end, each.step].sum(), volume=volume, needs_history=needs_history

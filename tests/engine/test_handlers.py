@@ -445,6 +445,13 @@ def test_a_slow_timer_in_a_silence_is_lag():
     assert (verdict.keeps_up, verdict.bottleneck) == (False, "timers(on_row)")
 
 
+@pytest.mark.parametrize("per_timer", [SECOND // 2, 3 * SECOND])
+def test_trials_do_not_multiply_a_slow_timer_past_the_time_limit(per_timer):
+    timer = ManualTimer()
+    replay.capacity(costly(timer, 0, per_timer), timer=timer)
+    assert timer.monotonic_ns() < 70 * SECOND
+
+
 @pytest.mark.parametrize("period", ["1d", "1h", "7h", "40m"])
 @pytest.mark.parametrize("step", ["9d", "400d"])
 def test_a_time_table_has_the_edges_of_bars_across_changes_of_the_clocks(period, step):

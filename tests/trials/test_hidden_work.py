@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 import polars as pl
 import pytest
-from manual_zoo import SECOND, bursty, first_failure, noisy, usual, verdict_of
+from manual_zoo import SECOND, bursty, charging, first_failure, noisy, usual, verdict_of
 from workloads import MS, charge, evenly
 
 import replay
@@ -59,6 +59,21 @@ def test_noise_is_not_rare_work():
     cost = noisy(lambda call: usual(call) + hiccups.exponential(5 * MS) * (hiccups.random() < 0.02), 0.05)
     verdict = verdict_of(BURSTY, cost)
     assert verdict.headroom == pytest.approx(36, rel=0.1) and not verdict.headroom_is_lower_bound
+
+
+def test_what_cold_caches_could_explain_is_not_rare_work():
+    timer, last_call = ManualTimer(), [0]
+
+    def cost(call):
+        """Now and then slower after more rows, but never by more than it is after a sleep."""
+        has_slept, last_call[0] = timer.monotonic_ns() - last_call[0] > 50 * MS, timer.monotonic_ns()
+        return min(400_000, 400_000 * has_slept + 40 * call.rows_before * call.crosses(70 * SECOND))
+
+    def query(sim):
+        charge(charging(CALM, cost, timer)(sim), timer, 0, 50_000)
+
+    verdict = replay.capacity(query, "200ms", "10s", timer=timer)
+    assert verdict.headroom > 300 and not verdict.headroom_is_lower_bound
 
 
 def test_a_refit_with_a_fixed_part_still_follows_the_volume():
