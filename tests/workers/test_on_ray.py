@@ -22,7 +22,7 @@ from replay.workers import crew
 from replay.workers.local_ray import NO_TPUS, kept_to_loopback
 
 ray = pytest.importorskip("ray", reason="workers need the `ray` extra")
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Ray has no clusters on Windows")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="Ray has no clusters on Windows")]
 TRADES = at(0, 0, 1, 1, 2, 3, Sym=list("BACBAC"), Size=[1, 2, 3, 4, 5, 6])
 
 
