@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from replay.simulation import AutoTuningSimulation
 
 # A trial at the limit takes about as long as the lag that it allows, so a short one fits more trials in.
-_TARGET_CYCLE, _MAX_LAG, _TIME_LIMIT = "20ms", "200ms", "7s"
+_TARGET_CYCLE, _MAX_LAG, _TIME_LIMIT = "20ms", "200ms", "8s"
 _QUOTES_PER_TRADE = 5
 
 
