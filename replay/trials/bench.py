@@ -16,6 +16,7 @@ from replay.measure.paced_model import ModelRun, PacedModel, highest
 from replay.measure.verdict import LEAST_LOAD
 from replay.measure.wording import format_factor
 from replay.outputs.commits import Commits
+from replay.outputs.outlets import Outlet
 from replay.run.opened import Opened
 from replay.run.process import is_any_simulation_running
 from replay.sources.volume import MOST_VOLUME
@@ -24,7 +25,7 @@ from replay.trials.budget import Budget, OutOfTime, overhead_ns
 from replay.trials.fitting import fit_cycles, fit_slowest_steps
 from replay.trials.result import Result
 from replay.trials.simulations import Build, TrialSimulation
-from replay.trials.stalls import believed_stalls, calls_between, stalls_in
+from replay.trials.stalls import STEADY, believed_stalls, calls_between, stalls_in
 from replay.trials.step_costs import StepCost
 from replay.trials.stretches import Stretch, Stretches
 from replay.trials.trial import Trial
@@ -141,6 +142,8 @@ class Bench:
         self.has_operators = len(loop.query.data.graph.nodes) > len(loop.feeds)
         self.has_new_keys = bool(sim.settings.new_keys)
         self._may_grow = [not step.cost_follows_batch for step in trial.steps]
+        # An operator's arrays double now and then, but a sink holds one buffer, however many rows it has had.
+        self._stalls_may_grow = [not (isinstance(step, Outlet) and step.cost_follows_batch) for step in trial.steps]
         self.most_rows = self.budget.most_batch_bytes / max(feed.row_bytes for feed in loop.feeds)
         arrivals = Arrivals.read(loop.log, loop.feeds, self.origin + self.end, period_ns, self.budget.check)
         if not len(arrivals.times):
@@ -320,7 +323,7 @@ class Bench:
         self.model = self.model.with_costs(
             growth=tuple(each for cost in self.step_costs.values() for each in cost.growth),
             stalls=tuple(
-                each
+                each if self._stalls_may_grow[step] else replace(each, scaling=STEADY)
                 for step, cost in self.step_costs.items()
                 for each in believed_stalls(results, step, cost, self.max_lag_ns)
             ),

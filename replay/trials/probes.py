@@ -11,8 +11,7 @@ from replay.trials.budget import OutOfTime
 from replay.trials.result import Samples
 from replay.trials.step_costs import step_history
 
-_ABOVE_COLD = 2
-"""A short step after bulk is slow, as one after a sleep is, and slower after more rows. It would pass for rare work."""
+_CLEARLY_LONGER = 2
 
 
 def probe(bench: Bench, volume: float, places: Sequence[Sequence[float]], lead_in_ns: float) -> Samples:
@@ -36,10 +35,16 @@ def probe(bench: Bench, volume: float, places: Sequence[Sequence[float]], lead_i
 
 
 def unexplained_nanos(bench: Bench, samples: Samples) -> Array:
-    """Cycles × steps: the time beyond what the fitted costs expect, or 0 where cold caches could explain it."""
+    """Cycles × steps: the time beyond what the fitted costs expect, or 0 where it could be something known.
+
+    A short step after bulk is slow, as one after a sleep is. A steady stall, such as the flush of a buffer, falls
+    elsewhere at each volume. By chance, either would seem to follow the volume.
+    """
     nanos = np.zeros_like(samples.step_nanos)
     for step, cost in bench.step_costs.items():
         # A timer's cost may seem to grow with its own calls, when it follows another table's rows.
         usual = 0 if cost.is_seldom_called else cost.usual(*step_history(samples, step))
-        nanos[:, step] = samples.step_nanos[:, step] - usual
-    return nanos * (nanos > _ABOVE_COLD * bench.cold_ns)
+        excess = samples.step_nanos[:, step] - usual
+        steady = [each.nanos for each in bench.model.costs.stalls if each.step == step and not each.scaling[1]]
+        nanos[:, step] = excess * (excess > _CLEARLY_LONGER * max([bench.cold_ns, *steady]))
+    return nanos

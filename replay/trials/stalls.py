@@ -16,7 +16,7 @@ _MOST_STALLS = 300
 _LARGE_SHARE = 0.1
 """Two stalls of this share of `max_lag` are believed wherever they fall."""
 _ODDS_AGAINST_CHANCE = 100
-_STEADY: Scaling = (0.0, 0.0)
+STEADY: Scaling = (0.0, 0.0)
 _LONGER, _FAR = 1.25, 3
 """Stalls follow the volume if they get so many times longer. Volumes so many times apart settle whether they do."""
 _FEWEST_FOR_TREND, _LEAST_POWER, _CLEARLY_BETTER = 5, 0.2, 0.6
@@ -124,7 +124,7 @@ def _scaling(found: dict[Result, list[Stall]], step: int) -> Scaling:
         if near and (far := longest[others[-1]]):
             low, high = sorted((near, far), key=lambda stall: stall.volume)
             if high.volume > _FAR * low.volume and high.nanos < _LONGER * low.nanos:
-                return _STEADY
+                return STEADY
             candidates.append(scaling_between(low, high))
     return max(candidates, key=lambda scaling: Stall(step, 0, 0, 1, 1, scaling).at_volume(10))
 
@@ -164,20 +164,20 @@ def _by_trend(result: Result, stalls: list[Stall], step: int) -> Scaling:
     """Stalls that lengthen through one run, as pauses for garbage collection do, follow the rows so far."""
     is_too_few = len(stalls) < _FEWEST_FOR_TREND and not calls_between(result, stalls, step)
     if is_too_few or _follow_the_batch(result, stalls, step):
-        return _STEADY
+        return STEADY
     rows, nanos = _history_at(result, stalls, step)[-1], np.array([each.nanos for each in stalls])
     one, other = (rows[:, None] < rows).nonzero()
     slopes = (nanos[other] - nanos[one]) / (rows[other] - rows[one])
     if not len(slopes) or np.quantile(slopes, 0.3) <= 0:
-        return _STEADY
+        return STEADY
     grown, base = np.median(slopes) * rows.max(), max(np.median(nanos - np.median(slopes) * rows), 0)
-    return (base / grown * stalls[rows.argmax()].volume, 1.0) if base + grown > _LONGER * base else _STEADY
+    return (base / grown * stalls[rows.argmax()].volume, 1.0) if base + grown > _LONGER * base else STEADY
 
 
 def scaling_between(low: Stall, high: Stall) -> Scaling:
     """From one stall's times at two volumes."""
     if not 0 < _LONGER * low.volume < high.volume or high.nanos < _LONGER * low.nanos:
-        return _STEADY
+        return STEADY
     power = math.log(high.nanos / low.nanos) / math.log(high.volume / low.volume)
     if power < 1:  # a fixed part beside one that follows the volume
         return low.nanos * (high.volume - low.volume) / (high.nanos - low.nanos) - low.volume, 1.0

@@ -9,6 +9,7 @@ from manual_zoo import SECOND, bursty, charging, first_failure, noisy, usual, ve
 from workloads import MS, charge, evenly
 
 import replay
+from replay.outputs import output_files
 from replay.testing import ManualTimer
 
 pytestmark = pytest.mark.slow
@@ -74,6 +75,18 @@ def test_what_cold_caches_could_explain_is_not_rare_work():
 
     verdict = replay.capacity(query, "200ms", "10s", timer=timer)
     assert verdict.headroom > 300 and not verdict.headroom_is_lower_bound
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_sinks_flushes_do_not_follow_the_history(seed, monkeypatch, tmp_path):
+    timer, rng = ManualTimer(), np.random.default_rng(seed)
+    monkeypatch.setattr(output_files, "_BUFFERED_ROWS", 1000)
+    monkeypatch.setattr(
+        output_files.CsvFile, "_write", lambda _, file, rows: timer.advance(120_000 * len(rows) * rng.lognormal(0, 0.1))
+    )
+    rows = bursty(600, rate=20, bursts=(), seed=seed)
+    verdict = replay.capacity(lambda sim: sim.add_table(rows).write_csv(tmp_path / "rows.csv"), timer=timer)
+    assert 0.7 < verdict.headroom * 20 * 120_000 / SECOND < 1
 
 
 def test_a_refit_with_a_fixed_part_still_follows_the_volume():
