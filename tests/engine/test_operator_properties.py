@@ -331,6 +331,7 @@ def random_chain(rng, sources, names, depth=0):
 
 
 @pytest.mark.parametrize("seed", range(100 * SOAK))
+@pytest.mark.slow
 def test_random_chain(seed):
     names = (f"C{number}" for number in count())
     check(lambda *sources: random_chain(random.Random(seed), sources, names), f"chain {seed}")

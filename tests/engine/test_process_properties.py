@@ -141,6 +141,7 @@ def test_query(name):
 
 
 @pytest.mark.parametrize("seed", range(25 * SOAK))
+@pytest.mark.slow
 def test_before_and_after_random_chains(seed):
     def query(left, right):
         rng, names = random.Random(seed), (f"C{number}" for number in count())

@@ -75,6 +75,7 @@ def state_and_result(query, rows, step="10s"):
 
 
 @pytest.mark.parametrize("name", BOUNDED)
+@pytest.mark.slow
 def test_state_does_not_grow_with_keys_that_never_repeat(name):
     (few, _), (many, result) = (state_and_result(BOUNDED[name], rows) for rows in (30_000, 120_000))
     assert many <= 1.3 * few
