@@ -110,8 +110,10 @@ class Bridge:
             efforts, rows = np.array(sorted(self._recent)[:-1]).sum(axis=0)
             rows_left = self._rows_through[-1] - self._offered(self._trial.now)
             affordable = self._left_ns * max(rows, 1) / max(efforts * rows_left, 1)
-            latest = [effort for effort, _ in self._recent][-len(_SIZES) :]
-            is_cheap = latest[0] - min(latest) < self._period_ns and 2 * self._batch_rows <= self._most_rows
+            latest, latest_rows = zip(*list(self._recent)[-len(_SIZES) :], strict=True)
+            # A batch that the next stretch cut short is cheap too. Doubling for it would make batches pass for stalls.
+            may_double = self._batch_rows < 2 * latest_rows[0] and 2 * self._batch_rows <= self._most_rows
+            is_cheap = may_double and (latest[0] - min(latest)) * self._batch_rows < self._period_ns * latest_rows[0]
             if is_cheap and (affordable < 2 or self._batch_rows < self._aim_rows):
                 self._batch_rows *= 2
             elif self._left_ns < 7 / 8 * self._allowance_ns:  # until then, too little is known to judge by

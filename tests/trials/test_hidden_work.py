@@ -86,7 +86,7 @@ def test_a_sinks_flushes_do_not_follow_the_history(seed, monkeypatch, tmp_path):
     )
     rows = bursty(600, rate=20, bursts=(), seed=seed)
     verdict = replay.capacity(lambda sim: sim.add_table(rows).write_csv(tmp_path / "rows.csv"), timer=timer)
-    assert 0.7 < verdict.headroom * 20 * 120_000 / SECOND < 1
+    assert 0.5 < verdict.headroom * 20 * 120_000 / SECOND < 1  # the share of its time that the sink is busy
 
 
 def test_a_refit_with_a_fixed_part_still_follows_the_volume():
@@ -191,3 +191,15 @@ def test_a_timer_that_reads_another_tables_rows_follows_their_volume():
         every_minute(sim, rows, lambda: timer.advance(8000 * sum(sizes)))
 
     assert 5 < replay.capacity(query, timer=timer).headroom < SECOND / (8000 * 0.93 * len(rows))
+
+
+def test_batches_between_stretches_stay_too_short_to_pass_for_stalls():
+    timer, trials = ManualTimer(), []
+    rows = bursty(3000, rate=100, bursts=[(0.1 + number / 200, 300) for number in range(12)])
+
+    def query(sim):
+        trials.append(costs := [])
+        return charging(rows, lambda call: costs.append(5 * MS + 25_000 * call.rows) or costs[-1], timer)(sim)
+
+    assert replay.capacity(query, timer=timer).keeps_up
+    assert max(trials[0]) < 250 * MS
