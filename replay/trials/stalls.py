@@ -116,17 +116,26 @@ def _scaling(found: dict[Result, list[Stall]], step: int) -> Scaling:
         or _nanos_per_row(result, step) > _LONGER * _nanos_per_row(first, step)
     ]
     candidates = [_by_trend(first, found[first], step)]
-    if others:
-        through = min(first.reached, others[-1].reached)
-        longest = {result: next((each for each in found[result] if each.start < through), None) for result in found}
-        # Noise only adds time, so of several runs at one volume the shortest is the truest.
-        near = min(filter(None, (longest[each] for each in found if each.load == first.load)), key=_nanos, default=None)
-        if near and (far := longest[others[-1]]):
-            low, high = sorted((near, far), key=lambda stall: stall.volume)
-            if high.volume > _FAR * low.volume and high.nanos < _LONGER * low.nanos:
-                return STEADY
-            candidates.append(scaling_between(low, high))
+    # Stalls that are too few for a trend at the recorded volume may be enough for one at a higher volume.
+    trends = [_by_trend(each, found[each], step) for each in others if len(found[first]) < _FEWEST_FOR_TREND]
+    pairs = [pair for each in others if (pair := _longest_at_two_volumes(found, first, each))]
+    if far_apart := [(low, high) for low, high in pairs if high.volume > _FAR * low.volume]:
+        lengthened = [(low, high) for low, high in far_apart if high.nanos >= _LONGER * low.nanos]
+        candidates = [*candidates, scaling_between(*lengthened[-1])] if lengthened else [STEADY]
+    elif pairs:
+        candidates.append(scaling_between(*pairs[-1]))
+    if not any(power for _, power in candidates):
+        candidates += trends
     return max(candidates, key=lambda scaling: Stall(step, 0, 0, 1, 1, scaling).at_volume(10))
+
+
+def _longest_at_two_volumes(found: dict[Result, list[Stall]], first: Result, other: Result) -> list[Stall]:
+    """In the part that both runs reached, the lower volume's first. It is empty unless both have one."""
+    through = min(first.reached, other.reached)
+    longest = {result: next((each for each in found[result] if each.start < through), None) for result in found}
+    # Noise only adds time, so of several runs at one volume the shortest is the truest.
+    near = min(filter(None, (longest[each] for each in found if each.load == first.load)), key=_nanos, default=None)
+    return sorted((near, far), key=lambda stall: stall.volume) if near and (far := longest[other]) else []
 
 
 def _nanos(stall: Stall) -> float:
