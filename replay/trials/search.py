@@ -76,8 +76,9 @@ class Search:
         for _ in range(_MOST_TRIALS):
             if (value := self._next()) is None:
                 return
-            # A search that has found nothing yet goes on into the time of the next.
-            spare_ns = budget.left_ns - stop_at_ns * (not self._has_found_nothing)
+            # A search that has found nothing yet, or only a rough range, goes on into the time of the next.
+            goes_on = self._has_found_nothing or (self.failed < math.inf and not self.has_found_edge)
+            spare_ns = budget.left_ns - stop_at_ns * (not goes_on)
             value = self._affordable(value, _SHORT_SHARE * allowance_ns, spare_ns)
             if (is_wide := value == self.passed) and value <= self._confirmed:
                 return
@@ -128,7 +129,7 @@ class Search:
         self._guess = highest(self._model_passes, self._guess, self._least, ceiling)
         is_at_edge = failed <= max(passed * RESOLUTION * 1.001, self._least)
         # A failure that the model did not expect is tried again at once, unless the model has been wrong before.
-        has_failed_twice = any(votes.count(False) >= 2 for value, votes in self._votes.items() if value in self.results)
+        has_failed_twice = sum(self._votes[value].count(False) for value in self.results.keys() & self._votes) >= 2
         is_surprise = self._guess > failed * RESOLUTION**2 and not has_failed_twice
         if failed in self.results:
             self._stride = max(self._stride, min(self.results[failed].worst_lag / bench.max_lag_ns, _LONGEST_STRIDE))
