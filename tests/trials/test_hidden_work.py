@@ -86,7 +86,7 @@ def test_a_sinks_flushes_do_not_follow_the_history(seed, monkeypatch, tmp_path):
     )
     rows = bursty(600, rate=20, bursts=(), seed=seed)
     verdict = replay.capacity(lambda sim: sim.add_table(rows).write_csv(tmp_path / "rows.csv"), timer=timer)
-    assert 0.5 < verdict.headroom * 20 * 120_000 / SECOND < 1  # the share of its time that the sink is busy
+    assert 0.7 < verdict.headroom * 20 * 120_000 / SECOND < 1  # the share of its time that the sink is busy
 
 
 def test_a_refit_with_a_fixed_part_still_follows_the_volume():
