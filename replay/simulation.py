@@ -1,12 +1,10 @@
 """The simulation: its options, its tables and what it measured."""
 
-import dataclasses
 import datetime
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from replay.clock.timer import SystemTimer, Timer
@@ -36,6 +34,7 @@ from replay.sources.recording import Recording, require_one_clock
 from replay.sources.timestamps.readers import PastMidnight
 from replay.sources.volume import Copier, VolumeFeed, with_new_keys
 from replay.table import Table
+from replay.table.containers import walk
 from replay.table.labels import label_of
 from replay.table.outputs import PathName
 from replay.table.snapshots import refuse_table_before_its_run
@@ -52,25 +51,6 @@ if TYPE_CHECKING:
 
 type QueryFunction = Callable[[AutoTuningSimulation], object]
 """The user's `query(sim)`, which adds tables and builds on them."""
-
-
-def members_of(value: Any) -> Mapping[Any, Any]:
-    """By name, key or position, for the containers in which a `query(sim)` may return its tables."""
-    if isinstance(value, SimpleNamespace):
-        return vars(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
-    if isinstance(value, list | tuple | ValuesView):
-        return dict(enumerate(value))
-    return value if isinstance(value, Mapping) else {}
-
-
-def walk(value: object, *containers: int) -> Iterator[Any]:
-    """A value and its members at any depth. `containers` are the ids of those that it is in, since they may loop."""
-    if id(value) not in containers:
-        yield value
-        for member in members_of(value).values():
-            yield from walk(member, id(value), *containers)
 
 
 def _first_time(loop: Loop) -> int | None:

@@ -14,9 +14,9 @@ from replay.engine.rows.batch import Batch
 from replay.errors import QueryError
 from replay.run.query import Query
 from replay.run.turns import Turns
-from replay.simulation import members_of, walk
 from replay.sources.formats.frames import is_instance
 from replay.table import Table
+from replay.table.containers import members_of, walk
 from replay.workers.messages import Share
 from replay.workers.ordering import arranged
 
